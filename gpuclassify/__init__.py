@@ -1,0 +1,3 @@
+"""Run a patch classifier over every pixel of microscopy images."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,27 @@
+"""Shows the package's log on standard error."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+
+
+class _ToStandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = {logging.WARNING: "Notice: ", logging.ERROR: "Error: "}.get(record.levelno, "")
+        click.echo(prefix + record.getMessage(), err=True)
+
+
+@contextmanager
+def show_messages() -> Iterator[None]:
+    """Print choices (info), notices (warning) and failures (error) while a command runs."""
+    logger, handler = logging.getLogger("gpuclassify"), _ToStandardError()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

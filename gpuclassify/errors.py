@@ -1,0 +1,53 @@
+"""Errors that a user can cause and mend. The command line prints them without a traceback."""
+
+import importlib
+import os
+from types import ModuleType
+
+
+class GpuClassifyError(Exception):
+    """Something failed for a reason that the message gives."""
+
+
+class UsageError(GpuClassifyError, ValueError):
+    """An option's value is wrong, or contradicts another's."""
+
+
+class DeviceError(GpuClassifyError):
+    """A GPU cannot be used, or failed."""
+
+
+class FileError(GpuClassifyError):
+    """A failure that belongs to one file."""
+
+    def __init__(self, path: str | os.PathLike[str], cause: str) -> None:
+        super().__init__(os.fspath(path), cause)  # Both in args, so that it survives pickling.
+        self.path, self.cause = os.fspath(path), cause
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.cause}"
+
+
+class ModelError(FileError):
+    """A model file cannot be read or is not supported."""
+
+
+class ImageError(FileError):
+    """An input image cannot be read or classified."""
+
+
+class OutputError(FileError):
+    """A result cannot be written."""
+
+
+def install_command(extra: str) -> str:
+    """The command that adds an optional part."""
+    return f'pip install ".[{extra}]" (in the gpuclassify checkout)'
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise GpuClassifyError(f"{purpose} needs {module} ({error}). Run: {install_command(extra)}") from None

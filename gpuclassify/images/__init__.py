@@ -1,0 +1,1 @@
+"""Sources and sinks, one module for each format."""

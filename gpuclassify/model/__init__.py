@@ -1,0 +1,1 @@
+"""The network as frozen dataclasses, and one reader for each file format."""

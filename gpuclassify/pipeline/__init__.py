@@ -1,0 +1,1 @@
+"""Plan the work, then read, normalise, classify and write it."""

@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from gpuclassify.cli import main
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of real models and images, which is not part of the project."""
+    folder = Path(os.environ.get("GPUCLASSIFY_TEST_DATA", ROOT.parent / "shared/data")).resolve()
+    if not folder.is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no test data in {folder}")
+    return folder
+
+
+@pytest.fixture
+def cli():
+    """Runs the real command in this process. An exception that would print a traceback fails the test."""
+
+    def run(*arguments):
+        return CliRunner().invoke(main, [str(a) for a in arguments], catch_exceptions=False)
+
+    return run
