@@ -22,9 +22,7 @@ class Builder:
         weights = self.rng.normal(size=(outputs, self.shape.channels, *np.broadcast_to(size, 2)))
         weights /= np.sqrt(weights[0].size)
         result = Conv(weights, np.zeros(outputs), stride, padding).output(self.shape)
-        return self.add(
-            Conv(weights, self.rng.normal(0, 0.2, result if untied else outputs), stride, padding)
-        )
+        return self.add(Conv(weights, self.rng.normal(0, 0.2, result if untied else outputs), stride, padding))
 
     def dense(self, outputs):
         return self.conv(outputs, self.shape[1:])

@@ -15,13 +15,11 @@ def _boxes(maps: np.ndarray, layer: Conv | Pool, fill: float, spacing: Pair | No
 def apply(layer: Layer, maps: np.ndarray, spacing: Pair | None = None) -> np.ndarray:
     """Run one layer: at its own stride, or at stride 1 with its taps `spacing` apart."""
     if isinstance(layer, Conv):
-        return np.tensordot(
-            _boxes(maps, layer, 0, spacing), layer.weights, ((3, 4, 5), (1, 2, 3))
-        ) + np.moveaxis(layer.bias, 0, -1)
+        return np.tensordot(_boxes(maps, layer, 0, spacing), layer.weights, ((3, 4, 5), (1, 2, 3))) + np.moveaxis(
+            layer.bias, 0, -1
+        )
     if isinstance(layer, Activation):
-        return {"relu": lambda x: np.where(x > 0, x, np.float32(layer.alpha) * x), "tanh": np.tanh}[
-            layer.kind
-        ](maps)
+        return {"relu": lambda x: np.where(x > 0, x, np.float32(layer.alpha) * x), "tanh": np.tanh}[layer.kind](maps)
     if isinstance(layer, Maxout):
         return maps.reshape(*maps.shape[:3], -1, layer.pieces).max(4)
     if isinstance(layer, Pool):

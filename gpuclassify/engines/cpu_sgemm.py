@@ -15,9 +15,7 @@ class CpuSgemm(HostEngine):
 
     def evaluate(self, image: np.ndarray) -> np.ndarray:
         rows = []
-        for maps in np.lib.stride_tricks.sliding_window_view(image, self.model.window, (1, 2)).transpose(
-            1, 2, 3, 4, 0
-        ):
+        for maps in np.lib.stride_tricks.sliding_window_view(image, self.model.window, (1, 2)).transpose(1, 2, 3, 4, 0):
             for layer in self.model.layers:
                 maps = apply(layer, maps)
             rows.append(maps[:, 0, 0].T)
