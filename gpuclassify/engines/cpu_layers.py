@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gpuclassify.engines.cpu_activations import activate
 from gpuclassify.model.layers import Activation, Conv, Layer, Maxout, Pair, Pool
 
 
@@ -19,9 +20,12 @@ def apply(layer: Layer, maps: np.ndarray, spacing: Pair | None = None) -> np.nda
             layer.bias, 0, -1
         )
     if isinstance(layer, Activation):
-        return {"relu": lambda x: np.where(x > 0, x, np.float32(layer.alpha) * x), "tanh": np.tanh}[layer.kind](maps)
+        return activate(layer, maps)
     if isinstance(layer, Maxout):
         return maps.reshape(*maps.shape[:3], -1, layer.pieces).max(4)
+    if isinstance(layer, Pool) and layer.kind == "mean":
+        counts = _boxes(np.ones_like(maps[:1, :, :, :1]), layer, layer.count_padding, spacing).sum((4, 5))
+        return _boxes(maps, layer, 0, spacing).sum((4, 5)) / counts
     if isinstance(layer, Pool):
         return _boxes(maps, layer, -np.inf, spacing).max((4, 5))
     powers = np.exp(maps - maps.max(3, keepdims=True))
