@@ -1,0 +1,113 @@
+"""How large a model may be. Every limit is far above real patch classifiers; docs/models.md lists them.
+
+They keep a small file from claiming gigabytes or hours, while it is read or later in an engine.
+"""
+
+import math
+from collections.abc import Iterable
+
+from gpuclassify.model.layers import Conv, InvalidModel, Layer, Pair, Pool, Shape
+from gpuclassify.model.network import Model
+
+MAX_FILE_BYTES = 2**31
+MAX_PARAMETERS = 2**27
+MAX_LAYERS = 512
+MAX_NESTING = 32
+MAX_WINDOW = 512
+MAX_INPUT_CHANNELS = 64
+MAX_CLASSES = 4096
+MAX_MAP_VALUES = 2**24
+MAX_GATHERED_VALUES = 2**26
+MAX_OPERATIONS = 2**35
+MAX_TOTAL_STRIDE = 2**20
+MAX_TEXT_BYTES = 2**20
+MAX_NAME_LENGTH = 200
+
+FREE_BYTES = 2**26
+MAX_EXPANSION = 32
+
+
+def check(what: str, value: int, limit: int) -> None:
+    """Refuse a quantity that is past its limit."""
+    if value > limit:
+        amount = f"{value:,}" if value < 10**18 else "over 10^18"
+        raise InvalidModel(f"{what} is {amount}; the limit is {limit:,}")
+
+
+class Budget:
+    """The memory that reading one file may take. Spend from it before allocating.
+
+    Compression, shared references and broadcasting all let a few bytes stand for many, so the allowance follows
+    the size of the file.
+    """
+
+    def __init__(self, file_bytes: int) -> None:
+        check("the file's size in bytes", file_bytes, MAX_FILE_BYTES)
+        self.allowance = min(FREE_BYTES + MAX_EXPANSION * file_bytes, 2 * MAX_FILE_BYTES)
+        self.spent = 0
+
+    def spend(self, size: int, what: str) -> None:
+        self.spent += size
+        if self.spent > self.allowance:
+            raise InvalidModel(f"{what} would unpack past the limit of {self.allowance:,} bytes for a file this size")
+
+    def spend_on_array(self, shape: Iterable[int], item_bytes: int, what: str) -> None:
+        """Weights end as float32, so a narrower type is charged as that."""
+        sides = [int(side) for side in shape]
+        check(f"the number of axes of {what}", len(sides), MAX_NESTING)
+        if any(side < 0 for side in sides):
+            raise InvalidModel(f"{what} has a negative size")
+        check(f"the number of values in {what}", math.prod(max(side, 1) for side in sides), MAX_PARAMETERS)
+        self.spend(math.prod(sides) * max(item_bytes, 4), what)
+
+
+def check_input(shape: Shape) -> None:
+    check("the window's side", max(shape.rows, shape.cols), MAX_WINDOW)
+    check("the number of input channels", shape.channels, MAX_INPUT_CHANNELS)
+
+
+def check_class_names(names: tuple[str, ...]) -> None:
+    """Names end up in options, tables and other files' metadata."""
+    for name in names:
+        check("the length of a class name", len(name), MAX_NAME_LENGTH)
+        if not name.strip() or not name.isprintable():
+            raise InvalidModel(f"the class name {name!r} is blank or holds a control character")
+    if len(set(names)) < len(names):
+        raise InvalidModel("two classes have the same name")
+
+
+def check_model(model: Model) -> None:
+    """Refuse a model that no engine should try. `load_model` calls this for every format."""
+    check_input(model.shapes[0])
+    check("the number of layers", len(model.layers), MAX_LAYERS)
+    check("the number of classes", model.classes, MAX_CLASSES)
+    check("the number of parameters", model.parameters, MAX_PARAMETERS)
+    check_class_names(model.class_names)
+    operations, spacing, spread = 0, (1, 1), model.window
+    for index, (layer, source, result) in enumerate(zip(model.layers, model.shapes, model.shapes[1:], strict=False)):
+        name = f"layer {index} ({type(layer).__name__})"
+        operations += _checked_operations(name, layer, source, result)
+        if isinstance(layer, Conv | Pool):
+            spread = _shrunk(spread, layer.size, spacing)
+            spacing = spacing[0] * layer.stride[0], spacing[1] * layer.stride[1]
+            check(f"{name}: the product of the strides so far", max(spacing), MAX_TOTAL_STRIDE)
+            shared = result.channels * math.prod(spread)
+            check(f"{name}: the size of its output at stride 1", shared, MAX_GATHERED_VALUES)
+    check("the number of operations for one window", operations, MAX_OPERATIONS)
+
+
+def _shrunk(spread: Pair, size: Pair, spacing: Pair) -> Pair:
+    """The pixels that one window's map covers when windows share work, which strides do not thin out."""
+    rows, cols = (max(spread[axis] - (size[axis] - 1) * spacing[axis], 1) for axis in (0, 1))
+    return rows, cols
+
+
+def _checked_operations(name: str, layer: Layer, source: Shape, result: Shape) -> int:
+    check(f"{name}: the size of its output", result.size, MAX_MAP_VALUES)
+    if not isinstance(layer, Conv | Pool):
+        return source.size
+    padded = source.channels * (source.rows + sum(layer.padding[:2])) * (source.cols + sum(layer.padding[2:]))
+    check(f"{name}: the size of its padded input", padded, MAX_MAP_VALUES)
+    gathered = source.channels * math.prod(layer.size) * result.rows * result.cols
+    check(f"{name}: the number of values that it gathers", gathered, MAX_GATHERED_VALUES)
+    return 2 * gathered * result.channels if isinstance(layer, Conv) else gathered
