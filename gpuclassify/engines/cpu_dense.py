@@ -2,21 +2,44 @@
 
 import numpy as np
 
-from gpuclassify.engines.base import EngineInfo
-from gpuclassify.engines.cpu_layers import apply
-from gpuclassify.engines.host import HostEngine
+from gpuclassify.engines.cpu_blocks import BlockEngine
+from gpuclassify.engines.cpu_layers import run_steps, stage
 from gpuclassify.engines.sharing import dilated_layers
+from gpuclassify.model.layers import Conv, Pair, Pool
 from gpuclassify.model.network import Model
 
+BLOCK = (512, 1024)
+"""Neighbouring blocks repeat each other's halo, so they are large."""
+BLOCK_BYTES = 64 << 20
+"""What a block's live rows may take, besides its halo."""
 
-class CpuDense(HostEngine):
+
+class CpuDense(BlockEngine):
+    """Runs a model that has no `dense_obstacle`, as dilated layers over the whole image."""
+
     def __init__(self, model: Model) -> None:
-        self.model, self.info = model, EngineInfo("cpu", "dense", "fp32")
-        self.tile_side, self.concurrency = 256, 1
+        super().__init__(model, "dense", 2 * sum(x.weights.size for x in model.layers if isinstance(x, Conv)))
+        layers = zip(dilated_layers(model), model.shapes, strict=False)
+        self._steps = [stage(layer, source, spacing) for (layer, spacing), source in layers]
+        self._cols = min(max(BLOCK_BYTES // _bytes_per_column(model), 1), BLOCK[1])
 
-    def evaluate(self, image: np.ndarray) -> np.ndarray:
-        maps = image.transpose(1, 2, 0)[None]
-        for layer, spacing in dilated_layers(self.model):
-            maps = apply(layer, maps, spacing)
-        rows, cols = (image.shape[1 + i] - self.model.window[i] + 1 for i in (0, 1))
-        return maps[0, :rows, :cols].transpose(2, 0, 1)
+    def block_shape(self, cols: int) -> Pair:
+        return BLOCK[0], self._cols
+
+    def evaluate_block(self, image: np.ndarray, results: np.ndarray) -> None:
+        rows = run_steps(self._steps, image.transpose(1, 0, 2)[..., None])
+        # A model may ignore the last rows and columns of its window, and then gives more results than are wanted.
+        for y in range(results.shape[1]):
+            results[:, y] = next(rows)[:, : results.shape[2], 0]
+
+
+def _bytes_per_column(model: Model) -> int:
+    """The rows that are alive at once: those that each kernel spans, the im2col panels, and each layer's result."""
+    values = 0
+    for (layer, spacing), source, result in zip(dilated_layers(model), model.shapes, model.shapes[1:], strict=False):
+        values += result.channels
+        if isinstance(layer, Conv | Pool):
+            values += ((layer.size[0] - 1) * spacing[0] + 1) * source.channels
+        if isinstance(layer, Conv):
+            values += layer.weights[0].size
+    return 4 * values

@@ -1,22 +1,66 @@
-"""Every window by itself, on the CPU."""
+"""Every window by itself, on the CPU: batched im2col and matrix products, with the first convolution shared."""
+
+from dataclasses import replace
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from gpuclassify.engines.base import EngineInfo
-from gpuclassify.engines.cpu_layers import apply
-from gpuclassify.engines.host import HostEngine
+from gpuclassify.engines.cpu_blocks import BlockEngine
+from gpuclassify.engines.cpu_layers import Rows, run_steps, stage
+from gpuclassify.model.layers import Conv, Pair, Pool
 from gpuclassify.model.network import Model
 
+BATCH_BYTES = 16 << 20
+"""What one batch's live rows may take. Larger batches leave the cache, and smaller ones wait for Python."""
+MOST_WINDOWS = 8192
 
-class CpuSgemm(HostEngine):
+
+class CpuSgemm(BlockEngine):
+    """Runs any model."""
+
     def __init__(self, model: Model) -> None:
-        self.model, self.info = model, EngineInfo("cpu", "sgemm", "fp32")
-        self.tile_side, self.concurrency = 64, 1
+        super().__init__(model, "sgemm", sum(model.flops))
+        first = model.layers[0]
+        # Padding puts zeros where a neighbouring window has pixels, so such a convolution cannot be shared.
+        self._shared = first if isinstance(first, Conv) and not any(first.padding) else None
+        self._steps = [stage(layer, source) for layer, source in zip(model.layers, model.shapes, strict=False)]
+        if self._shared:
+            tied = self._shared.bias if self._shared.bias.ndim == 1 else np.zeros(len(self._shared.weights))
+            self._steps[0] = stage(replace(self._shared, bias=tied), model.shapes[0], spacing=(1, 1))
+        self._batch = min(max(BATCH_BYTES // _bytes_per_window(model), 1), MOST_WINDOWS)
 
-    def evaluate(self, image: np.ndarray) -> np.ndarray:
-        rows = []
-        for maps in np.lib.stride_tricks.sliding_window_view(image, self.model.window, (1, 2)).transpose(1, 2, 3, 4, 0):
-            for layer in self.model.layers:
-                maps = apply(layer, maps)
-            rows.append(maps[:, 0, 0].T)
-        return np.stack(rows, 1)
+    def block_shape(self, cols: int) -> Pair:
+        cols = min(cols, self._batch)
+        return self._batch // cols, cols
+
+    def evaluate_block(self, image: np.ndarray, results: np.ndarray) -> None:
+        batch = results.shape[1], results.shape[2]
+        if self._shared:
+            maps = np.stack(list(self._steps[0](image.transpose(1, 0, 2)[..., None])), 1)[..., 0]
+            rows = _window_rows(maps, batch, self._shared.stride, self._shared.bias)
+            answer = next(run_steps(self._steps[1:], rows))
+        else:
+            answer = next(run_steps(self._steps, _window_rows(image, batch)))
+        results[...] = answer.reshape(results.shape)
+
+
+def _window_rows(maps: np.ndarray, batch: Pair, stride: Pair = (1, 1), bias: np.ndarray | None = None) -> Rows:
+    """Cut each window's own map out of a shared (channel, y, x), and add the bias if it is untied."""
+    windows = sliding_window_view(maps, batch, (1, 2))[:, :: stride[0], :: stride[1]]
+    for y in range(windows.shape[1]):
+        row = windows[:, y].copy()
+        if bias is not None and bias.ndim == 3:
+            row += bias[:, y, :, None, None]
+        yield row.reshape(*row.shape[:2], -1)
+
+
+def _bytes_per_window(model: Model) -> int:
+    """The rows that are alive at once: those under each kernel, the im2col panels, and each layer's result."""
+    values = model.channels * model.window[1]
+    for layer, source, result in zip(model.layers, model.shapes, model.shapes[1:], strict=False):
+        values += result.channels * result.cols
+        if isinstance(layer, Conv | Pool):
+            values += layer.size[0] * source.channels * (source.cols + sum(layer.padding[2:]))
+        if isinstance(layer, Conv):
+            values += layer.weights[0].size * result.cols
+    return 4 * values

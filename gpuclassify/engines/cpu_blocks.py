@@ -1,0 +1,107 @@
+"""Spreads a tile over the cores, in blocks that depend on the model and the tile alone.
+
+Each block's matrix products run on one thread. That keeps every core busy during the copies and maxima too, and it
+makes the results the same, bit for bit, on any number of cores.
+"""
+
+import math
+import os
+import threading
+from abc import abstractmethod
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import pairwise, product
+from typing import Any
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from gpuclassify.engines.base import EngineInfo
+from gpuclassify.engines.host import HostEngine
+from gpuclassify.model.layers import Pair
+from gpuclassify.model.network import Model
+
+TILE_FLOPS = 6e10
+"""About a second's work for one core."""
+TILE_VALUES = 1 << 23
+"""The most probabilities in a tile of the suggested size."""
+
+
+def usable_cores() -> int:
+    """The cores that this process is bound to, or fewer if OMP_NUM_THREADS says so."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    wanted = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    return min(cores, int(wanted) or cores) if wanted.isdecimal() else cores
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+class _SerialBlas:
+    """BLAS's thread count belongs to the whole process: the first caller lowers it, and the last gives it back."""
+
+    def __init__(self) -> None:
+        self.lock, self.users = threading.Lock(), 0
+        self.limit: Any = None
+
+    def __enter__(self) -> None:
+        with self.lock:
+            if not self.users:
+                self.limit = _blas().limit(limits=1)
+            self.users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            self.users -= 1
+            if not self.users:
+                self.limit.restore_original_limits()
+
+
+_serial_blas = _SerialBlas()
+
+
+def _split(length: int, most: int) -> list[Pair]:
+    """The fewest spans of at most this length, all about equal."""
+    parts = math.ceil(length / most)
+    return list(pairwise(length * index // parts for index in range(parts + 1)))
+
+
+class BlockEngine(HostEngine):
+    """An engine on the CPU that classifies one block of windows on each core."""
+
+    def __init__(self, model: Model, name: str, flops_per_pixel: int) -> None:
+        self.model = model
+        self.concurrency = usable_cores()
+        versions = {pool["internal_api"]: f"{pool['version']}" for pool in _blas().info()}
+        self.info = EngineInfo("cpu", name, "fp32", versions=versions)
+        pixels = min(TILE_FLOPS / max(flops_per_pixel, 1), TILE_VALUES / model.classes)
+        self.tile_side = min(max(2 ** round(math.log2(pixels) / 2), 16), 1024)
+        self._threads = ThreadPoolExecutor(self.concurrency, "gpuclassify-cpu")
+
+    @abstractmethod
+    def block_shape(self, cols: int) -> Pair:
+        """The most rows and columns of results in a block, for a tile with this many columns of them."""
+
+    @abstractmethod
+    def evaluate_block(self, image: np.ndarray, results: np.ndarray) -> None:
+        """Fill (class, y, x) from the (channel, y, x) that holds exactly their windows."""
+
+    def evaluate(self, image: np.ndarray) -> np.ndarray:
+        halo_rows, halo_cols = (side - 1 for side in self.model.window)
+        rows, cols = image.shape[1] - halo_rows, image.shape[2] - halo_cols
+        results = np.empty((self.model.classes, rows, cols), np.float32)
+
+        def work(block: tuple[Pair, Pair]) -> None:
+            (top, bottom), (left, right) = block
+            pixels = image[:, top : bottom + halo_rows, left : right + halo_cols]
+            self.evaluate_block(pixels, results[:, top:bottom, left:right])
+
+        blocks = product(*map(_split, (rows, cols), self.block_shape(cols)))
+        with _serial_blas:
+            list(self._threads.map(work, blocks))
+        return results
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
