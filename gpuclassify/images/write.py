@@ -1,0 +1,40 @@
+"""Opens an output in any format. A format's library is imported only when that format is used."""
+
+import importlib
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from gpuclassify.errors import UsageError
+from gpuclassify.images.record import record_in
+from gpuclassify.images.sink import Layout, Sink
+
+MODULES = {"tif": "tiff_sink", "png": "png_sink", "h5": "hdf5_sink", "zarr": "zarr_sink"}
+"""Each has `check(path, layout)`, `create(path, layout)` and `read_document(path)`."""
+
+
+def _module(format: str, content: str = "") -> ModuleType:
+    if format not in MODULES:
+        raise UsageError(f"the format {format!r} is not one of {', '.join(MODULES)}")
+    return importlib.import_module(f"gpuclassify.images.{'overlay_sink' if content == 'overlay' else MODULES[format]}")
+
+
+def check_layout(path: Path, format: str, layout: Layout) -> None:
+    """Raise `OutputError` if the format cannot hold this output. Nothing is written."""
+    _module(format, layout.content).check(path, layout)
+
+
+def create_sink(path: Path, format: str, layout: Layout) -> Sink:
+    """Start an output at exactly this path, whatever its suffix."""
+    check_layout(path, format, layout)
+    return _module(format, layout.content).create(path, layout)
+
+
+def read_record(path: Path, format: str) -> dict[str, Any] | None:
+    """The `Layout.record` that a result was written with, or None if the file is not a result of ours."""
+    read_document = _module(format).read_document
+    try:
+        text = read_document(path)
+    except Exception:  # Anything may lie under a result's name, and the libraries raise all sorts on it.
+        return None
+    return record_in(path, text)
