@@ -12,13 +12,13 @@ import numpy as np
 from gpuclassify.engines.base import Engine, Request, Result, Tile
 from gpuclassify.engines.host import measure
 from gpuclassify.model.layers import Padding, Pair
+from gpuclassify.pipeline.tiling import window_halo
 
 
 def halo(window: Pair, views: int) -> Padding:
     """How far a pixel's windows reach above, below, left and right of it."""
-    rows, cols = window
     if views == 1:
-        return rows // 2, (rows - 1) // 2, cols // 2, (cols - 1) // 2
+        return window_halo(window)
     reach = max(window) // 2
     return reach, reach, reach, reach
 
@@ -31,7 +31,7 @@ def average(engine: Engine, tile: Tile, views: int) -> Result:
     normalization = measure(tile.pixels, tile.normalization)
     padded = np.pad(tile.pixels, ((0, 0), tile.mirror[:2], tile.mirror[2:]), "symmetric")
     reach = max(window) // 2
-    top, bottom, left, right = (reach - own for own in halo(window, 1))
+    top, bottom, left, right = (reach - own for own in window_halo(window))
     total = np.zeros((len(request.classes), *(side - 2 * reach for side in padded.shape[1:])), np.float32)
     seconds: Counter[str] = Counter()
     for view in range(views):

@@ -1,0 +1,28 @@
+"""A colour for each class."""
+
+import colorsys
+
+Colour = tuple[int, int, int]
+
+FIRST: tuple[Colour, ...] = (
+    (128, 128, 128),
+    (230, 159, 0),
+    (0, 114, 178),
+    (0, 158, 115),
+    (204, 121, 167),
+    (240, 228, 66),
+    (86, 180, 233),
+    (213, 94, 0),
+)
+"""Grey for class 0, usually the background; then Okabe and Ito's, which colour-blind people can tell apart."""
+
+GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+
+def class_colour(number: int) -> Colour:
+    """Past the first eight, hues step round the circle so that neighbouring numbers differ most."""
+    if number < len(FIRST):
+        return FIRST[number]
+    shares = colorsys.hsv_to_rgb(number * GOLDEN_RATIO % 1, (0.9, 0.55)[number % 2], (1.0, 0.6, 0.8)[number % 3])
+    red, green, blue = (round(255 * share) for share in shares)
+    return red, green, blue
