@@ -11,7 +11,7 @@ import numpy as np
 from h5py import h5d, h5z
 
 from gpuclassify.model import limits
-from gpuclassify.model.layers import InvalidModel
+from gpuclassify.model.layers import InvalidModel, Pair
 
 # Any other filter would make the library look for a plug-in, or unpack to a size that cannot be checked first.
 FILTERS = (h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE, h5z.FILTER_FLETCHER32)
@@ -33,14 +33,18 @@ class Hdf5File:
             raise InvalidModel(f"/{path} does not hold numbers")
         return np.asarray(dataset[()])
 
-    def integers(self, path: str, count: int) -> tuple[int, ...]:
+    def integer(self, path: str) -> int:
+        return self._integers(path, 1)[0]
+
+    def pair(self, path: str) -> Pair:
+        rows, cols = self._integers(path, 2)
+        return rows, cols
+
+    def _integers(self, path: str, count: int) -> tuple[int, ...]:
         values = self.array(path).ravel()
         if values.size != count or not all(abs(value) < 2**31 and value == int(value) for value in values.tolist()):
             raise InvalidModel(f"/{path} should hold {'a whole number' if count == 1 else f'{count} whole numbers'}")
         return tuple(int(value) for value in values)
-
-    def integer(self, path: str) -> int:
-        return self.integers(path, 1)[0]
 
     def text(self, path: str) -> str:
         dataset = self._dataset(path)

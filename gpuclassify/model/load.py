@@ -5,8 +5,13 @@ from pathlib import Path
 
 from gpuclassify.errors import ModelError
 from gpuclassify.model import limits
+from gpuclassify.model.chain import Hints
+from gpuclassify.model.detect import Container, detect
 from gpuclassify.model.layers import InvalidModel
 from gpuclassify.model.network import Model
+from gpuclassify.model.pylearn2.files import read_pickle, read_zip
+
+NATIVE, RHOANA = "gpuclassify HDF5", "Rhoana HDF5"
 
 
 def bundled_models() -> dict[str, Path]:
@@ -16,22 +21,64 @@ def bundled_models() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.h5"))}
 
 
+def locate(name: str | os.PathLike[str]) -> Path:
+    """The file that a MODEL argument stands for. A file of that name wins over a bundled model."""
+    path, bundled = Path(name), bundled_models()
+    try:
+        if path.is_file():
+            return path
+        if os.fspath(name) in bundled:
+            return bundled[os.fspath(name)]
+        if path.exists():
+            raise ModelError(name, f"it is {'a folder' if path.is_dir() else 'a pipe or device'}, not a model file")
+    except OSError as error:
+        raise ModelError(name, f"cannot read it ({error.strerror})") from None
+    raise ModelError(name, f"no such file, and no such bundled model (there is: {', '.join(bundled) or 'none'})")
+
+
 def load_model(name: str | os.PathLike[str]) -> Model:
     """Read a model file, or a bundled model by name."""
-    from gpuclassify.model import hdf5, native, rhoana
+    return read_model(name, Hints())[0]
 
-    path = Path(name) if Path(name).is_file() else bundled_models().get(os.fspath(name), Path(name))
+
+def read_model(name: str | os.PathLike[str], hints: Hints) -> tuple[Model, str]:
+    """A model and the name of its file's format."""
+    path = locate(name)
     try:
-        with path.open("rb") as stream:
-            start = stream.read(4)
-        if start == b"\x89HDF":
-            with hdf5.open_hdf5(path, limits.Budget(path.stat().st_size)) as file:
-                model = native.read(file) if native.VERSION_DATASET in file else rhoana.read(file._file)
-        else:
-            from gpuclassify.model import onnx
-
-            model = onnx.read(path)
+        model, source = _read(path, hints)
         limits.check_model(model)
-    except (InvalidModel, OSError) as error:
+        if hints.window not in (None, model.window):
+            raise InvalidModel("it stores a window of {} x {}, which --window cannot change".format(*model.window))
+        if hints.old_flatten and source in (NATIVE, Container.ONNX.value):
+            raise InvalidModel(f"--old-flatten is for models that pylearn2 trained, not for {source} files")
+    except InvalidModel as error:
         raise ModelError(name, str(error)) from None
-    return model
+    except OSError as error:
+        raise ModelError(name, f"cannot read it ({error.strerror or error})") from None
+    return model, source
+
+
+def _read(path: Path, hints: Hints) -> tuple[Model, str]:
+    container = detect(path)
+    budget = limits.Budget(path.stat().st_size)
+    if container is Container.HDF5:
+        return _read_hdf5(path, budget, hints)
+    if container is Container.ONNX:
+        from gpuclassify.model import onnx
+
+        return onnx.read(path, hints.window), container.value
+    reader = read_zip if container is Container.ZIP else read_pickle
+    return reader(path, budget, hints), container.value
+
+
+def _read_hdf5(path: Path, budget: limits.Budget, hints: Hints) -> tuple[Model, str]:
+    from gpuclassify.model import hdf5, native, rhoana  # h5py is slow to import.
+
+    with hdf5.open_hdf5(path, budget) as file:
+        if native.VERSION_DATASET in file:
+            return native.read(file), NATIVE
+        if "nets" in file or "layer0" in file:
+            return rhoana.read(file, hints), RHOANA
+        if "model_weights" in file or "vars" in file:
+            raise InvalidModel("it is a Keras file; export the model with model.export(path, format='onnx')")
+    raise InvalidModel("it is an HDF5 file, but holds no model; if it is an image, check the order of the arguments")

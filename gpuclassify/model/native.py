@@ -13,6 +13,7 @@ import numpy as np
 
 from gpuclassify.errors import OutputError, UsageError
 from gpuclassify.model import limits
+from gpuclassify.model.chain import in_layer, quote
 from gpuclassify.model.hdf5 import Hdf5File
 from gpuclassify.model.layers import Activation, Conv, InvalidModel, Layer, Maxout, Pool, Softmax
 from gpuclassify.model.network import Model
@@ -84,10 +85,8 @@ def read(file: Hdf5File) -> Model:
     limits.check("the number of layers", len(entries), limits.MAX_LAYERS)
     layers = []
     for index, entry in enumerate(entries):
-        try:
+        with in_layer(index):
             layers.append(_layer(file, index, entry))
-        except InvalidModel as error:
-            raise InvalidModel(f"layer {index}: {error}") from None
     names, provenance = _get(description, "class_names", list), _get(description, "provenance", dict)
     if not all(isinstance(text, str) for text in (*names, *provenance.values())):
         raise InvalidModel("class names and provenance must be strings")
@@ -141,4 +140,4 @@ def _layer(file: Hdf5File, index: int, entry: Any) -> Layer:
         case "softmax":
             return Softmax()
         case other:
-            raise InvalidModel(f"the type {other[:80]!r} is not supported")
+            raise InvalidModel(f"the type {quote(other)} is not supported")
