@@ -1,6 +1,7 @@
 """What every output format takes: blocks of results, as they finish."""
 
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -84,13 +85,19 @@ def time_and_depth(grid: Grid) -> dict[str, int] | None:
     return dict(sorted(roles.items()))
 
 
+def _error_number(error: BaseException | None) -> int | None:
+    """The system's `errno` behind an error, which tensorstore gives only as text."""
+    stated = re.search(r"\[os_error_code='([0-9]+)'\]", str(error))
+    return getattr(error, "errno", None) or (int(stated[1]) if stated else None)
+
+
 @contextmanager
 def writing(path: Path, *others: type[Exception]) -> Iterator[None]:
     """Report the system's errors, and a library's `others`, as an `OutputError`."""
     try:
         yield
     except (OSError, *others) as error:
-        number = getattr(error, "errno", None)
+        number = _error_number(error)
         raise OutputError(path, f"cannot be written: {os.strerror(number) if number else error}") from error
 
 
