@@ -1,6 +1,6 @@
 """Reads the user's names and numbers for classes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from gpuclassify.errors import UsageError
 from gpuclassify.model.network import Model
@@ -8,11 +8,10 @@ from gpuclassify.model.network import Model
 
 def find_class(word: int | str, model: Model, option: str) -> int:
     """A class by its name, or else by its number."""
-    if isinstance(word, str) and word in model.class_names:
-        return model.class_names.index(word)
     text = str(word).strip()
-    if text in model.class_names and isinstance(word, str):
-        return model.class_names.index(text)
+    for name in (word, text) if isinstance(word, str) else ():
+        if name in model.class_names:
+            return model.class_names.index(name)
     if text.isdecimal() and len(text) < 10 and int(text) < model.classes:
         return int(text)
     named = ", ".join(f"{number} {name!r}" for number, name in enumerate(model.class_names))
@@ -28,7 +27,7 @@ def choose_classes(choice: str | Sequence[int | str] | None, model: Model) -> tu
     if isinstance(choice, str):
         words: Sequence[int | str] = [choice] if choice in model.class_names else choice.split(",")
     else:
-        words = [choice] if isinstance(choice, int) else choice
+        words = list(choice) if isinstance(choice, Iterable) else [choice]
     chosen = tuple(find_class(word, model, "--classes") for word in words)
     if not chosen or len(set(chosen)) < len(chosen):
         raise UsageError("--classes needs one or more classes, each named once")

@@ -72,7 +72,7 @@ class Products:
         choose_classes(self.classes, model)
         if self.dtype not in DTYPES:
             raise UsageError(f"--dtype {self.dtype} is not one of {', '.join(DTYPES)}")
-        if self.symmetries not in (1, 4, 8):
+        if not isinstance(self.symmetries, Integral) or self.symmetries not in (1, 4, 8):
             raise UsageError(f"--symmetries {self.symmetries} is not 1, 4 or 8")
         if self.threshold is not None and not _within(self.threshold, Real, 0, 1):
             raise UsageError(f"--threshold {self.threshold} is not a probability, from 0 to 1")

@@ -80,7 +80,7 @@ def test_an_ome_validator_accepts_it(tmp_path, axes, shape, content):
 
 
 def test_three_stack_axes_are_refused(tmp_path):
-    with pytest.raises(OutputError, match="two stack axes.*--format h5"):
+    with pytest.raises(OutputError, match=r"two stack axes.*--format h5"):
         write(tmp_path / "a.zarr", noise((2, 2, 2, 1, 4, 4)), axes="QTZ")
     assert not list(tmp_path.iterdir())
 
