@@ -11,6 +11,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import shutil
 import threading
 from collections.abc import Iterator
@@ -41,6 +42,8 @@ def _tensorstore() -> Any:
 
 def check(path: Path, layout: Layout) -> None:
     _tensorstore()
+    if re.search("[\ud800-\udfff]", str(path.resolve())):
+        raise OutputError(path, "the Zarr library takes only paths in UTF-8: rename it, or use --format tif or h5")
     if time_and_depth(layout.grid) is None:
         raise OutputError(
             path, f"OME-Zarr holds two stack axes, not the {layout.grid.axes} of this one: use --format h5"

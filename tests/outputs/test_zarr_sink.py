@@ -85,6 +85,11 @@ def test_three_stack_axes_are_refused(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_name_in_another_encoding_is_refused(tmp_path):
+    with pytest.raises(OutputError, match="only paths in UTF-8"):
+        write(tmp_path / "caf\udce9.zarr", noise((1, 4, 4)))
+
+
 def test_blocks_share_no_file_and_may_be_written_twice(tmp_path, deep):
     values = noise((2, 2, 40, 50))
     layout, together, owned = layout_of(values, "Z"), tmp_path / "together.zarr", {}
