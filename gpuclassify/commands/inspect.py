@@ -23,15 +23,11 @@ def command(model: str, as_json: bool) -> None:
     from gpuclassify.model.chain import Hints
     from gpuclassify.model.load import read_model
     from gpuclassify.model.summary import summarise
+    from gpuclassify.model.wording import printable
 
     network, source_format = read_model(model, Hints())
     facts = {"model": model, "format": source_format, **summarise(network), "engines": explain(network)}
-    click.echo(json.dumps(facts, indent=2) if as_json else "\n".join(map(_printable, _lines(facts))))
-
-
-def _printable(line: str) -> str:
-    """A file's own text must not steer the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
+    click.echo(json.dumps(facts, indent=2) if as_json else "\n".join(map(printable, _lines(facts))))
 
 
 def _lines(facts: dict[str, Any]) -> Iterator[str]:
@@ -63,6 +59,8 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
 
 def _describe(layer: dict[str, Any]) -> str:
     match layer["type"]:
+        case "conv" if layer["output"][1:] == [1, 1] and not any(layer["padding"]):
+            return f"fully connected, over {_by(layer['size'])}"
         case "conv":
             untied = [] if layer["tied_bias"] else ["untied biases"]
             return ", ".join([f"convolution {_by(layer['size'])}", *_placement(layer), *untied])

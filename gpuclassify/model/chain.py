@@ -1,7 +1,5 @@
 """pylearn2's arithmetic in our vocabulary. Its pickles and Rhoana's HDF5 files both describe such layers."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,6 +8,7 @@ import numpy as np
 from gpuclassify.model import limits
 from gpuclassify.model.layers import Conv, InvalidModel, Layer, Maxout, Pair, Pool, Shape
 from gpuclassify.model.network import Model
+from gpuclassify.model.wording import quote as quote
 
 WINDOW_ADVICE = "give it with `gpuclassify convert MODEL OUT.h5 --window ROWSxCOLS`"
 
@@ -27,20 +26,6 @@ class Hints:
     window: Pair | None = None
     old_flatten: bool = False
     """Trained before 25 June 2013, when pylearn2 flattened a map in the order of its own axes."""
-
-
-def quote(text: str) -> str:
-    """A file's own text, made fit for a message."""
-    return repr(text[:100])
-
-
-@contextmanager
-def in_layer(index: int, kind: str | None = None) -> Iterator[None]:
-    """Add the layer's position in its file to any complaint."""
-    try:
-        yield
-    except InvalidModel as error:
-        raise InvalidModel(f"layer {index}{f' ({quote(kind)[1:-1]})' if kind else ''}: {error}") from None
 
 
 def ceil_cells(length: int, size: int, stride: int) -> int:

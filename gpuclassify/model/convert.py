@@ -1,6 +1,7 @@
 """Rewrites a model in our own format, with what its source does not store."""
 
 import hashlib
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -47,9 +48,9 @@ def _check_output(source: Path, output: Path, overwrite: bool) -> None:
     if output.suffix.lower() not in (".h5", ".hdf5"):
         raise UsageError(f"convert writes HDF5, so the name {str(output)!r} should end in .h5")
     try:
-        if not output.exists():
+        if not os.path.lexists(output):
             return
-        if output.samefile(source):
+        if output.exists() and output.samefile(source):
             raise OutputError(output, "it is the model being converted; choose another name")
     except OSError as error:
         raise OutputError(output, f"cannot write the model ({error.strerror})") from None

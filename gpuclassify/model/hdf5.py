@@ -11,6 +11,7 @@ import numpy as np
 from h5py import h5d, h5z
 
 from gpuclassify.model import limits
+from gpuclassify.model.hdf5_heap import HeapCheckingFile
 from gpuclassify.model.layers import InvalidModel, Pair
 
 # Any other filter would make the library look for a plug-in, or unpack to a size that cannot be checked first.
@@ -21,8 +22,8 @@ MAX_CHUNKS = 2**14
 class Hdf5File:
     """Gives datasets by path, provided that they are stored in this very file and within the limits."""
 
-    def __init__(self, file: h5py.File, budget: limits.Budget) -> None:
-        self._file, self.budget = file, budget
+    def __init__(self, file: h5py.File, stream: HeapCheckingFile) -> None:
+        self._file, self._stream, self.budget = file, stream, stream.budget
 
     def __contains__(self, path: str) -> bool:
         return self._find(path) is not None
@@ -31,7 +32,7 @@ class Hdf5File:
         dataset = self._dataset(path)
         if dataset.dtype.kind not in "fiu":
             raise InvalidModel(f"/{path} does not hold numbers")
-        return np.asarray(dataset[()])
+        return self._read(path, dataset)
 
     def integer(self, path: str) -> int:
         return self._integers(path, 1)[0]
@@ -48,9 +49,16 @@ class Hdf5File:
 
     def text(self, path: str) -> str:
         dataset = self._dataset(path)
-        if dataset.size != 1 or h5py.check_string_dtype(dataset.dtype) is None:
-            raise InvalidModel(f"/{path} should hold one string")
-        value = np.ravel(dataset[()])[0]
+        if h5py.check_string_dtype(dataset.dtype) is None:
+            raise InvalidModel(f"/{path} should hold a string")
+        if dataset.dtype.kind == "S":
+            value = self._read(path, dataset).flat[0]
+        elif (offset := dataset.id.get_offset()) is not None:
+            value = self._stream.string(offset, dataset.id.get_storage_size(), self._file.userblock_size)
+        else:
+            raise InvalidModel(f"/{path} is a variable-length string that is not stored contiguously in this file")
+        if dataset.size != 1:
+            raise InvalidModel(f"/{path} should hold one string, not {dataset.size}")
         limits.check(f"the length of /{path}", len(value), limits.MAX_TEXT_BYTES)
         return value.decode()
 
@@ -69,6 +77,9 @@ class Hdf5File:
         dataset = self._find(path)
         if not isinstance(dataset, h5py.Dataset):
             raise InvalidModel(f"the dataset /{path} is missing")
+        return dataset
+
+    def _read(self, path: str, dataset: h5py.Dataset) -> np.ndarray:
         # This comes first: even asking a virtual dataset for its shape can open its sources.
         storage = dataset.id.get_create_plist()
         if storage.get_layout() == h5d.VIRTUAL or storage.get_external_count():
@@ -80,7 +91,7 @@ class Hdf5File:
             self._check_chunks(path, dataset, [storage.get_filter(i)[0] for i in range(storage.get_nfilters())])
         elif not dataset.id.get_storage_size():
             raise InvalidModel(f"/{path} was never written")
-        return dataset
+        return np.asarray(dataset[()])
 
     def _check_chunks(self, path: str, dataset: h5py.Dataset, filters: list[int]) -> None:
         if filters != [code for code in FILTERS if code in filters]:
@@ -89,24 +100,27 @@ class Hdf5File:
         chunk_bytes = math.prod(dataset.chunks) * dataset.dtype.itemsize
         limits.check(f"the number of chunks of /{path}", math.prod(counts), MAX_CHUNKS)
         self.budget.spend(math.prod(counts) * chunk_bytes, f"the chunks of /{path}")
+        self.budget.spend(dataset.id.get_storage_size(), f"the chunks of /{path}")
         if dataset.id.get_num_chunks() != math.prod(counts):
             raise InvalidModel(f"parts of /{path} were never written")
-        if h5z.FILTER_DEFLATE not in filters:
-            return
-        # The library inflates a chunk to whatever size it turns out to have.
+        # The library inflates a chunk to whatever size it turns out to have, and reads past the end of a short one.
         for index in np.ndindex(*counts):
-            skipped, packed = dataset.id.read_direct_chunk(tuple(np.multiply(index, dataset.chunks).tolist()))
-            if not skipped >> filters.index(h5z.FILTER_DEFLATE) & 1:
-                if len(zlib.decompressobj().decompress(packed, chunk_bytes + 1)) != chunk_bytes:
-                    raise InvalidModel(f"a chunk of /{path} does not unpack to its stated size")
+            skipped, content = dataset.id.read_direct_chunk(tuple(np.multiply(index, dataset.chunks).tolist()))
+            applied = [code for bit, code in enumerate(filters) if not skipped >> bit & 1]
+            if h5z.FILTER_FLETCHER32 in applied:
+                content = content[:-4]
+            if h5z.FILTER_DEFLATE in applied:
+                content = zlib.decompressobj().decompress(content, chunk_bytes + 1)
+            if len(content) != chunk_bytes:
+                raise InvalidModel(f"a chunk of /{path} does not unpack to its stated size")
 
 
 @contextmanager
 def open_hdf5(path: Path, budget: limits.Budget) -> Iterator[Hdf5File]:
     """Open read-only. Going through a Python file takes no lock and ignores the handles that others hold."""
     try:
-        with path.open("rb") as stream, h5py.File(stream, "r") as file:
-            yield Hdf5File(file, budget)
+        with HeapCheckingFile(path, budget) as stream, h5py.File(stream, "r") as file:
+            yield Hdf5File(file, stream)
     except InvalidModel:
         raise
     except (OSError, KeyError, RuntimeError, TypeError, ValueError, OverflowError, zlib.error) as error:

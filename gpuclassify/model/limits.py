@@ -4,6 +4,7 @@ They keep a small file from claiming gigabytes or hours, while it is read or lat
 """
 
 import math
+import re
 from collections.abc import Iterable
 
 from gpuclassify.model.layers import Conv, InvalidModel, Layer, Pair, Pool, Shape
@@ -22,6 +23,8 @@ MAX_OPERATIONS = 2**35
 MAX_TOTAL_STRIDE = 2**20
 MAX_TEXT_BYTES = 2**20
 MAX_NAME_LENGTH = 200
+NOT_TEXT = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+"""What steers a terminal or cannot stand in XML. Joiners and wide spaces, which some scripts need, are text."""
 
 FREE_BYTES = 2**26
 MAX_EXPANSION = 32
@@ -70,7 +73,7 @@ def check_class_names(names: tuple[str, ...]) -> None:
     """Names end up in options, tables and other files' metadata."""
     for name in names:
         check("the length of a class name", len(name), MAX_NAME_LENGTH)
-        if not name.strip() or not name.isprintable():
+        if not name.strip() or re.search(NOT_TEXT, name):
             raise InvalidModel(f"the class name {name!r} is blank or holds a control character")
     if len(set(names)) < len(names):
         raise InvalidModel("two classes have the same name")

@@ -9,9 +9,10 @@ from gpuclassify.model.chain import Hints
 from gpuclassify.model.detect import Container, detect
 from gpuclassify.model.layers import InvalidModel
 from gpuclassify.model.network import Model
-from gpuclassify.model.pylearn2.files import read_pickle, read_zip
+from gpuclassify.model.wording import printable
 
 NATIVE, RHOANA = "gpuclassify HDF5", "Rhoana HDF5"
+MAX_MESSAGE = 600
 
 
 def bundled_models() -> dict[str, Path]:
@@ -52,7 +53,10 @@ def read_model(name: str | os.PathLike[str], hints: Hints) -> tuple[Model, str]:
         if hints.old_flatten and source in (NATIVE, Container.ONNX.value):
             raise InvalidModel(f"--old-flatten is for models that pylearn2 trained, not for {source} files")
     except InvalidModel as error:
-        raise ModelError(name, str(error)) from None
+        # A library's complaint may quote any amount of the file.
+        raise ModelError(name, printable(str(error)[:MAX_MESSAGE])) from None
+    except MemoryError:
+        raise ModelError(name, "there is not enough memory to read it") from None
     except OSError as error:
         raise ModelError(name, f"cannot read it ({error.strerror or error})") from None
     return model, source
@@ -67,6 +71,8 @@ def _read(path: Path, hints: Hints) -> tuple[Model, str]:
         from gpuclassify.model import onnx
 
         return onnx.read(path, hints.window), container.value
+    from gpuclassify.model.pylearn2.files import read_pickle, read_zip
+
     reader = read_zip if container is Container.ZIP else read_pickle
     return reader(path, budget, hints), container.value
 

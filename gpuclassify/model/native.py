@@ -13,11 +13,11 @@ import numpy as np
 
 from gpuclassify.errors import OutputError, UsageError
 from gpuclassify.model import limits
-from gpuclassify.model.chain import in_layer, quote
 from gpuclassify.model.hdf5 import Hdf5File
 from gpuclassify.model.layers import Activation, Conv, InvalidModel, Layer, Maxout, Pool, Softmax
 from gpuclassify.model.network import Model
 from gpuclassify.model.normalization import Normalization
+from gpuclassify.model.wording import in_layer, quote
 
 VERSION = 1
 VERSION_DATASET = "gpuclassify_model_version"
@@ -87,6 +87,8 @@ def read(file: Hdf5File) -> Model:
     for index, entry in enumerate(entries):
         with in_layer(index):
             layers.append(_layer(file, index, entry))
+            if unknown := entry.keys() - describe_layer(layers[-1]).keys():
+                raise InvalidModel(f"the setting {quote(min(unknown))} is not supported")
     names, provenance = _get(description, "class_names", list), _get(description, "provenance", dict)
     if not all(isinstance(text, str) for text in (*names, *provenance.values())):
         raise InvalidModel("class names and provenance must be strings")

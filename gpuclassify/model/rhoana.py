@@ -7,18 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuclassify.model import limits
-from gpuclassify.model.chain import (
-    CHANNELS_FIRST,
-    CHANNELS_LAST,
-    WINDOW_ADVICE,
-    Chain,
-    Hints,
-    ceil_cells,
-    in_layer,
-)
+from gpuclassify.model.chain import CHANNELS_FIRST, CHANNELS_LAST, WINDOW_ADVICE, Chain, Hints, ceil_cells
 from gpuclassify.model.hdf5 import Hdf5File
 from gpuclassify.model.layers import InvalidModel, Pair, Shape, Softmax
 from gpuclassify.model.network import Model
+from gpuclassify.model.wording import in_layer
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +50,8 @@ def read(file: Hdf5File, hints: Hints) -> Model:
     with in_layer(last, "Softmax"):
         if f"layer{last}/ksize" in file and (stored := file.pair(f"layer{last}/ksize")) != chain.shape[1:]:
             raise InvalidModel(f"it takes maps of {stored[0]} x {stored[1]}, but its input is {chain.shape}")
+        if (inputs := file.integer(f"layer{last}/input_dim")) != chain.shape.size:
+            raise InvalidModel(f"it takes {inputs} values, but its input is {chain.shape}")
         order = CHANNELS_FIRST if hints.old_flatten else CHANNELS_LAST
         chain.dense(file.array(f"layer{last}/weights"), file.array(f"layer{last}/bias"), order)
         chain.add(Softmax())

@@ -12,12 +12,13 @@ import numpy as np
 from numpy.lib import format as npy
 
 from gpuclassify.model import limits
-from gpuclassify.model.chain import Hints, quote
+from gpuclassify.model.chain import Hints
 from gpuclassify.model.layers import InvalidModel
 from gpuclassify.model.network import Model
 from gpuclassify.model.pylearn2.mlp import build
 from gpuclassify.model.pylearn2.objects import Instance, StoredArray, array_from_bytes
 from gpuclassify.model.pylearn2.unpickle import unpickle
+from gpuclassify.model.wording import quote
 
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, NotImplementedError, RuntimeError, ValueError)
 NPY_HEADERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}

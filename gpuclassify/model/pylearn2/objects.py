@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from gpuclassify.model import limits
-from gpuclassify.model.chain import quote
 from gpuclassify.model.layers import InvalidModel, Pair
 from gpuclassify.model.pylearn2.unpickle import Global, Record
+from gpuclassify.model.wording import quote
 
-MAX_ATTRIBUTES = 10_000
+MAX_ATTRIBUTES = 1000
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from gpuclassify.model import limits
 from gpuclassify.model.layers import InvalidModel
 
 OPCODES = {opcode.code.encode("latin1"): opcode for opcode in pickletools.opcodes}
-MAX_DEPTH = 100_000
+MAX_DEPTH = 10_000
 MAX_STEPS = 20_000_000
 STEP_BYTES = 48
 """About what one opcode leaves in memory."""

@@ -1,0 +1,76 @@
+"""Our own format."""
+
+import json
+
+import numpy as np
+import pytest
+
+from gpuclassify.model import native
+from gpuclassify.model.load import load_model
+from gpuclassify.model.normalization import Normalization
+from tests import reference
+from tests.model.fuzz import VERSION_1
+from tests.model.mlps import datasets_of, hdf5
+from tests.networks import random_model
+
+
+def test_a_file_of_version_1_keeps_its_meaning():
+    model = load_model(VERSION_1)
+    assert (model.window, model.channels, model.class_names) == ((9, 8), 2, ("background", "myéline", "軸索"))
+    assert model.normalization == Normalization("range", -1.5, 255)
+    assert model.provenance == {"origin": "random weights"}
+    assert model.digest == "55a8da22343761fbf744bb6e831ba1dacd83b26784b00b9aca56d8e972085cac"
+    actual = reference.forward(model, np.linspace(0, 1, 144).reshape(1, 2, 9, 8))
+    assert reference.worst_error(actual, [[0.4178660163108368, 0.22410848959983487, 0.3580254940893283]]) < 1e-12
+
+
+def test_what_is_written_today_is_version_1(tmp_path):
+    native.write(load_model(VERSION_1), tmp_path / "again.h5")
+    np.testing.assert_equal(datasets_of(tmp_path / "again.h5"), datasets_of(VERSION_1))
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_any_model_comes_back_the_same(seed, tmp_path):
+    model = random_model(seed)
+    native.write(model, tmp_path / "model.h5")
+    again = load_model(tmp_path / "model.h5")
+    assert (again.digest, again.class_names, again.normalization) == (model.digest, (), None)
+
+
+def test_plain_h5py_can_write_it(saved):
+    datasets = datasets_of(VERSION_1)
+    plain = datasets | {"gpuclassify_model_version": 1, "description": datasets["description"][0].decode()}
+    assert load_model(saved(hdf5(plain))).digest == load_model(VERSION_1).digest
+
+
+def test_a_newer_version_is_refused_whatever_else_it_holds(refusal):
+    assert "version 2 is newer than this program's 1; upgrade" in refusal(hdf5({"gpuclassify_model_version": 2}))
+
+
+def test_one_changed_bit_of_the_weights_is_noticed(refusal):
+    content, weights = bytearray(VERSION_1.read_bytes()), load_model(VERSION_1).layers[0].weights
+    content[content.index(weights.tobytes())] ^= 1
+    assert "damaged" in refusal(content)
+
+
+@pytest.mark.parametrize(
+    ("layer", "changes", "message"),
+    [
+        (1, {"type": "lstm"}, "layer 1: the type 'lstm' is not supported"),
+        (0, {"dilation": [2, 2]}, "layer 0: the setting 'dilation' is not supported"),
+        (0, {"stride": [1.5, 1]}, "layer 0: 'stride' should be 2 whole numbers"),
+        (0, {"stride": [1, 1]}, "layer 0 (Conv): a bias of shape (4, 8, 4) does not fit"),
+        (3, {"kind": "swirl"}, "layer 3 (Activation): unknown activation 'swirl'"),
+        (3, {"alpha": float("nan")}, "layer 3 (Activation): its parameters are not finite"),
+        (None, {"channels": "2"}, "'channels' is missing from /description, or has the wrong type"),
+        (None, {"layers": []}, "one softmax"),
+        (None, {"class_names": ["a", "b"]}, "2 class names for 3 classes"),
+        (None, {"class_names": ["a", "b", "\x1b[2J"]}, "holds a control character"),
+        (None, {"normalization": "5:1"}, "LO below HI"),
+    ],
+)
+def test_a_wrong_description_is_refused(layer, changes, message, refusal):
+    datasets = datasets_of(VERSION_1)
+    description = json.loads(datasets["description"][0])
+    (description if layer is None else description["layers"][layer]).update(changes)
+    assert message in refusal(hdf5(datasets | {"description": json.dumps(description)}))
