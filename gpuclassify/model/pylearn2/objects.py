@@ -76,7 +76,7 @@ class Instance:
         if not variable.kind.endswith("SharedVariable"):
             raise InvalidModel(f"{name} is a {quote(variable.kind)}, not a shared variable")
         storage = variable.child("container").get("storage")
-        value = storage[0] if isinstance(storage, list) and storage else None
+        value: Any = storage[0] if isinstance(storage, list) and storage else None
         if (_is_call(value, "CudaNdarray_unpickler") or _is_call(value, "GpuArray_unpickler")) and value.arguments:
             value = value.arguments[0]
         return self._array(value, name)

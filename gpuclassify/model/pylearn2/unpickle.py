@@ -73,7 +73,7 @@ def _argument(opcode: Any, stream: io.BytesIO) -> Any:
         line = stream.readline()
         if len(line) < 3 or line[:1] not in b"'\"" or line[-2:] != line[:1] + b"\n":
             raise ValueError
-        return codecs.escape_decode(line[1:-2])[0].decode("latin1")  # type: ignore[attr-defined]
+        return codecs.escape_decode(line[1:-2])[0].decode("latin1")
     return opcode.arg.reader(stream) if opcode.arg else None
 
 
