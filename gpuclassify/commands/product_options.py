@@ -1,4 +1,4 @@
-"""The options that say what to make of each image. Their names are the fields of `pipeline.products.Products`."""
+"""The options that say what to make of each image."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -7,6 +7,18 @@ import click
 
 Command = TypeVar("Command", bound=Callable[..., object])
 
+border_option = click.option(
+    "--border",
+    type=click.Choice(["mirror", "valid"]),
+    default="mirror",
+    show_default=True,
+    help="mirror keeps the image's size; valid keeps only pixels with a whole window.",
+)
+normalize_option = click.option(
+    "--normalize",
+    metavar="percentile|none|LO:HI",
+    help="How each plane is scaled to 0..1. [default: the model's own, else percentile]",
+)
 threshold_option = click.option(
     "--threshold",
     type=click.FloatRange(0, 1),
@@ -54,7 +66,7 @@ _OPTIONS = (
 
 
 def product_options(command: Command) -> Command:
-    """Add the options to a command."""
+    """Add the options that are the fields of `pipeline.products.Products`."""
     for option in reversed(_OPTIONS):
         command = option(command)
     return command
