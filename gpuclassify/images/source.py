@@ -1,11 +1,15 @@
 """What every input format gives: planes that are read by region."""
 
+import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from numbers import Integral
 from pathlib import Path
 from typing import Self
 
 import numpy as np
+
+from gpuclassify.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -31,11 +35,28 @@ class ReadOptions:
     axes: str | None = None
     invert: bool = False
 
+    def __post_init__(self) -> None:
+        """Check the values, and give each the one spelling under which a result records it."""
+        if self.series is not None:
+            if not isinstance(self.series, Integral) or self.series < 0:
+                raise UsageError(f"--series {self.series!r} is not a number, 0 or more")
+            object.__setattr__(self, "series", int(self.series))
+        if self.channel is not None:
+            parts = self.channel if isinstance(self.channel, list | tuple) else [self.channel]
+            object.__setattr__(self, "channel", ",".join(map(str, parts)))
+        if self.axes is not None:
+            axes = str(self.axes).upper()
+            if not (re.fullmatch("[A-Z]+", axes) and len(set(axes)) == len(axes) and {"Y", "X"} <= set(axes)):
+                raise UsageError(f"--axes {self.axes!r} needs a different letter for each axis, Y and X among them")
+            object.__setattr__(self, "axes", axes)
+
 
 class Source(ABC):
     """An open image, with brightness as its values. Any number of threads may read at once."""
 
     path: Path
+    files: tuple[Path, ...]
+    """`path`, then any other file that holds some of its pixels."""
     grid: Grid
     channels: int
     dtype: np.dtype

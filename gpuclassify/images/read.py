@@ -1,0 +1,149 @@
+"""Opens an input of any format as planes of brightness. A format's library is imported only when it is used."""
+
+import importlib
+import math
+import stat
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from gpuclassify.errors import GpuClassifyError, ImageError
+from gpuclassify.images import formats
+from gpuclassify.images.axes import choose_axes
+from gpuclassify.images.brightness import Brightness
+from gpuclassify.images.raw import RawFile
+from gpuclassify.images.source import Grid, ReadOptions, Source
+from gpuclassify.images.stored import MAX_PLANES, Stored, Unreadable, check_limits
+
+ORIENTATIONS = {
+    2: (False, False, True),
+    3: (False, True, True),
+    4: (False, True, False),
+    5: (True, False, False),
+    6: (True, True, False),
+    7: (True, True, True),
+    8: (True, False, True),
+}
+"""Whether stored rows are shown as columns, whether they run backwards, and whether stored columns do."""
+
+RAW_RUN = 4096
+"""Of pixels that are not encoded, this many in a row cost about as much as one."""
+
+
+def open_source(path: Path, options: ReadOptions, channels: int, labels: bool = False) -> Source:
+    """Open an image for a model that takes `channels`. It reads no pixels. Raises `ImageError`.
+
+    With `labels` the values stand for classes: a colour palette gives its indices, and true colour is refused.
+    """
+    with _reading(path), ExitStack() as opened:
+        return _Planes(path, _open_stored(path, options, opened), options, channels, labels, opened)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ImageError:
+        raise
+    except (Unreadable, GpuClassifyError) as error:
+        raise ImageError(path, str(error)) from None
+    except MemoryError:
+        raise ImageError(path, "there is not enough memory to read it") from None
+    except Exception as error:  # The libraries raise every kind of exception on a damaged file.
+        detail = str(error).partition(" [")[0][:300] or type(error).__name__
+        cause = getattr(error, "strerror", None) or f"the file is damaged, or of a kind that is not read ({detail})"
+        raise ImageError(path, cause) from error
+
+
+def _open_stored(path: Path, options: ReadOptions, opened: ExitStack) -> Stored:
+    mode = path.stat().st_mode
+    file: Path | RawFile
+    if stat.S_ISDIR(mode):
+        file, format = path, formats.ZARR
+    elif stat.S_ISREG(mode):
+        file = opened.enter_context(closing(RawFile(path)))
+        found = formats.identify(path, file.stream.peek(formats.START_BYTES))
+        if found is None or not file.size:
+            raise Unreadable(f"it is in none of the formats {formats.NAMES}" if file.size else "the file is empty")
+        format = found
+    else:
+        raise Unreadable("it is neither a regular file nor a folder")
+    if options.series and format not in (formats.TIFF, formats.ZARR):
+        raise Unreadable(f"there is no --series {options.series}: a file in {format.name} format has none")
+    stored = importlib.import_module(f"gpuclassify.images.{format.module}").open_stored(file, options, opened)
+    check_limits(stored.header)
+    return stored
+
+
+class _Planes(Source):
+    def __init__(
+        self, path: Path, stored: Stored, options: ReadOptions, channels: int, labels: bool, opened: ExitStack
+    ) -> None:
+        header = stored.header
+        self._stored, self._axes = stored, choose_axes(header, options.axes, channels)
+        self._brightness = Brightness(header, self._axes, options.channel, channels, options.invert, labels)
+        shape, axes = header.shape, self._axes
+        self._stack = [at for at, axis in enumerate(axes) if axis not in "YXCS" and shape[at] > 1]
+        stack, letters = tuple(shape[at] for at in self._stack), "".join(axes[at] for at in self._stack)
+        if math.prod(stack) > MAX_PLANES:
+            raise Unreadable(f"the header claims {math.prod(stack):,} planes, past the limit of {MAX_PLANES:,}")
+
+        self._turned, *self._backwards = ORIENTATIONS.get(header.orientation, (False, False, False))
+        if header.orientation in ORIENTATIONS:
+            header.notices.append(
+                f"it is turned as its orientation tag ({header.orientation}) says, and so is the result"
+            )
+        shown = dict(zip("YX", "XY" if self._turned else "YX", strict=True)) | {axis: axis for axis in letters}
+        y, x = axes.index(shown["Y"]), axes.index(shown["X"])
+        spacing = {
+            axis: header.spacing[own]
+            for axis, own in shown.items()
+            if own in header.spacing and (header.axes or axes).find(own) == axes.find(own)
+        }
+        fastest = max(x, y)
+        chunks = header.chunks or [RAW_RUN if at == fastest else 1 for at in range(len(shape))]
+
+        self.path, self.files, self.notices = path, (path, *header.other_files), tuple(header.notices)
+        self.grid = Grid(shape[y], shape[x], stack, letters, spacing)
+        self.channels, self.dtype = channels, self._brightness.dtype
+        self.chunk = min(chunks[y], shape[y]), min(chunks[x], shape[x])
+        self._opened = opened.pop_all()
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def read(self, plane: tuple[int, ...], rows: slice, cols: slice) -> np.ndarray:
+        shape = self._stored.header.shape
+        index = [slice(0, 1)] * len(self._axes)
+        for at, position, size in zip(self._stack, plane, self.grid.stack, strict=True):
+            if not 0 <= position < size:
+                raise IndexError(f"there is no plane {plane} in a stack of {self.grid.stack}")
+            index[at] = slice(position, position + 1)
+        spans = rows.indices(self.grid.height)[:2], cols.indices(self.grid.width)[:2]
+        for axis, (start, stop), backwards in zip(
+            "YX", spans[:: -1 if self._turned else 1], self._backwards, strict=True
+        ):
+            at = self._axes.index(axis)
+            index[at] = slice(shape[at] - stop, shape[at] - start) if backwards else slice(start, stop)
+        with _reading(self.path):
+            pixels = self._read_components(index)
+            pixels = pixels[:, :: -1 if self._backwards[0] else 1, :: -1 if self._backwards[1] else 1]
+            return self._brightness(pixels.swapaxes(1, 2) if self._turned else pixels)
+
+    def _read_components(self, index: list[slice]) -> np.ndarray:
+        """(component, y, x) as stored. A pixel's samples lie together, so they are read together."""
+        axes, components = self._axes, self._brightness.components
+        samples = [component.sample for component in components]
+        if "S" in axes:
+            index[axes.index("S")] = slice(min(samples), max(samples) + 1)
+        order = sorted(range(len(axes)), key=lambda at: "YX".find(axes[at]))
+        blocks = {}
+        for channel in {component.channel for component in components}:
+            if "C" in axes:
+                index[axes.index("C")] = slice(channel, channel + 1)
+            block = self._stored.read(tuple(index)).transpose(order)
+            blocks[channel] = block.reshape(-1, *block.shape[-2:])
+        planes = [blocks[component.channel][component.sample - min(samples)] for component in components]
+        return planes[0][np.newaxis] if len(planes) == 1 else np.stack(planes)

@@ -1,0 +1,128 @@
+"""An array as its file stores it. Each format's module gives one, and `read.py` makes planes of brightness from it."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+MAX_SIDE = 2**24
+MAX_PLANES = 2**24
+MAX_VALUES = 2**50
+MAX_PIECE_BYTES = 2**31
+"""Of what can only be decoded whole: a PNG, a JPEG, a compressed strip, tile or chunk."""
+
+CACHE_BYTES = 2**29
+BAND_ROWS = 4096
+"""More than a tile has."""
+
+UNKNOWN = "Q"
+"""The letter of an axis that the file does not name."""
+
+Index = tuple[slice, ...]
+"""A start and a stop on every axis."""
+
+
+class Unreadable(Exception):
+    """Why a file cannot be read as asked. `open_source` adds the file's name."""
+
+
+@dataclass
+class Header:
+    """What a file says of its pixels."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    axes: str | None = None
+    """A letter for each axis: C for channels, S for a pixel's colour samples. None if not even Y and X are known."""
+    chunks: tuple[int, ...] | None = None
+    """The shape of what is decoded together. None if the pixels are not encoded."""
+    spacing: dict[str, float] = field(default_factory=dict)
+    channel_names: Sequence[str] = ()
+    rgb: bool = False
+    """Whether S starts with red, green and blue."""
+    alpha: tuple[int, ...] = ()
+    """The positions along S that are no part of the picture."""
+    palette: np.ndarray | None = None
+    """(3, entries), if the values are indices."""
+    bits: int | None = None
+    """Of an unsigned value that does not fill its type."""
+    min_is_white: bool = False
+    orientation: int = 1
+    """As TIFF and Exif number it."""
+    notices: list[str] = field(default_factory=list)
+    other_files: tuple[Path, ...] = ()
+
+
+class Stored(ABC):
+    """Any number of threads may read at once. What it holds open is closed by the `ExitStack` that its module got."""
+
+    header: Header
+
+    @abstractmethod
+    def read(self, index: Index) -> np.ndarray:
+        """A new array, with every axis of the header."""
+
+
+def spell(shape: Iterable[int]) -> str:
+    return " x ".join(map(str, shape)) or "a single value"
+
+
+def list_choices(choices: Sequence[str], separator: str = "; ", most: int = 20) -> str:
+    more = [f"and {len(choices) - most} more"] if len(choices) > most else []
+    return separator.join([*islice(choices, most), *more])
+
+
+def lengths(index: Index) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in index)
+
+
+def check_limits(header: Header) -> None:
+    shape, dtype = header.shape, header.dtype
+    if dtype.kind not in "buif" or dtype.itemsize > 8:
+        raise Unreadable(f"its values are of type {dtype}; only integers and real numbers of up to 64 bits are read")
+    if len(shape) < 2 or min(shape) < 1:
+        raise Unreadable(f"an array of {spell(shape)} is no image")
+    if max(shape) > MAX_SIDE or math.prod(shape) > MAX_VALUES:
+        raise Unreadable(
+            f"the header claims {spell(shape)} values, past the limit of {MAX_SIDE:,} along an axis or 2^50 in all"
+        )
+    if header.chunks and math.prod(header.chunks) * dtype.itemsize > MAX_PIECE_BYTES:
+        raise Unreadable(
+            f"the header claims {spell(header.chunks)} values that can only be decoded together, "
+            f"past the limit of {MAX_PIECE_BYTES >> 30} GiB: save the image as tiled TIFF, or in smaller chunks"
+        )
+
+
+def check_holds(shape: Sequence[int], least_bytes: float, available: int) -> None:
+    if least_bytes > available:
+        raise Unreadable(f"the header claims {spell(shape)} values, more than the file holds: it is cut off or damaged")
+
+
+def cache_bytes(header: Header) -> int:
+    """How much to keep of decoded chunks, so that few are decoded twice when planes are read in order, tile by tile.
+
+    It never depends on the length of a stack, nor on the size of a plane in small tiles.
+    """
+    if header.chunks is None:
+        return 0
+    plane = [header.axes.index(axis) for axis in "YX"] if header.axes else [-2, -1]
+    rows, cols = (header.chunks[axis] for axis in plane)
+    down, across = (-(-header.shape[axis] // header.chunks[axis]) for axis in plane)
+    samples = math.prod(side for axis, side in zip(header.axes or "", header.chunks, strict=False) if axis == "S")
+    if math.prod(header.chunks) > rows * cols * samples:
+        count = down * across  # The next planes are in the same chunks.
+    elif across == 1 or cols > BAND_ROWS // 4:
+        count = across * min(down, BAND_ROWS // rows + 2)  # So are the next tiles.
+    else:
+        return 0
+    one = math.prod(header.chunks) * header.dtype.itemsize
+    if count * one > CACHE_BYTES and down * across > 1:
+        header.notices.append(
+            f"its chunks of {spell(header.chunks)} have to be decoded repeatedly, which is slow; "
+            "small tiles of one plane each are read fastest"
+        )
+    return max(min(2 * count * one, CACHE_BYTES), 3 * one)

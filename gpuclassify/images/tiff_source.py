@@ -1,0 +1,177 @@
+"""TIFF in its dialects. tifffile finds the series and decodes; what it would forgive or guess is checked here."""
+
+import logging
+import math
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import numpy as np
+from tifffile import TIFF, TiffFile, TiffPageSeries
+
+from gpuclassify.images import ome_xml
+from gpuclassify.images.axes import names_a_plane
+from gpuclassify.images.raw import RawArray, RawFile
+from gpuclassify.images.source import ReadOptions
+from gpuclassify.images.stored import (
+    UNKNOWN,
+    Header,
+    Stored,
+    Unreadable,
+    check_holds,
+    check_limits,
+    list_choices,
+    spell,
+)
+from gpuclassify.images.tiff_directories import Directories
+from gpuclassify.images.tiff_pages import TiffPages
+from gpuclassify.images.tiff_series import choose_series
+from gpuclassify.images.tiff_tags import describe_colour, resolution
+
+MOST_PAGES_COMPARED = 1000
+"""Up to here, pages of other sizes become series of their own. Past it they are refused when they are reached."""
+
+_opening = threading.local()
+
+
+def _divert(record: logging.LogRecord) -> bool:
+    """tifffile logs its complaints without saying what follows from them. Those about our files are ours to judge."""
+    complaints = getattr(_opening, "complaints", None)
+    if complaints is not None and record.levelno >= logging.ERROR:
+        complaints.append(record.getMessage())
+    return complaints is None
+
+
+logging.getLogger("tifffile").addFilter(_divert)
+
+
+@contextmanager
+def _complaints() -> Iterator[list[str]]:
+    _opening.complaints = []
+    try:
+        yield _opening.complaints
+    finally:
+        _opening.complaints = None
+
+
+def open_stored(file: RawFile, options: ReadOptions, opened: ExitStack) -> Stored:
+    with _complaints() as complaints:
+        stored = _open(file, options, opened)
+    if complaints:
+        stored.header.notices.append(f"some of its metadata are damaged: {complaints[0][:200]!r}")
+    return stored
+
+
+def _open(file: RawFile, options: ReadOptions, opened: ExitStack) -> Stored:
+    notices: list[str] = []
+    directories = Directories(file)
+    pages = directories.count()
+    if not pages:
+        raise Unreadable("it holds no image: its writer did not finish")
+    tiff, ome = _open_set(file, ome_xml.parse(directories.description()), notices)
+    opened.enter_context(tiff)
+    if 1 < pages <= MOST_PAGES_COMPARED:
+        tiff.is_uniform = False
+    every, here = tiff.series, os.path.realpath(file.path)
+    own = [series for series in every if series.kind != "ome" or here in _paths(series)]
+    if not own:
+        raise Unreadable(
+            "its OME metadata describe other files, not this one: was it renamed?" if every else "no image"
+        )
+    series = choose_series(every, own, options.series, notices)
+    _check_series(tiff, series, ome, pages, notices)
+
+    header, page_axes = _header(series)
+    header.notices = notices
+    check_limits(header)
+    describe_colour(series, header)
+    if series.kind == "ome":
+        header.other_files = tuple(Path(path) for path in _paths(series) if path != here)
+        if ome and len(ome.images) == len(every):
+            image = ome.images[next(number for number, other in enumerate(every) if other is series)]
+            header.spacing, header.channel_names = dict(image.spacing), image.channel_names
+    if "X" not in header.spacing:
+        header.spacing |= resolution(series)
+
+    first = series.keyframe
+    in_one_piece = pages == 1 or series.kind in ("imagej", "shaped", "stk")
+    if in_one_piece and series.kind != "ome" and series.dataoffset is not None:
+        check_holds(first.shape, first.nbytes, sum(first.databytecounts))
+        header.dtype = header.dtype.newbyteorder(tiff.byteorder)
+        return RawArray(file, series.dataoffset, header)
+    check_holds(
+        series.shape, series.size // first.size, len(series) if series.kind == "ome" else min(len(series), pages)
+    )
+    stored = TiffPages(file, series, header, page_axes)
+    opened.callback(stored.release)
+    return stored
+
+
+def _open_set(file: RawFile, ome: ome_xml.Ome | None, notices: list[str]) -> tuple[TiffFile, ome_xml.Ome | None]:
+    """A file of an OME set may only point to the one that describes them all."""
+    if ome is None or not (ome.metadata_file or any(image.files for image in ome.images)):
+        file.stream.seek(0)
+        return TiffFile(file.stream), ome
+    if ome.metadata_file is None:
+        return TiffFile(file.path), ome  # Only by its path can tifffile find the other files.
+    holder = file.path.parent / ome.metadata_file
+    whole = ome_xml.parse(ome_xml.read_description(holder))
+    if whole is None:
+        notices.append(f"its OME metadata should be in {ome.metadata_file!r}, which is missing or damaged")
+        return TiffFile(file.path), None
+    if ome_xml.is_companion(holder):
+        return TiffFile(file.path, omexml=whole.text.decode(errors="replace")), whole
+    return TiffFile(holder), whole
+
+
+def _paths(series: TiffPageSeries) -> dict[str, None]:
+    return {handle.path: None for handle in {page.parent.filehandle: None for page in series if page is not None}}
+
+
+def _check_series(
+    tiff: TiffFile, series: TiffPageSeries, ome: ome_xml.Ome | None, pages: int, notices: list[str]
+) -> None:
+    first = series.keyframe
+    if first.dtype is None or series.transform is not None:
+        raise Unreadable("the way its values are encoded is not supported")
+    if first.compression not in TIFF.DECOMPRESSORS:
+        raise Unreadable(f"its compression, {getattr(first.compression, 'name', first.compression)}, is not supported")
+    if series.kind in ("generic", "uniform") and len(tiff.pages) < pages:
+        raise Unreadable(f"page {len(tiff.pages) + 1} is damaged")
+    if series.kind == "ome" and (lost := sum(page is None for page in series)):
+        folder = Path(tiff.filehandle.dirname)
+        names = {name: None for image in (ome.images if ome else ()) for name in image.files}
+        missing = [repr(name) for name in names if not (folder / name).exists()]
+        files = f", with the files {list_choices(missing, ', ', 5)}" if missing else ""
+        raise Unreadable(f"{lost} of the {len(series)} planes that its OME metadata list are missing{files}")
+    if series.kind == "generic" and tiff.is_imagej:
+        stated = tiff.imagej_metadata or {}
+        claimed = max(
+            stated.get("images", 1), math.prod(stated.get(key, 1) for key in ("frames", "slices", "channels"))
+        )
+        check_holds((claimed, *first.shape), claimed, pages)
+    if series.kind == "generic" and ome:
+        notices.append("its OME metadata do not fit its pages, which are read as they come")
+
+
+def _header(series: TiffPageSeries) -> tuple[Header, list[int]]:
+    """The header, without axes of length 1 but for Y and X; and which axes of `page.shaped` are its last ones."""
+    page = series.keyframe
+    axes = [(axis, side) for axis, side in zip(series.axes, series.shape, strict=True) if side != 1]
+    page_axes = [axis for axis, side in enumerate(page.shaped) if side != 1 or axis in (2, 3)]
+    inner = []
+    for axis in reversed(page_axes):
+        side = page.shaped[axis]
+        if side != 1 and (not axes or axes[-1][1] != side):
+            raise Unreadable(f"its metadata state {spell(series.shape)} values, but a page has {spell(page.shape)}")
+        inner.append(axes.pop() if side != 1 else ("SZYXS"[axis], 1))
+    letters, shape = zip(*axes, *reversed(inner), strict=True)
+    named = "".join(letters).upper()
+    if not names_a_plane(named):
+        named = UNKNOWN * len(axes) + "".join("SZYXS"[axis] for axis in page_axes)
+    orientation = page.tags.valueof("Orientation", 1)
+    header = Header(tuple(map(int, shape)), np.dtype(page.dtype), named)
+    header.orientation = int(orientation) if isinstance(orientation, int) else 1
+    return header, page_axes
