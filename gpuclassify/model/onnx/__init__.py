@@ -1,0 +1,70 @@
+"""Reads ONNX patch classifiers, folding their operators into our five kinds of layer."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from gpuclassify.model.layers import InvalidModel, Pair
+from gpuclassify.model.network import Model
+from gpuclassify.model.onnx.allowance import Allowance
+from gpuclassify.model.onnx.ends import ONE_SIGMOID, Input, Layout, finish
+from gpuclassify.model.onnx.file import File, text
+from gpuclassify.model.onnx.graph import Walk
+from gpuclassify.model.wording import printable
+
+__all__ = ["announce_scaling", "read"]
+
+log = logging.getLogger(__name__)
+
+RAW_GAIN = 0.05
+"""A graph that scales its input by less than this was probably trained on raw pixel values."""
+
+
+def read(path: Path, window: Pair | None = None) -> Model:
+    """`window` serves where the file's own is dynamic. Raises `InvalidModel`."""
+    file = File(Path(path))
+    source = Input(file)
+    failures: list[tuple[int, str]] = []
+    for layout in source.layouts(window):
+        walk = Walk(file, Allowance(file.size), source.batch)
+        try:
+            model = _follow(walk, source, layout)
+        except InvalidModel as error:
+            failures.append((walk.done, str(error)))
+            continue
+        if layout.axes == "flat" and window is None:
+            log.info("The model's flat input is taken as a grey window of %d x %d, row by row.", *model.window)
+        if model.provenance["onnx_output"] == ONE_SIGMOID:
+            log.warning("The model has one output, p. Class 0 is 1 - p and class 1 is p; --classes 1 writes p.")
+        return model
+    raise InvalidModel(max(failures, key=lambda failure: failure[0])[1])  # From the layout that got furthest.
+
+
+def _follow(walk: Walk, source: Input, layout: Layout) -> Model:
+    with np.errstate(all="ignore"):  # What is not finite is refused where it appears.
+        layers, ending = finish(walk.run(source.name, layout.traced(walk.allowance)))
+    producer = f"{text(walk.file.model.producer_name)} {text(walk.file.model.producer_version)}"
+    provenance = {
+        "onnx_producer": printable(producer[:200]).strip() or "unknown",
+        "onnx_input": f"{layout.axes}, {source.dtype}",
+        "onnx_output": ending,
+    }
+    if source.dtype.kind != "f" or walk.input_gain < RAW_GAIN:
+        provenance["onnx_scaling"] = "the graph seems to take raw pixel values"
+    return Model(layers, (layout.shape.rows, layout.shape.cols), layout.shape.channels, provenance=provenance)
+
+
+def announce_scaling(model: Model) -> None:
+    """Call when the user has chosen no normalisation: says what is assumed for a model that came from ONNX."""
+    if model.normalization is not None or "onnx_input" not in model.provenance:
+        return
+    if "onnx_scaling" in model.provenance:
+        advice = "This network seems to scale raw pixel values itself, so it probably needs --normalize none."
+    else:
+        advice = "If training divided by 255, give --normalize 0:255; if it used raw values, --normalize none."
+    log.warning(
+        "An ONNX file does not say how its input was scaled. Assuming --normalize percentile: each plane is "
+        "stretched to 0..1. %s `gpuclassify convert` can store the choice.",
+        advice,
+    )

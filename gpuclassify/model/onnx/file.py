@@ -1,0 +1,106 @@
+"""Parses an ONNX file, and decodes its tensors from inside it or from files in its folder."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gpuclassify.errors import require
+from gpuclassify.model import limits
+from gpuclassify.model.layers import InvalidModel
+from gpuclassify.model.onnx.allowance import MAX_NODES, Allowance
+from gpuclassify.model.wording import quote
+
+if TYPE_CHECKING:
+    from onnx import GraphProto, NodeProto, TensorProto
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+OLDEST_OPSET = 7
+NEWEST_OPSET = 29
+TYPES = {1: "f4", 2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 9: "?", 10: "f2", 11: "f8", 12: "u4", 13: "u8"}
+
+
+def number_type(code: int) -> np.dtype:
+    if code not in TYPES:
+        raise InvalidModel(f"ONNX element type {code} is not supported; export the network in float32")
+    return np.dtype("<" + TYPES[code])
+
+
+def text(value: str | bytes) -> str:
+    """Protocol buffers give bytes where a string is not UTF-8."""
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def all_nodes(graph: "GraphProto", depth: int = 0) -> Iterator["NodeProto"]:
+    """The nodes of a graph and of the graphs in them."""
+    limits.check("the nesting of graphs", depth, limits.MAX_NESTING // 2)
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from all_nodes(attribute.g, depth + 1)
+
+
+class File:
+    def __init__(self, path: Path) -> None:
+        self.onnx = require("onnx", "onnx", "Reading an ONNX model")
+        from google.protobuf.message import DecodeError
+
+        self.folder = path.resolve().parent
+        self.size = path.stat().st_size
+        limits.check("the file's size in bytes", self.size, limits.MAX_FILE_BYTES)
+        try:
+            self.model = self.onnx.ModelProto.FromString(path.read_bytes())
+        except (DecodeError, UnicodeDecodeError):
+            raise InvalidModel("it is truncated, damaged or not an ONNX file") from None
+        self.graph = self.model.graph
+        opsets = [entry.version for entry in self.model.opset_import if entry.domain in STANDARD_DOMAINS]
+        if not opsets or not self.graph.output:
+            raise InvalidModel("it is truncated or not an ONNX file: it lacks a graph or an operator set")
+        self.opset = opsets[0]
+        if not OLDEST_OPSET <= self.opset <= NEWEST_OPSET:
+            raise InvalidModel(
+                f"its operator set {self.opset} is {'older' if self.opset < OLDEST_OPSET else 'newer'} than those "
+                f"supported; export it with an opset_version from {OLDEST_OPSET} to {NEWEST_OPSET}"
+            )
+        limits.check("the number of nodes", sum(1 for _ in all_nodes(self.graph)), MAX_NODES)
+        limits.check("the number of stored tensors", len(self.graph.initializer), MAX_NODES)
+        outside = {self._data_file(tensor) for tensor in self.graph.initializer if tensor.data_location}
+        self.size += sum(file.stat().st_size for file in outside)
+
+    def array(self, tensor: "TensorProto", allowance: Allowance) -> np.ndarray:
+        name = f"the tensor {quote(tensor.name)}"
+        dtype = number_type(tensor.data_type)
+        allowance.spend_on_array(tensor.dims, dtype.itemsize, name)
+        try:
+            if tensor.data_location:
+                return self._external(tensor, dtype).reshape(tuple(tensor.dims))
+            return self.onnx.numpy_helper.to_array(tensor)
+        except InvalidModel:
+            raise
+        except (ValueError, OverflowError):
+            raise InvalidModel(f"{name} is damaged: its data do not match its shape {tuple(tensor.dims)}") from None
+
+    def _external(self, tensor: "TensorProto", dtype: np.dtype) -> np.ndarray:
+        file, entries = self._data_file(tensor), {entry.key: entry.value for entry in tensor.external_data}
+        count, offset = math.prod(tensor.dims), int(entries.get("offset", 0))
+        if offset < 0 or int(entries.get("length", count * dtype.itemsize)) != count * dtype.itemsize:
+            raise ValueError
+        if offset + count * dtype.itemsize > file.stat().st_size:
+            raise InvalidModel(f"its weights file {quote(file.name)} is truncated")
+        return np.fromfile(file, dtype, count, offset=offset)
+
+    def _data_file(self, tensor: "TensorProto") -> Path:
+        location = text({entry.key: entry.value for entry in tensor.external_data}.get("location", ""))
+        try:
+            file = (self.folder / location).resolve()
+            inside = file.is_relative_to(self.folder) and not Path(location).is_absolute()
+            if inside and file.is_file():
+                return file
+        except (OSError, RuntimeError, ValueError):  # A name too long, a loop of links or a null byte.
+            inside = True
+        if not inside:
+            raise InvalidModel(f"it names the weights file {quote(location)}, outside its own folder")
+        raise InvalidModel(f"its weights file {quote(location)} is missing; keep it in the same folder as the model")

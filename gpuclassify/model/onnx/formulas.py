@@ -1,0 +1,129 @@
+"""Activations that an exporter writes as several operators, such as x * sigmoid(x).
+
+Exporters have many spellings of each, so we compare values and not spellings. The operators run on a fixed set of
+probes, and the result must equal gain * activation(slope * x + offset) + level at every one of them.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gpuclassify.model.layers import Activation
+from gpuclassify.model.onnx.traced import Traced
+
+_POSITIVE = np.concatenate([np.geomspace(1e-5, 1e9, 101), np.linspace(0.07, 8, 80)])
+PROBES = np.concatenate([[1.0, 0.0], _POSITIVE, -_POSITIVE])
+TOLERANCE = 1e-6
+"""Relative. Files round their constants, such as 1 / 6, to float32."""
+
+erf = np.vectorize(math.erf, [float])
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return (1 + np.tanh(x / 2)) / 2
+
+
+CURVES: dict[str, Callable[[np.ndarray, float, float], np.ndarray]] = {
+    "relu": lambda x, alpha, beta: x.clip(min=0) + alpha * x.clip(max=0),
+    "elu": lambda x, alpha, beta: beta * (x.clip(min=0) + alpha * np.expm1(x.clip(max=0))),
+    "clip": lambda x, alpha, beta: x.clip(alpha, beta),
+    "hard_sigmoid": lambda x, alpha, beta: (alpha * x + beta).clip(0, 1),
+    "sigmoid": lambda x, *_: _sigmoid(x),
+    "tanh": lambda x, *_: np.tanh(x),
+    "softplus": lambda x, *_: np.logaddexp(x, 0),
+    "silu": lambda x, *_: x * _sigmoid(x),
+    "mish": lambda x, *_: x * np.tanh(np.logaddexp(x, 0)),
+    "gelu": lambda x, *_: x / 2 + x / 2 * erf(x * 0.5**0.5),
+    "gelu_tanh": lambda x, *_: x * _sigmoid((8 / np.pi) ** 0.5 * x * (1 + 0.044715 * x * x)),
+    "hard_swish": lambda x, *_: x * (x + 3).clip(0, 6) / 6,
+}
+WITHOUT_PARAMETERS = [Activation(kind) for kind in list(CURVES)[4:]]
+
+
+def curve(activation: Activation, x: np.ndarray) -> np.ndarray:
+    return CURVES[activation.kind](x, activation.alpha, activation.beta)
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    """A function of each element of `base`, which may differ between channels."""
+
+    base: Traced
+    samples: np.ndarray
+    """(1 or channels, probes)."""
+    nodes: frozenset[int] = frozenset()
+    """The positions of the operators that make it up."""
+    lines: tuple[tuple[float, float], ...] = ((1.0, 0.0),)
+    """The slopes and offsets seen on the way, which the activation's argument may have."""
+    activations: tuple[Activation, ...] = ()
+    """Those seen on the way, for their parameters."""
+
+    @classmethod
+    def of(cls, base: Traced) -> "Formula":
+        return cls(base, PROBES[None])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+    def over(self, base: Traced) -> "Formula":
+        """The same function of another arrangement of the same map."""
+        return replace(self, base=base)
+
+    def recognised(self) -> Traced | None:
+        """The same as a layer, or None if no layer computes it."""
+        if (fit := self._fit(PROBES)) is not None:
+            return self.base.on(self.base.map.affine(*fit))
+        for slope, offset in self._arguments():
+            if (result := self._activation_of(slope, offset)) is not None:
+                return result
+        return None
+
+    def _arguments(self) -> Iterator[tuple[float, float]]:
+        for factor in (1, -1, math.sqrt(2)):  # The last undoes the division before GELU's erf.
+            yield from ((factor * slope, factor * offset) for slope, offset in self.lines)
+
+    def _activation_of(self, slope: float, offset: float) -> Traced | None:
+        x = slope * PROBES + offset
+
+        def apply(activation: Activation, gain: np.ndarray, level: np.ndarray) -> Traced:
+            return self.base.on(self.base.map.affine(slope, offset).then(activation).affine(gain, level))
+
+        for activation in (*self.activations, *WITHOUT_PARAMETERS):
+            if (fit := self._fit(curve(activation, x))) is not None:
+                return apply(activation, *fit)
+        for kind, tail in (("relu", x.clip(max=0)), ("elu", np.expm1(x.clip(max=0)))):
+            if (fit := self._fit(x.clip(min=0), tail)) is None:
+                continue
+            above, below, level = fit
+            if above.all() and np.ptp(ratios := (below / above).astype(np.float32)) == 0:
+                return apply(Activation(kind, float(ratios.flat[0]), float(kind == "elu")), above, level)
+            if kind == "relu":
+                result = self.base.affine(slope, offset).two_slopes(above, below)
+                return result.on(result.map.affine(1.0, level))
+        return None
+
+    def _fit(self, *curves: np.ndarray) -> list[np.ndarray] | None:
+        """The multiples of these curves, and a constant, that add up to the samples: each (channels, 1, 1)."""
+        self.base.map.allowance.work(2**14 + 2 * self.samples.size)
+        usable = ~np.isinf(self.samples).any(0) | (np.abs(PROBES) < 100)  # Beyond that, exp(x) may overflow.
+        basis, samples = np.stack([*curves, np.ones_like(PROBES)])[:, usable], self.samples[:, usable]
+        if not (np.isfinite(basis).all() and np.isfinite(samples).all()):
+            return None
+        sizes = np.abs(basis).sum(0)
+        factors = (samples / sizes) @ np.linalg.pinv(basis / sizes)
+        largest = np.abs(factors).max(1, keepdims=True)
+        factors[np.abs(factors) < 1e-7 * largest] = 0
+        factors[np.abs(factors - 1) < 1e-7] = 1
+        if (np.abs(factors @ basis - samples) > TOLERANCE * (np.abs(factors) @ np.abs(basis) + largest)).any():
+            return None
+        return list(factors.T[:, :, None, None])
+
+
+def line_of(samples: np.ndarray) -> tuple[tuple[float, float], ...]:
+    """The slope and offset of samples that lie on one sloping line; else nothing."""
+    slope, offset = float(samples[0, 0] - samples[0, 1]), float(samples[0, 1])
+    straight = slope and math.isfinite(slope) and np.allclose(samples, slope * PROBES + offset)
+    return ((slope, offset),) if straight else ()

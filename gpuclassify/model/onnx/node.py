@@ -1,0 +1,72 @@
+"""One operator of the graph, with its inputs' values and checked access to its attributes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpuclassify.model import limits
+from gpuclassify.model.layers import InvalidModel
+from gpuclassify.model.onnx.allowance import Allowance
+from gpuclassify.model.onnx.traced import Traced
+
+Value = np.ndarray | Traced
+
+
+@dataclass(frozen=True)
+class Node:
+    kind: str
+    inputs: list[Value | None]
+    """None stands for an optional input that is left out."""
+    outputs: int
+    attributes: dict[str, Any]
+    opset: int
+    batch: int
+    """The batch size that the file's constants assume. We follow one window, whatever it is."""
+    allowance: Allowance
+
+    def has(self, position: int) -> bool:
+        return position < len(self.inputs) and self.inputs[position] is not None
+
+    def value(self, position: int = 0) -> Value:
+        value = self.inputs[position] if position < len(self.inputs) else None
+        if value is None:
+            raise InvalidModel(f"it lacks input {position}")
+        return value
+
+    def values(self) -> list[Value]:
+        return [self.value(position) for position in range(max(len(self.inputs), 1))]
+
+    def traced(self) -> Traced:
+        if not isinstance(value := self.value(), Traced):
+            raise InvalidModel("it is supported only with the window's data as its first input")
+        return value
+
+    def constant(self, position: int = 0) -> np.ndarray:
+        if isinstance(value := self.value(position), Traced):
+            raise InvalidModel(f"it is supported only with a constant as input {position}, not the window's data")
+        return value
+
+    def get(self, name: str, default: Any) -> Any:
+        """An attribute, which must be of its default's type."""
+        value = self.attributes.get(name, default)
+        if type(value) is not type(default):
+            raise InvalidModel(f"its attribute {name} has the wrong type")
+        return value
+
+    def number(self, name: str, position: int, default: float) -> float:
+        """What older operator sets hold in an attribute and newer ones in an input."""
+        return float(self.constant(position).item()) if self.has(position) else self.get(name, default)
+
+    def integers(self, name: str, position: int | None = None, default: list[int] | None = None) -> list[int]:
+        """A short list, from an input or an attribute."""
+        if position is not None and self.has(position):
+            values = self.constant(position)
+        elif name in self.attributes or default is not None:
+            values = np.asarray(self.attributes.get(name, default))
+        else:
+            raise InvalidModel(f"it lacks its {name}")
+        limits.check(f"the length of its {name}", values.size, max(2 * limits.MAX_NESTING, self.outputs))
+        if values.size and values.dtype.kind not in "iu":
+            raise InvalidModel(f"its {name} must be whole numbers")
+        return values.ravel().tolist()
