@@ -1,0 +1,39 @@
+"""`gpuclassify merge-reports`."""
+
+import json
+import logging
+from pathlib import Path
+
+import click
+
+from gpuclassify.commands import display
+
+log = logging.getLogger(__name__)
+
+
+@click.command("merge-reports", short_help="Merge the reports of a run's shards, and name what is missing.")
+@click.argument("reports", metavar="REPORT...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option("--json", "as_json", is_flag=True, help="Print the merged report instead of its summary.")
+def command(reports: tuple[Path, ...], as_json: bool) -> None:
+    """Merge the reports of a run's shards, and name what is missing. The exit status is 1 if anything is.
+
+    Of several reports of one shard, the latest counts.
+
+    \b
+    Example:
+      gpuclassify merge-reports reports/*.json --json > run.json
+    """
+    from gpuclassify.pipeline.report import merge_reports
+
+    report = merge_reports(reports)
+    click.echo(json.dumps(report, indent=1) if as_json else display.summary(report))
+    missing = report["missing"]
+    if missing["shards"]:
+        log.error("no report from shard %s", ", ".join(map(str, missing["shards"])))
+    if missing["unreported_inputs"]:
+        log.error("no report covers %d of the %d inputs", missing["unreported_inputs"], report["plan"]["inputs"])
+    for image in report["images"]:
+        if image["status"] not in ("done", "skipped"):
+            log.error("%s", image["error"] or f"{image['input']}: is not finished")
+    if any(missing.values()):
+        raise click.exceptions.Exit(1)

@@ -1,0 +1,126 @@
+"""The Python interface."""
+
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gpuclassify.engines import choose
+from gpuclassify.engines.base import Tile
+from gpuclassify.engines.host import measure
+from gpuclassify.errors import GpuClassifyError, UsageError
+from gpuclassify.images.source import Grid
+from gpuclassify.model.load import load_model
+from gpuclassify.model.network import Model
+from gpuclassify.pipeline.plan import format_of
+from gpuclassify.pipeline.products import Place, Products
+from gpuclassify.pipeline.report import succeeded
+from gpuclassify.pipeline.run import Run
+from gpuclassify.pipeline.settings import Options
+from gpuclassify.pipeline.tally import INTERRUPTED
+from gpuclassify.pipeline.tiling import Box, Geometry, tile_shape
+
+Name = str | os.PathLike[str]
+
+
+def classify(
+    image_names: Name | Iterable[Name], model_file_name: Name, output_names: Name | Iterable[Name], **options: Any
+) -> dict[str, Any]:
+    """Classify files, and return the run's report. The options are those of `gpuclassify classify`.
+
+    `output_names` is a name for each image, whose suffix gives the format, or one folder for all.
+    If an image fails, the others are finished before `GpuClassifyError` is raised.
+    """
+    run, images, outputs = Run(model_file_name, options), _paths(image_names), _paths(output_names)
+    if isinstance(output_names, str | os.PathLike) and not format_of(outputs[0]):
+        run.plan_folder(images, outputs[0])
+    else:
+        run.plan_names(images, outputs)
+    report = run.execute()
+    if report["error"] == INTERRUPTED:
+        raise KeyboardInterrupt
+    if not succeeded(report):
+        errors = [report["error"], *(image["error"] for image in report["images"])]
+        raise GpuClassifyError("\n".join(dict.fromkeys(filter(None, errors))))
+    return report
+
+
+def _paths(names: Name | Iterable[Name]) -> list[Path]:
+    return [Path(names)] if isinstance(names, str | os.PathLike) else [Path(name) for name in names]
+
+
+class Classifier:
+    """A model whose weights stay on one device until it is closed. Any number of threads may use it.
+
+    The options are `device`, `engine`, `precision`, `driver`, `border`, `normalize`, `symmetries` and `tile`.
+    """
+
+    def __init__(self, model: Name | Model, **options: Any) -> None:
+        self._model = model if isinstance(model, Model) else load_model(model)
+        given = Options(options)
+        engine = given.engine()
+        self._border, self._normalization, self._tile = given.border(), given.normalization(self._model), given.tile()
+        self._products = Products("all", "float32", symmetries=given.take("symmetries", 1))
+        self._products.check(self._model)
+        given.refuse_others()
+        if engine.device == "all":
+            raise UsageError("a Classifier runs on one device: make one for each, with device='cuda:N'")
+        self._engine, self._closed = choose.open_engine(self._model, engine), False
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        """In the order of a result's first axis."""
+        return self._model.names
+
+    def predict(self, array: ArrayLike) -> np.ndarray:
+        """Float32 (class, y, x) for a raw image: (y, x), or (channel, y, x) or (y, x, channel)."""
+        if self._closed:
+            raise UsageError("this Classifier is closed")
+        pixels = _as_channels(np.asarray(array), self._model.channels)
+        try:
+            geometry = Geometry(Grid(*pixels.shape[1:]), self._products.halo(self._model), self._border)
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+        size = geometry.output.height, geometry.output.width
+        shape = (self._tile, self._tile) if self._tile else tile_shape(size, self._engine.tile_side)
+        boxes = list(Box((), 0, 0, *size).split(shape))
+        normalization = self._normalization if len(boxes) == 1 else measure(pixels, self._normalization)
+        result = np.empty((self._model.classes, *size), np.float32)
+
+        def fill(box: Box) -> None:
+            place = geometry.locate(box)
+            rows, cols, mirror = geometry.surround(place)
+            tile = Tile(pixels[:, rows, cols], normalization, mirror)
+            blocks = self._products.compute(self._engine, tile, Place(*place[:3]))
+            result[:, box.top : box.top + box.height, box.left : box.left + box.width] = blocks.arrays[0]
+
+        with ThreadPoolExecutor(self._engine.concurrency) as threads:
+            list(threads.map(fill, boxes))
+        return result
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _as_channels(array: np.ndarray, channels: int) -> np.ndarray:
+    if array.dtype.kind not in "buif":
+        raise UsageError(f"an image holds real numbers, not {array.dtype}")
+    array = array.astype(np.uint8 if array.dtype == bool else array.dtype.newbyteorder("="), copy=False)
+    if array.ndim == 2 and channels == 1:
+        return array[None]
+    if array.ndim == 3 and channels in (array.shape[0], array.shape[2]):
+        return array if array.shape[0] == channels else np.moveaxis(array, 2, 0)
+    wanted = "(y, x)" if channels == 1 else f"({channels}, y, x) or (y, x, {channels})"
+    raise UsageError(f"this model takes one image as {wanted}, not an array of {array.shape}")

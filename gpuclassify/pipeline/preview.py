@@ -1,0 +1,61 @@
+"""What a run would do, found from headers alone."""
+
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from gpuclassify.model.network import Model
+from gpuclassify.pipeline.job import Job, Target
+from gpuclassify.pipeline.shards import own_blocks
+from gpuclassify.pipeline.task import failure
+from gpuclassify.pipeline.units import Unit
+
+THREADS = 4
+
+
+@dataclass(frozen=True)
+class Preview:
+    """Of one input. Where shards share its blocks, the amounts are this shard's."""
+
+    path: Path
+    shape: tuple[int, ...] = ()
+    pixels: int = 0
+    pixels_done: int = 0
+    output_bytes: int = 0
+    """Before compression, without overlays and reduced levels."""
+    error: str | None = None
+
+
+def preview(units: Sequence[Unit], model: Model) -> Iterator[Preview]:
+    threads = ThreadPoolExecutor(THREADS)
+    try:
+        yield from threads.map(partial(_preview, model=model), units)
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
+def _preview(unit: Unit, model: Model) -> Preview:
+    item = unit.item
+    is_new = not any(map(os.path.lexists, item.outputs))  # Then the input need not be read for its fingerprint.
+    try:
+        with Job(replace(unit, identity={"name": item.path.name}) if is_new else unit, model) as job:
+            own = own_blocks(len(job.blocks), item.shard, item.number)
+            left = np.zeros_like(own)
+            for target in job.unfinished():
+                left |= job.blocks_left(target) if _resumes(target) else own
+            grid, pixels = job.geometry.output, job.blocks.pixels(own)
+            layouts = [target.layout for target in job.targets if target.layout.content != "overlay"]
+            size = pixels * sum(len(layout.bands) * np.dtype(layout.dtype).itemsize for layout in layouts)
+            shape = (*grid.stack, grid.height, grid.width)
+            return Preview(item.path, shape, pixels, pixels - job.blocks.pixels(left), size)
+    except Exception as error:
+        return Preview(item.path, error=failure(unit, error).error)
+
+
+def _resumes(target: Target) -> bool:
+    return target.is_store and not target.is_complete() and not target.difference()

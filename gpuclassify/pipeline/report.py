@@ -1,0 +1,164 @@
+"""The report of a run, as JSON data, and the merging of several shards' reports."""
+
+import json
+import platform
+import sys
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from gpuclassify import __version__
+from gpuclassify.errors import FileError
+from gpuclassify.images.sink import writing
+from gpuclassify.pipeline.tally import INTERRUPTED, Tally
+from gpuclassify.pipeline.temporary import write_whole
+
+FORMAT = "gpuclassify-report"
+VERSION = 1
+STATUSES = ("done", "skipped", "failed", "unfinished", "shared")
+"""Of an input. Where shards differ, the first of these holds."""
+
+Report = dict[str, Any]
+
+
+def make_report(tally: Tally, about: Report, interrupted: bool) -> Report:
+    """`about` has the model, the settings, the plan and the shard."""
+    images = [
+        {
+            "number": number,
+            "input": str(item.path),
+            "outputs": [str(path) for path in item.outputs],
+            **{name: value for name, value in vars(tally.outcomes[number]).items() if name not in ("number", "fatal")},
+        }
+        for number, item in tally.items.items()
+    ]
+    seconds = {
+        "total": time.perf_counter() - tally.began,
+        "startup": tally.ready - tally.began,
+        "work": tally.last_work - tally.ready,
+    }
+    versions = {"gpuclassify": __version__, "python": platform.python_version()}
+    for name in ("numpy", "tifffile", "h5py", "PIL", "distributed"):
+        versions |= {name: sys.modules[name].__version__} if name in sys.modules else {}
+    for info in tally.workers.values():
+        versions |= info.versions
+    workers = [{"name": name, **asdict(info)} for name, info in tally.workers.items()]
+    error = INTERRUPTED if interrupted else tally.error and str(tally.error)
+    return _assemble({**about, "versions": versions, "error": error}, workers, seconds, images)
+
+
+def _assemble(about: Report, workers: list[Report], seconds: dict[str, float], images: list[Report]) -> Report:
+    stages: Counter[str] = Counter()
+    for image in images:
+        stages.update(image["stages"])
+    pixels, counts = sum(image["pixels"] for image in images), Counter(image["status"] for image in images)
+    used = {
+        name: ", ".join(sorted({worker[name] for worker in workers} - {None})) or None
+        for name in ("device", "engine", "precision", "driver")
+    }
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        **about,
+        **used,
+        "workers": workers,
+        "counts": {status: counts[status] for status in STATUSES},
+        "pixels": pixels,
+        "pixels_per_second": pixels / seconds["work"] if seconds["work"] else 0.0,
+        "seconds": seconds,
+        "stages": dict(stages),
+        "images": images,
+    }
+
+
+def succeeded(report: Report) -> bool:
+    return not (report["error"] or report["counts"]["failed"] or report["counts"]["unfinished"])
+
+
+def write_report(report: Report, path: Path) -> None:
+    text = json.dumps(report, indent=1) + "\n"
+    with writing(path):
+        if path.is_symlink() or (path.exists() and not path.is_file()):  # Such as /dev/stdout.
+            path.write_text(text)
+        else:
+            write_whole(path, text)
+
+
+def read_report(path: Path) -> Report:
+    try:
+        report = json.loads(path.read_bytes())
+    except OSError as error:
+        raise FileError(path, f"cannot be read: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise FileError(path, f"is not a report of gpuclassify: it is not JSON ({error})") from None
+    if not isinstance(report, dict) or report.get("format") != FORMAT:
+        raise FileError(path, "is not a report of gpuclassify")
+    if report.get("version") != VERSION:
+        raise FileError(path, f"is a report of version {report.get('version')!r}, not {VERSION}: update gpuclassify")
+    return report
+
+
+def merge_reports(paths: Sequence[Path]) -> Report:
+    """One report for the shards of a run. Its `missing` says what the run still lacks."""
+    reports = [read_report(path) for path in paths]
+    shards: dict[int, Report] = {}
+    for path, report in zip(paths, reports, strict=True):
+        try:
+            _merge([report])
+            if differing := _differences(reports[0], report):
+                raise FileError(path, f"is of another run than {paths[0]}, with other {' and '.join(differing)}")
+            index = report["shard"]["index"]
+            if index not in shards or report["ended"] > shards[index]["ended"]:
+                shards[index] = report
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise FileError(path, f"is a damaged report ({type(error).__name__}: {error})") from None
+    return _merge([shards[index] for index in sorted(shards)])
+
+
+def _differences(first: Report, second: Report) -> list[str]:
+    def keys(report: Report) -> Report:
+        return {
+            "weights": report["model"]["sha256"],
+            "settings": report["settings"],
+            "inputs": report["plan"],
+            "numbers of shards": report["shard"]["count"],
+        }
+
+    return [name for name, value in keys(first).items() if value != keys(second)[name]]
+
+
+def _merge(reports: Sequence[Report]) -> Report:
+    first, parts = reports[0], dict[int, list[Report]]()
+    for report in reports:
+        for image in report["images"]:
+            parts.setdefault(image["number"], []).append(image)
+    images = [_merge_image(parts[number]) for number in sorted(parts)]
+    present, count = {report["shard"]["index"] for report in reports}, first["shard"]["count"]
+    if not 0 < count < 10**6:
+        raise ValueError(f"{count} shards")
+    missing = {
+        "shards": [index for index in range(count) if index not in present],
+        "inputs": [image["input"] for image in images if image["status"] not in ("done", "skipped")],
+        "unreported_inputs": first["plan"]["inputs"] - len(images),
+    }
+    about = {name: first[name] for name in ("model", "settings", "plan", "versions")}
+    about |= {"shard": {"index": 0, "count": 1}, "missing": missing, "ended": max(r["ended"] for r in reports)}
+    about["error"] = "; ".join(sorted({report["error"] for report in reports} - {None})) or None
+    seconds = {name: max(report["seconds"][name] for report in reports) for name in first["seconds"]}
+    return _assemble(about, [worker for report in reports for worker in report["workers"]], seconds, images)
+
+
+def _merge_image(parts: Sequence[Report]) -> Report:
+    stages: Counter[str] = Counter()
+    for part in parts:
+        stages.update(part["stages"])
+    return {
+        **min(parts, key=lambda part: STATUSES.index(part["status"])),
+        "pixels": sum(part["pixels"] for part in parts),
+        "seconds": sum(part["seconds"] for part in parts),
+        "stages": dict(stages),
+        "notices": sorted({notice for part in parts for notice in part["notices"]}),
+    }

@@ -1,0 +1,196 @@
+"""One run over files: checks the options, hands the work to a pool, and follows it to the end."""
+
+import json
+import logging
+import os
+import queue
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gpuclassify.engines import choose
+from gpuclassify.errors import OutputError, UsageError
+from gpuclassify.images.sink import writing
+from gpuclassify.model.load import bundled_models, load_model, locate
+from gpuclassify.pipeline import plan, records, split
+from gpuclassify.pipeline.classes import choose_classes
+from gpuclassify.pipeline.mask import mask_files
+from gpuclassify.pipeline.pool import LocalPool, Pool, Staging
+from gpuclassify.pipeline.preview import Preview, preview
+from gpuclassify.pipeline.report import Report, make_report, write_report
+from gpuclassify.pipeline.settings import Options
+from gpuclassify.pipeline.shards import ALONE, parse_shard
+from gpuclassify.pipeline.tally import Progress, Tally
+from gpuclassify.pipeline.task import failure
+from gpuclassify.pipeline.temporary import Temporary, clear_leftovers
+from gpuclassify.pipeline.units import Advance, Event, Item, Outcome, Unit
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.2
+
+
+class Run:
+    """Make one, give it a plan, and then preview or execute that."""
+
+    def __init__(self, model_name: str | os.PathLike[str], given: Mapping[str, Any]) -> None:
+        self._began = time.perf_counter()
+        self._model, self._model_path = load_model(model_name), locate(model_name).absolute()
+        options = Options(given)
+        self._engine = options.engine()
+        self._settings = options.settings(self._model, self._engine.precision)
+        self._format = options.choice("format", plan.FORMATS) if given.get("format") else options.take("format")
+        self._recursive, self._dask = bool(options.take("recursive")), options.take("dask")
+        shard = options.take("shard")
+        self._shard = ALONE if shard is None else parse_shard(str(shard), os.environ)
+        report = options.path("report")
+        self._report_path = report and Path(str(report).replace("{shard}", str(self._shard.number)))
+        options.refuse_others()
+        if self._dask and self._engine.device == "all":
+            raise UsageError("--device all is for one machine's GPUs; with --dask, start a worker for each GPU")
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+
+    def plan_folder(self, inputs: Sequence[Path], output: Path) -> None:
+        format, contents = self._format or plan.FORMATS[0], self._settings.products.contents
+        self._adopt(plan.into_folder(inputs, output, format, contents, self._recursive, self._settings.overwrite))
+
+    def plan_names(self, images: Sequence[Path], names: Sequence[Path]) -> None:
+        self._adopt(plan.to_names(images, names, self._format, self._settings.products.contents))
+
+    def _adopt(self, items: Sequence[Item]) -> None:
+        mask = [] if self._settings.mask is None else mask_files(self._settings.mask)
+        plan.check_names(items, [self._model_path, *mask], self._report_path)
+        self._plan = {"inputs": len(items), "fingerprint": plan.fingerprint(items)}
+        identity = records.identify(mask) if mask else None
+        self._units = [Unit(item, self._settings, identity) for item in split.share(items, self._shard)]
+        if self._shard.total > 1:
+            log.info("Shard %s works on %d of the %d inputs.", self._shard, len(self._units), len(items))
+
+    def preview(self) -> Iterator[Preview]:
+        return preview(self._units, self._model)
+
+    def execute(self, show: Callable[[Progress], None] = lambda _: None) -> Report:
+        """Do the work, and write the report however that ends. Ctrl-C ends it like an error, in the report."""
+        tally, interrupted = Tally([unit.item for unit in self._units], self._began), False
+        pool, folders = None, {unit.item.outputs[0].parent for unit in self._units}
+        try:
+            pool = self._open_pool()
+            self._prepare(folders)
+            parts, last = self._divide(pool, tally)
+            for units in (parts, last):
+                if units and not tally.error:
+                    pool.submit(units)
+                    self._follow(len(units), tally, show)
+        except KeyboardInterrupt:
+            interrupted = True
+        finally:
+            if pool:
+                pool.close()
+        while not self._events.empty():
+            tally.take(self._events.get())
+        if pool and not pool.is_local:  # Its workers may have died.
+            for folder in folders:
+                clear_leftovers(folder)
+        show(tally.progress())
+        tally.tell_the_rest()
+        report = make_report(tally, self._describe(), interrupted)
+        if self._report_path:
+            self._write(report, self._report_path)
+        return report
+
+    def _open_pool(self) -> Pool:
+        bundled = self._model_path == bundled_models().get(self._model_path.stem)  # Installations differ in place.
+        staging = Staging(self._model_path.stem if bundled else str(self._model_path), self._model.digest, self._engine)
+        if self._dask:
+            from gpuclassify.pipeline.dask_pool import DaskPool
+
+            return DaskPool(str(self._dask), staging, self._events.put)
+        devices = choose_devices(self._engine.device, self._shard.local_rank)
+        if len(devices) == 1:
+            return LocalPool(self._model, replace(self._engine, device=devices[0]), self._events.put)
+        from gpuclassify.pipeline.process_pool import ProcessPool
+
+        return ProcessPool(staging, devices, self._events.put)
+
+    def _prepare(self, folders: set[Path]) -> None:
+        """Find out before the work whether its results can be kept."""
+        if report := self._report_path:
+            if report.is_dir():
+                raise OutputError(report, "is a folder, but --report names a file")
+            if report.is_file() or not report.exists():
+                _probe(report.parent)
+        if self._units:
+            _probe(self._units[0].item.outputs[0].parent)
+        for folder in folders:
+            clear_leftovers(folder)
+
+    def _divide(self, pool: Pool, tally: Tally) -> tuple[list[Unit], list[Unit]]:
+        """The units to do first, and those that then complete the stores which several workers have filled."""
+        large = set() if pool.is_local else split.large_stores([unit.item for unit in self._units], pool.width)
+        parts, last = list[Unit](), list[Unit]()
+        for unit in self._units:
+            if unit.item.number not in large:
+                parts.append(unit)
+                continue
+            try:
+                blocks, closing, done = split.split_store(unit, self._model, pool.width)
+            except Exception as error:
+                tally.take(failure(unit, error))
+                continue
+            tally.expect(unit.item.number, len(blocks))
+            tally.take(Advance(unit.item.number, 0, done))
+            parts += blocks
+            last.append(closing)
+        return parts, last
+
+    def _follow(self, units: int, tally: Tally, show: Callable[[Progress], None]) -> None:
+        shown = 0.0
+        while units and not tally.error:
+            with suppress(queue.Empty):
+                event = self._events.get(timeout=TICK_SECONDS)
+                tally.take(event)
+                units -= isinstance(event, Outcome)
+            if time.monotonic() - shown > TICK_SECONDS:
+                show(tally.progress())
+                shown = time.monotonic()
+
+    def _describe(self) -> Report:
+        settings = self._settings
+        products = {**vars(settings.products), "classes": choose_classes(settings.products.classes, self._model)}
+        described = {**settings.recorded(), **products, "mask": settings.mask and settings.mask.name}
+        return {
+            "model": {"path": str(self._model_path), "sha256": self._model.digest},
+            "settings": json.loads(json.dumps(described, default=lambda number: number.item())),  # NumPy's own.
+            "plan": self._plan,
+            "shard": {"index": self._shard.number, "count": self._shard.total},
+            "ended": time.time(),
+        }
+
+    @staticmethod
+    def _write(report: Report, path: Path) -> None:
+        try:
+            write_report(report, path)
+        except OutputError as error:  # On a full disk, this must not hide what else went wrong.
+            report["error"] = "; ".join(filter(None, (report["error"], str(error))))
+
+
+def choose_devices(device: str, local_rank: int | None) -> list[str]:
+    """One for each worker on this machine."""
+    if device == "all":
+        return [f"cuda:{number}" for number in range(choose.gpu_count())] or ["cuda"]  # That one says what is amiss.
+    if device in ("auto", "cuda") and local_rank is not None and (count := choose.gpu_count()) > 1:
+        return [f"cuda:{local_rank % count}"]
+    return [device]
+
+
+def _probe(folder: Path) -> None:
+    probe = Temporary(folder / "probe")
+    try:
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            probe.path.touch()
+    finally:
+        probe.discard()

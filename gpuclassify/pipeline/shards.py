@@ -1,0 +1,98 @@
+"""Shares work between jobs that never talk to each other: each computes the same split."""
+
+import heapq
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuclassify.errors import UsageError
+
+RUNS_PER_SHARD = 64
+"""Enough runs of blocks to even out a mask, and few enough that a shard's blocks mostly share their planes."""
+
+
+class Shard(NamedTuple):
+    number: int = 0
+    total: int = 1
+    local_rank: int | None = None
+    """Its place among the ranks on this node, if a launcher gave one."""
+
+    def __str__(self) -> str:
+        return f"{self.number}/{self.total}"
+
+
+ALONE = Shard()
+
+
+def parse_shard(text: str, environment: Mapping[str, str]) -> Shard:
+    """Read `I/N`, or for `auto` the launcher's variables."""
+    if text == "auto":
+        return _from_launcher(environment)
+    match = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise UsageError(f"--shard {text!r} is not auto or I/N, with I from 0 to N - 1")
+    return Shard(int(match[1]), int(match[2]))
+
+
+def _from_launcher(environment: Mapping[str, str]) -> Shard:
+    try:
+        task, rank = _array_task(environment), _rank(environment)
+    except (KeyError, ValueError, ZeroDivisionError) as error:
+        raise UsageError(f"--shard auto cannot use the launcher's variables ({error}): give --shard I/N") from None
+    if task is None and rank is None:
+        raise UsageError("--shard auto found no Slurm job array, srun task or Open MPI rank: give --shard I/N")
+    task, rank = task or Shard(), rank or Shard()
+    if not (0 <= task.number < task.total and 0 <= rank.number < rank.total):
+        raise UsageError(f"--shard auto found task {task} and rank {rank}, which is out of range: give --shard I/N")
+    return Shard(task.number * rank.total + rank.number, task.total * rank.total, rank.local_rank)
+
+
+def _array_task(environment: Mapping[str, str]) -> Shard | None:
+    if "SLURM_ARRAY_TASK_ID" not in environment:
+        return None
+    count = int(environment["SLURM_ARRAY_TASK_COUNT"])
+    first = int(environment.get("SLURM_ARRAY_TASK_MIN", 0))
+    step = int(environment.get("SLURM_ARRAY_TASK_STEP", 1))
+    last = first + (count - 1) * step
+    if int(environment.get("SLURM_ARRAY_TASK_MAX", last)) != last:
+        raise ValueError("the job array has gaps")
+    return Shard((int(environment["SLURM_ARRAY_TASK_ID"]) - first) // step, count)
+
+
+def _rank(environment: Mapping[str, str]) -> Shard | None:
+    # Open MPI comes first, as its ranks inherit the Slurm variables of the job around them.
+    if "OMPI_COMM_WORLD_RANK" in environment:
+        rank, size, local = "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"
+    elif "SLURM_PROCID" in environment:
+        if environment.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in environment:
+            return Shard()  # A batch script runs once, however many tasks its job reserved.
+        rank, local = "SLURM_PROCID", "SLURM_LOCALID"
+        size = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in environment else "SLURM_NTASKS"
+    else:
+        return None
+    local_rank = int(environment[local]) if local in environment else None
+    return Shard(int(environment[rank]), int(environment[size]), local_rank)
+
+
+def weights(sizes: Sequence[int]) -> list[int]:
+    """Guess the work in files from their bytes. Compression hides work, so none counts as nothing."""
+    floor = sum(sizes) // (4 * len(sizes)) + 1
+    return [size + floor for size in sizes]
+
+
+def deal_files(work: Sequence[int], shards: int) -> list[int]:
+    """Each file's shard: from the heaviest down, it goes to the shard that has least so far."""
+    loads = [(0, shard) for shard in range(shards)]
+    owners = [0] * len(work)
+    for index in sorted(range(len(work)), key=lambda index: -work[index]):
+        load, owners[index] = loads[0]
+        heapq.heapreplace(loads, (load + work[index], owners[index]))
+    return owners
+
+
+def own_blocks(blocks: int, shard: Shard, turn: int) -> np.ndarray:
+    """Whether each block is this shard's. `turn` moves the first block on, so that small outputs spread too."""
+    run = max(1, blocks // (RUNS_PER_SHARD * shard.total))
+    return (np.arange(blocks) // run + turn) % shard.total == shard.number

@@ -1,0 +1,125 @@
+"""Files that get their final name only when complete, and the clearing of those that a dead job left.
+
+A temporary name holds its machine and process. On that machine the process tells whether the job lives. Other
+machines go by the file's age, which its job keeps low.
+"""
+
+import errno
+import functools
+import hashlib
+import os
+import re
+import secrets
+import shutil
+import socket
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+HEARTBEAT_SECONDS = 60
+STALE_SECONDS = 15 * 60
+_NAME = re.compile(r"\.gpuclassify-([0-9a-f]{12})-([0-9]{1,9})-[0-9a-f]{12}\.partial")
+
+_live: set[Path] = set()
+
+
+@functools.cache
+def _machine() -> str:
+    """The same for all processes that share process numbers. Containers on one host do not."""
+    parts = [socket.gethostname()]
+    with suppress(OSError):
+        parts += [Path("/proc/sys/kernel/random/boot_id").read_text(), str(Path("/proc/self/ns/pid").readlink())]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+
+
+def process_name() -> str:
+    return f"{_machine()}-{os.getpid()}"
+
+
+@functools.cache
+def _start_heartbeat() -> None:
+    def beat() -> None:
+        while True:
+            time.sleep(HEARTBEAT_SECONDS)
+            for path in list(_live):
+                with suppress(OSError):
+                    os.utime(path)
+
+    threading.Thread(target=beat, name="gpuclassify-heartbeat", daemon=True).start()
+
+
+class Temporary:
+    """A hidden name beside a final one."""
+
+    def __init__(self, final: Path) -> None:
+        self.final = final
+        self.path = final.with_name(f".gpuclassify-{process_name()}-{secrets.token_hex(6)}.partial")
+        _live.add(self.path)
+        _start_heartbeat()
+
+    def commit(self) -> None:
+        """Rename it. The data reach the disk first, or a power cut could leave the name without them."""
+        with self.path.open("r+b", buffering=0) as file:
+            sync(file.fileno())
+        self.path.replace(self.final)
+        _live.discard(self.path)
+
+    def discard(self) -> None:
+        _remove(self.path)
+        _live.discard(self.path)
+
+
+def sync(descriptor: int) -> None:
+    """Wait until a file is on its disk, where the file system can tell."""
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Write a small file so that readers see all of it or none."""
+    temporary = Temporary(path)
+    try:
+        temporary.path.write_text(text, encoding="utf-8")
+        temporary.commit()
+    finally:
+        temporary.discard()
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return error.errno != errno.ESRCH
+    with suppress(OSError):  # A killed process that nobody has waited for yet still takes signals.
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] != b"Z"
+    return True
+
+
+def _is_left_over(path: Path, machine: str, pid: int) -> bool:
+    if machine != _machine() or os.name != "posix":  # On Windows, signal 0 is no harmless question.
+        return time.time() - path.stat().st_mtime > STALE_SECONDS
+    if pid == os.getpid():
+        return all(path.name != own.name for own in list(_live))
+    return not _is_running(pid)
+
+
+def clear_leftovers(folder: Path) -> None:
+    """Remove the temporary files of jobs that are gone."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            match = _NAME.fullmatch(entry.name)
+            with suppress(OSError):
+                if match and _is_left_over(Path(entry.path), match[1], int(match[2])):
+                    _remove(Path(entry.path))
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
