@@ -94,9 +94,10 @@ def _error_number(error: BaseException | None) -> int | None:
 @contextmanager
 def writing(path: Path, *others: type[Exception]) -> Iterator[None]:
     """Report the system's errors, and a library's `others`, as an `OutputError`."""
+    kinds: tuple[type[Exception], ...] = (OSError, *others)
     try:
         yield
-    except (OSError, *others) as error:
+    except kinds as error:
         number = _error_number(error)
         raise OutputError(path, f"cannot be written: {os.strerror(number) if number else error}") from error
 

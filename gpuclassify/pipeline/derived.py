@@ -67,7 +67,8 @@ def brightness(tile: Tile, halo: Padding, normalization: Normalization) -> np.nd
     pixels = tile.pixels[:, top : tile.pixels.shape[1] - bottom, left : tile.pixels.shape[2] - right]
     if normalization.kind == "none":
         normalization = Normalization("range", 0, np.iinfo(pixels.dtype).max if pixels.dtype.kind in "iu" else 1)
-    grey = np.empty(pixels.shape[1:], np.uint8)
-    for rows in _bands(*grey.shape):
+    _, height, width = pixels.shape
+    grey = np.empty((height, width), np.uint8)
+    for rows in _bands(height, width):
         grey[rows] = quantise(stretch(pixels[:, rows], normalization).mean(0), "uint8")
     return grey

@@ -1,0 +1,88 @@
+"""`gpuclassify evaluate`."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gpuclassify.commands.options import engine_options
+from gpuclassify.commands.product_options import border_option, normalize_option, symmetries_option, threshold_option
+from gpuclassify.commands.read_options import read_options
+from gpuclassify.commands.table import table
+
+FILE_OR_FOLDER = click.Path(readable=False, path_type=Path)
+
+
+@click.command("evaluate", short_help="Score a model against images whose labels are known.")
+@click.argument("images", type=FILE_OR_FOLDER)
+@click.argument("labels", type=FILE_OR_FOLDER)
+@click.argument("model", type=click.Path(readable=False))
+@click.option(
+    "--label-map",
+    multiple=True,
+    metavar="VALUE=CLASS,...",
+    help="The class, by name or number, of each label value; `other` stands for all the rest. "
+    "[default: values are class numbers]",
+)
+@click.option("--ignore", multiple=True, metavar="VALUE,...", help="Label values that are not scored, or `other`.")
+@click.option("--label-suffix", metavar="TEXT", help="What the labels' names add to the images', such as _mask.")
+@click.option("--label-dataset", metavar="NAME", help="The labels' array in an HDF5 or Zarr file.")
+@click.option("--json", "as_json", is_flag=True, help="Print the scores as JSON.")
+@border_option
+@normalize_option
+@threshold_option
+@symmetries_option
+@read_options
+@engine_options()
+def command(images: Path, labels: Path, model: str, as_json: bool, **options: Any) -> None:
+    """Classify IMAGES with MODEL, and score the result against LABELS. No file is written.
+
+    IMAGES and LABELS are folders, whose files are paired by name, or single files.
+
+    \b
+    Example:
+      gpuclassify evaluate images/ labels/ sem-myelin --label-map 0=background,127=myelin,255=axon
+    """
+    from gpuclassify.pipeline.evaluation import evaluate
+
+    report = evaluate(images, labels, model, **options)
+    click.echo(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))
+    if report["failed"]:
+        raise click.exceptions.Exit(1)
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    classes, images = report["classes"], report["images"]
+    left_out = sum(len(report[kind]) for kind in ("failed", "unpaired_images", "unpaired_labels"))
+    yield from table(
+        [
+            ("Images", f"{len(images):,}" + (f" ({left_out:,} more left out)" if left_out else "")),
+            ("Pixels", f"{report['pixels']:,} ({report['ignored_pixels']:,} more ignored)"),
+            *zip(("Accuracy", "Log loss"), _scores(report, "accuracy", "log_loss"), strict=True),
+        ]
+    )
+    yield from _section(
+        ("Class", "Pixels", "Dice", "IoU", "Precision", "Recall"),
+        *((c["name"], f"{c['pixels']:,}", *_scores(c, "dice", "iou", "precision", "recall")) for c in classes),
+        ("Mean", "", *_scores(report, "mean_dice", "mean_iou"), "", ""),
+    )
+    names = [entry["name"] for entry in classes]
+    yield from _section(
+        ("True \\ predicted", *names),
+        *((name, *(f"{count:,}" for count in row)) for name, row in zip(names, report["confusion"], strict=True)),
+    )
+    if len(images) > 1:
+        yield from _section(
+            ("Image", "Pixels", "Accuracy", "Mean Dice", "Log loss"),
+            *((i["name"], f"{i['pixels']:,}", *_scores(i, "accuracy", "mean_dice", "log_loss")) for i in images),
+        )
+
+
+def _scores(entry: dict[str, Any], *keys: str) -> list[str]:
+    return ["-" if entry[key] is None else f"{entry[key]:.4f}" for key in keys]
+
+
+def _section(*rows: tuple[str, ...]) -> list[str]:
+    return ["", *table(rows, right=range(1, len(rows[0])))]

@@ -1,0 +1,76 @@
+"""Finds each image's labels by name."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+from unicodedata import normalize
+
+from gpuclassify.errors import GpuClassifyError, UsageError
+from gpuclassify.images.find import Found, find_inputs
+
+log = logging.getLogger(__name__)
+
+
+class Pair(NamedTuple):
+    name: str
+    image: Path
+    labels: Path
+
+
+@dataclass(frozen=True)
+class Pairing:
+    pairs: list[Pair]
+    unpaired_images: list[Path]
+    unpaired_labels: list[Path]
+
+
+def pair_files(images: Path, labels: Path, suffix: str, recursive: bool) -> Pairing:
+    """Names are compared without their extensions, and those of labels without `suffix`. Two lone files are a pair."""
+    found_images, found_labels = (find_inputs([path], recursive=recursive) for path in (images, labels))
+    lone_image, lone_labels = found_images[0].path == images, found_labels[0].path == labels
+    if lone_image and lone_labels:
+        return Pairing([Pair(found_images[0].name, images, labels)], [], [])
+    if not suffix and images.resolve() == labels.resolve():
+        raise UsageError("IMAGES and LABELS are one folder: say how the labels' names end, as in --label-suffix _mask")
+    marked = [found for found in found_labels if found.name.endswith(suffix)]
+    taken = {found.path.resolve() for found in marked}
+    by_image = _by_name(found for found in found_images if found.path.resolve() not in taken)
+    by_labels = _by_name(marked, suffix)
+    pairs = [Pair(name, _only(by_image[name]), _only(by_labels[name])) for name in by_image if name in by_labels]
+    if not pairs:
+        raise GpuClassifyError(
+            f"no image has labels of the same name. Images: {_some(found_images)}. Labels: {_some(found_labels)}. "
+            "If the labels' names have an ending, such as _mask, give it with --label-suffix"
+        )
+    # Whoever names one file does not mean the rest of the other folder.
+    spare_images = [] if lone_labels else _spare(by_image, by_labels)
+    spare_labels = [] if lone_image else _spare(by_labels, by_image)
+    for paths, lack in ((spare_images, "labels"), (spare_labels, "image")):
+        for path in paths:
+            log.warning("%s is left out: it has no %s of the same name", path, lack)
+    return Pairing(pairs, spare_images, spare_labels)
+
+
+def _by_name(files: Iterable[Found], suffix: str = "") -> dict[str, list[Path]]:
+    """macOS spells accented names with other code points than the rest do."""
+    paths = defaultdict(list)
+    for found in files:
+        paths[normalize("NFC", found.name.removesuffix(suffix))].append(found.path)
+    return dict(paths)
+
+
+def _spare(own: dict[str, list[Path]], others: dict[str, list[Path]]) -> list[Path]:
+    return [path for name, paths in own.items() if name not in others for path in paths]
+
+
+def _only(paths: list[Path]) -> Path:
+    if len(paths) > 1:
+        raise GpuClassifyError(f"{' and '.join(map(str, paths))} have the same name: move all but one away")
+    return paths[0]
+
+
+def _some(files: list[Found]) -> str:
+    return ", ".join(found.path.name for found in files[:3]) + (f" and {len(files) - 3} more" if files[3:] else "")

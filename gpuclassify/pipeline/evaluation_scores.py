@@ -1,0 +1,73 @@
+"""Counts how results agree with the true classes, and turns the counts into scores."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+IGNORED = -1
+"""The true class of a pixel that is not scored."""
+
+EPSILON = float(np.finfo(np.float32).eps)
+"""Probabilities are kept this far from 0 and 1, as scikit-learn keeps them, so that the loss is finite."""
+
+
+@dataclass
+class Tally:
+    confusion: np.ndarray
+    """Pixels by (true class, predicted class)."""
+    loss: float = 0.0
+    """The sum of -ln(the true class's probability)."""
+    ignored: int = 0
+
+    @classmethod
+    def empty(cls, classes: int) -> "Tally":
+        return cls(np.zeros((classes, classes), np.int64))
+
+    @classmethod
+    def count(cls, truth: np.ndarray, predicted: np.ndarray, probabilities: np.ndarray) -> "Tally":
+        """From two (y, x) arrays of classes, and the (class, y, x) probabilities of all classes."""
+        classes, scored = len(probabilities), truth != IGNORED
+        chances = np.take_along_axis(probabilities, truth[None], 0)[0][scored]
+        loss = -np.log(chances.clip(EPSILON, 1 - EPSILON), dtype=np.float64).sum()
+        confusion = np.bincount(truth[scored] * classes + predicted[scored], minlength=classes**2)
+        return cls(confusion.reshape(classes, classes), float(loss), truth.size - chances.size)
+
+    def add(self, other: "Tally") -> None:
+        self.confusion += other.confusion
+        self.loss += other.loss
+        self.ignored += other.ignored
+
+    def scores(self, names: Sequence[str]) -> dict[str, Any]:
+        """JSON data. A score with nothing to count is None, and is left out of the means."""
+        hits, true, predicted = self.confusion.diagonal(), self.confusion.sum(1), self.confusion.sum(0)
+        classes = [
+            {
+                "name": name,
+                "pixels": int(true[c]),
+                "dice": _ratio(2 * hits[c], true[c] + predicted[c]),
+                "iou": _ratio(hits[c], true[c] + predicted[c] - hits[c]),
+                "precision": _ratio(hits[c], predicted[c]),
+                "recall": _ratio(hits[c], true[c]),
+            }
+            for c, name in enumerate(names)
+        ]
+        return {
+            "pixels": int(true.sum()),
+            "ignored_pixels": self.ignored,
+            "accuracy": _ratio(hits.sum(), true.sum()),
+            "log_loss": _ratio(self.loss, true.sum()),
+            "mean_dice": _mean([entry["dice"] for entry in classes]),
+            "mean_iou": _mean([entry["iou"] for entry in classes]),
+            "classes": classes,
+        }
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return float(part / whole) if whole else None
+
+
+def _mean(scores: list[Any]) -> float | None:
+    defined = [score for score in scores if score is not None]
+    return _ratio(sum(defined), len(defined))
