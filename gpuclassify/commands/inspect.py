@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from gpuclassify.commands.table import table
+
 
 @click.command("inspect", short_help="Show a model's layers, and which engine will run it.")
 @click.argument("model", type=click.Path(readable=False))
@@ -23,16 +25,15 @@ def command(model: str, as_json: bool) -> None:
     from gpuclassify.model.chain import Hints
     from gpuclassify.model.load import read_model
     from gpuclassify.model.summary import summarise
-    from gpuclassify.model.wording import printable
 
     network, source_format = read_model(model, Hints())
     facts = {"model": model, "format": source_format, **summarise(network), "engines": explain(network)}
-    click.echo(json.dumps(facts, indent=2) if as_json else "\n".join(map(printable, _lines(facts))))
+    click.echo(json.dumps(facts, indent=2) if as_json else "\n".join(_lines(facts)))
 
 
 def _lines(facts: dict[str, Any]) -> Iterator[str]:
     assumed = "" if facts["normalization_stored"] else " (assumed: the file stores none; --normalize sets it)"
-    yield from _table(
+    yield from table(
         [
             ("Model", f"{facts['model']} ({facts['format']})"),
             ("Window", f"{_by(facts['window'])}, {facts['channels']} channel{'s' * (facts['channels'] > 1)}"),
@@ -48,19 +49,19 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
         (str(index), _describe(layer), _by(layer["output"]), _count(layer["parameters"]), _count(layer["flops"]))
         for index, layer in enumerate(facts["layers"])
     ]
-    yield from _table([("#", "Layer", "Output", "Parameters", "FLOP"), *rows], right=(0, 3, 4))
+    yield from table([("#", "Layer", "Output", "Parameters", "FLOP"), *rows], right=(0, 3, 4))
     yield ""
     rows_by_device = [(device, choice["engine"], choice["reason"]) for device, choice in facts["engines"].items()]
-    yield from _table([("Device", "Engine", "Why"), *rows_by_device])
+    yield from table([("Device", "Engine", "Why"), *rows_by_device])
     if facts["provenance"]:
         yield from ("", "Provenance")
-        yield from _table([(f"  {key}", value) for key, value in facts["provenance"].items()])
+        yield from table([(f"  {key}", value) for key, value in facts["provenance"].items()])
 
 
 def _describe(layer: dict[str, Any]) -> str:
     match layer["type"]:
         case "conv" if layer["output"][1:] == [1, 1] and not any(layer["padding"]):
-            return f"fully connected, over {_by(layer['size'])}"
+            return "fully connected"
         case "conv":
             untied = [] if layer["tied_bias"] else ["untied biases"]
             return ", ".join([f"convolution {_by(layer['size'])}", *_placement(layer), *untied])
@@ -86,11 +87,3 @@ def _by(sides: Sequence[int]) -> str:
 
 def _count(number: int) -> str:
     return f"{number:,}" if number else ""
-
-
-def _table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> Iterator[str]:
-    # The cap keeps one very long cell from padding every other row.
-    widths = [min(max(map(len, column)), 80) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row))
-        yield "  ".join(cells).rstrip()

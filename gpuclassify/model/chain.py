@@ -8,7 +8,6 @@ import numpy as np
 from gpuclassify.model import limits
 from gpuclassify.model.layers import Conv, InvalidModel, Layer, Maxout, Pair, Pool, Shape
 from gpuclassify.model.network import Model
-from gpuclassify.model.wording import quote as quote
 
 WINDOW_ADVICE = "give it with `gpuclassify convert MODEL OUT.h5 --window ROWSxCOLS`"
 

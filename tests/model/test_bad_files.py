@@ -163,7 +163,7 @@ CLAIMS = {
     "unwritten chunks": (lambda: claimed((1, 3, 3, 4), chunks=True), "never written"),
     "huge chunk": (lambda: claimed((4,), chunks=(2**28,), maxshape=(None,)), "would unpack past the limit"),
     "plug-in filter": (lambda: claimed((4,), compression=32001, allow_unknown_filter=True), "filters [32001]"),
-    "inflating chunk": (lambda: one_chunk(zlib.compress(bytes(2**24), 1), compression="gzip"), "its stated size"),
+    "inflating chunk": (lambda: one_chunk(zlib.compress(bytes(2**25), 9), compression="gzip"), "its stated size"),
     "short chunk": (lambda: one_chunk(bytes(8), shuffle=True), "its stated size"),
     "long string": (with_a_long_string, "its stated length"),
     "endless heap": (lambda: with_a_damaged_heap(hdf5(rhoana_datasets(NET)), 0), "does not fit its heap"),

@@ -7,15 +7,18 @@ import os
 from dataclasses import replace
 
 import h5py
+import numpy as np
 import pytest
+import tifffile
 
 from gpuclassify.engines.choose import explain
 from gpuclassify.model import load, native
 from gpuclassify.model.load import load_model
+from tests import reference
 from tests.model.fuzz import VERSION_1
 from tests.model.mlps import every_layer
 from tests.model.pickles import dumps
-from tests.networks import maxout_model, small_model
+from tests.networks import maxout_model, noise, small_model
 
 
 @pytest.fixture
@@ -32,6 +35,19 @@ def test_convert_stores_names_normalisation_and_origin(cli, source, tmp_path):
     assert model.provenance["source_file"] == "saved model"
     assert model.provenance["source_sha256"] == hashlib.sha256(source.read_bytes()).hexdigest()
     assert list(output.parent.iterdir()) == [output]
+
+
+def test_classify_takes_a_pickle_and_uses_what_convert_stored(cli, source, tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", raw := noise((14, 17)))
+    cli("convert", source, tmp_path / "net.h5", "--class-names", "x,y,z", "--normalize", "0:500")
+    for model, choice, image in (
+        (source, "2", reference.percentile_stretch(raw)),
+        (tmp_path / "net.h5", "z", raw / 500),
+    ):
+        options = "--device", "cpu", "--dtype", "float32", "--classes", choice
+        assert cli("classify", tmp_path / "a.tif", tmp_path / choice, model, *options).exit_code == 0
+        actual = np.squeeze(tifffile.imread(tmp_path / choice / "a_classified.tif"))
+        assert reference.worst_error(actual, reference.probabilities(load_model(source), image)[2]) < 1e-5
 
 
 def test_converting_again_keeps_what_is_not_given(cli, tmp_path):

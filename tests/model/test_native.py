@@ -1,6 +1,7 @@
 """Our own format."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from gpuclassify.model import native
 from gpuclassify.model.load import load_model
 from gpuclassify.model.normalization import Normalization
 from tests import reference
+from tests.conftest import ROOT
 from tests.model.fuzz import VERSION_1
 from tests.model.mlps import datasets_of, hdf5
 from tests.networks import random_model
@@ -37,10 +39,19 @@ def test_any_model_comes_back_the_same(seed, tmp_path):
     assert (again.digest, again.class_names, again.normalization) == (model.digest, (), None)
 
 
-def test_plain_h5py_can_write_it(saved):
-    datasets = datasets_of(VERSION_1)
-    plain = datasets | {"gpuclassify_model_version": 1, "description": datasets["description"][0].decode()}
-    assert load_model(saved(hdf5(plain))).digest == load_model(VERSION_1).digest
+def test_plain_h5py_can_write_the_manuals_example(saved):
+    description = re.search(r"```json(.*?)```", (ROOT / "docs/models.md").read_text(), re.DOTALL)[1]
+    datasets = {
+        "gpuclassify_model_version": 1,
+        "description": description,
+        "layers/0/weights": np.ones((4, 1, 2, 2)),
+        "layers/0/bias": np.zeros(4),
+        "layers/4/weights": np.zeros((2, 2, 4, 4)),
+        "layers/4/bias": np.log([1, 3]),
+    }
+    model = load_model(saved(hdf5(datasets)))
+    assert (model.class_names, str(model.normalization)) == (("cell", "membrane"), "0:255")
+    assert reference.worst_error(reference.forward(model, np.ones((1, 1, 9, 9))), [[0.25, 0.75]]) < 1e-7
 
 
 def test_a_newer_version_is_refused_whatever_else_it_holds(refusal):
