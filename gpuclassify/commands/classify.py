@@ -11,8 +11,8 @@ import click
 
 from gpuclassify.commands import display
 from gpuclassify.commands.options import engine_options
-from gpuclassify.commands.product_options import product_options
-from gpuclassify.commands.read_options import read_options, recursive_option
+from gpuclassify.commands.product_options import border_option, normalize_option, product_options
+from gpuclassify.commands.read_options import read_options
 from gpuclassify.errors import GpuClassifyError
 
 _PATH = click.Path(path_type=Path, readable=False)
@@ -23,18 +23,8 @@ _PATH = click.Path(path_type=Path, readable=False)
 @click.argument("output", type=_PATH)
 @click.argument("model", type=click.Path(readable=False))
 @engine_options(several_gpus=True)
-@click.option(
-    "--border",
-    type=click.Choice(["mirror", "valid"]),
-    default="mirror",
-    show_default=True,
-    help="mirror keeps the image's size; valid keeps only pixels with a whole window.",
-)
-@click.option(
-    "--normalize",
-    metavar="percentile|none|LO:HI",
-    help="How each plane is scaled to 0..1. [default: the model's own, else percentile]",
-)
+@border_option
+@normalize_option
 @click.option(
     "--format",
     type=click.Choice(["tif", "png", "h5", "zarr"]),
@@ -44,7 +34,6 @@ _PATH = click.Path(path_type=Path, readable=False)
 )
 @product_options
 @read_options
-@recursive_option
 @click.option("--region", metavar="[Z0:Z1,]Y0:Y1,X0:X1", help="Classify only this part. Ends are exclusive.")
 @click.option("--mask", type=_PATH, help="An image of the inputs' size. Where it is 0, so are the results.")
 @click.option("--tile", type=click.IntRange(min=1), metavar="N", help="Work in N x N tiles. [default: sized to memory]")

@@ -12,6 +12,7 @@ from gpuclassify.errors import UsageError
 from gpuclassify.images.source import ReadOptions
 from gpuclassify.model.network import Model
 from gpuclassify.model.normalization import Normalization
+from gpuclassify.model.onnx import announce_scaling
 from gpuclassify.pipeline.products import Products
 from gpuclassify.pipeline.tiling import Region, format_region, parse_region
 
@@ -81,6 +82,7 @@ class Options:
     def normalization(self, model: Model) -> Normalization:
         value = self.take("normalize")
         if value is None:
+            announce_scaling(model)
             return model.normalization or Normalization()
         return Normalization.parse(":".join(map(str, value)) if isinstance(value, tuple | list) else str(value))
 
