@@ -18,6 +18,7 @@ from threadpoolctl import ThreadpoolController
 
 from gpuclassify.engines.base import EngineInfo
 from gpuclassify.engines.host import HostEngine
+from gpuclassify.errors import GpuClassifyError
 from gpuclassify.model.layers import Pair
 from gpuclassify.model.network import Model
 
@@ -63,9 +64,9 @@ _serial_blas = _SerialBlas()
 
 
 def _split(length: int, most: int) -> list[Pair]:
-    """The fewest spans of at most this length, all about equal."""
-    parts = math.ceil(length / most)
-    return list(pairwise(length * index // parts for index in range(parts + 1)))
+    """The fewest spans of at most this length, about equal, and where possible of whole vectors of 16."""
+    even = length / math.ceil(length / most)
+    return list(pairwise([*range(0, length, min(16 * math.ceil(even / 16), most)), length]))
 
 
 class BlockEngine(HostEngine):
@@ -96,11 +97,14 @@ class BlockEngine(HostEngine):
         def work(block: tuple[Pair, Pair]) -> None:
             (top, bottom), (left, right) = block
             pixels = image[:, top : bottom + halo_rows, left : right + halo_cols]
-            self.evaluate_block(pixels, results[:, top:bottom, left:right])
+            with np.errstate(over="ignore", invalid="ignore"):
+                self.evaluate_block(pixels, results[:, top:bottom, left:right])
 
         blocks = product(*map(_split, (rows, cols), self.block_shape(cols)))
         with _serial_blas:
             list(self._threads.map(work, blocks))
+        if not np.isfinite(results).all():
+            raise GpuClassifyError("the network's values overflow float32; scale the pixels with --normalize")
         return results
 
     def close(self) -> None:

@@ -10,8 +10,10 @@ from gpuclassify.model.network import Model
 
 BLOCK = (512, 1024)
 """Neighbouring blocks repeat each other's halo, so they are large."""
-BLOCK_BYTES = 64 << 20
+BLOCK_BYTES = 32 << 20
 """What a block's live rows may take, besides its halo."""
+OUTLIER = 8
+"""Times the typical pixel. Only `--normalize none` lets such values in."""
 
 
 class CpuDense(BlockEngine):
@@ -19,18 +21,25 @@ class CpuDense(BlockEngine):
 
     def __init__(self, model: Model) -> None:
         super().__init__(model, "dense", 2 * sum(x.weights.size for x in model.layers if isinstance(x, Conv)))
-        layers = zip(dilated_layers(model), model.shapes, strict=False)
-        self._steps = [stage(layer, source, spacing) for (layer, spacing), source in layers]
+        self._steps = stage(dilated_layers(model), model.shapes)
+        self._plain_steps = stage(dilated_layers(model), model.shapes, winograd=False)
         self._cols = min(max(BLOCK_BYTES // _bytes_per_column(model), 1), BLOCK[1])
 
     def block_shape(self, cols: int) -> Pair:
         return BLOCK[0], self._cols
 
     def evaluate_block(self, image: np.ndarray, results: np.ndarray) -> None:
-        rows = run_steps(self._steps, image.transpose(1, 0, 2)[..., None])
+        steps = self._plain_steps if _has_outliers(image) else self._steps
+        rows = run_steps(steps, image.transpose(1, 0, 2)[..., None])
         # A model may ignore the last rows and columns of its window, and then gives more results than are wanted.
         for y in range(results.shape[1]):
             results[:, y] = next(rows)[:, : results.shape[2], 0]
+
+
+def _has_outliers(image: np.ndarray) -> bool:
+    """Winograd's method would spread a huge pixel's rounding errors to windows that do not hold it."""
+    sizes = np.abs(image)
+    return bool(sizes.max() > 1 and sizes.max() > OUTLIER * max(float(np.median(sizes)), 1))
 
 
 def _bytes_per_column(model: Model) -> int:

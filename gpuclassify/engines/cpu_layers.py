@@ -1,37 +1,38 @@
-"""The layers in NumPy, as generators that take a map row by row and give one row by row.
+"""The layers in NumPy, as generators that take a map row by row and give one row by row."""
 
-A row is float32 (channel, x, window). Only the rows under a kernel are alive at once, so the work stays in the cache
-and memory does not grow with a map's height. With windows innermost, every copy and maximum runs over long stretches
-of memory. A map that all windows share is a batch of one window, as large as the image.
-"""
-
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import repeat
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from gpuclassify.engines.cpu_activations import activate
+from gpuclassify.engines.cpu_conv import POINTS, Convolution, WinogradConvolution
+from gpuclassify.engines.cpu_rows import Rows, Sliding, Step, fold
 from gpuclassify.model.layers import Activation, Conv, Layer, Maxout, Pair, Pool, Shape
 
-Rows = Iterable[np.ndarray]
-Step = Callable[[Rows], Rows]
-"""A staged layer. It keeps no state between calls and leaves its input alone, so threads can share it."""
+WINOGRAD_CHANNELS = 16
+"""With fewer inputs or outputs, the transforms cost more than they save."""
 
 
-def stage(layer: Layer, source: Shape, spacing: Pair | None = None) -> Step:
-    """Prepare a layer to run at its own stride or, given a `spacing`, at stride 1 with its taps that far apart."""
-    if isinstance(layer, Conv):
-        return _Convolution(layer, spacing)
-    if isinstance(layer, Pool):
-        return _Pooling(layer, source, spacing)
-    if isinstance(layer, Activation):
-        return partial(map, partial(activate, layer))
-    if isinstance(layer, Maxout):
-        return partial(map, partial(_maxout, layer.pieces))
-    return partial(map, _softmax)
+def stage(layers: Sequence[tuple[Layer, Pair | None]], sources: Sequence[Shape], winograd: bool = True) -> list[Step]:
+    """Prepare layers, each with the spacing of its taps if windows share it, and each with its input's shape."""
+    steps: list[Step] = []
+    for index, ((layer, spacing), source) in enumerate(zip(layers, sources, strict=False)):
+        if isinstance(layer, Conv):
+            following = layers[index + 1][0]
+            settings = layer, following.pieces if isinstance(following, Maxout) else 1, spacing
+            count = _rows_at_once(layer, source, spacing) if winograd else 1
+            steps.append(WinogradConvolution(*settings, count) if count > 1 else Convolution(*settings))
+        elif isinstance(layer, Pool):
+            steps.append(_Pooling(layer, source, spacing))
+        elif isinstance(layer, Activation):
+            steps.append(partial(map, partial(activate, layer)))
+        elif not isinstance(layer, Maxout):
+            steps.append(partial(map, _softmax))
+        elif index == 0 or not isinstance(layers[index - 1][0], Conv):
+            steps.append(partial(map, partial(_maxout, layer.pieces)))
+    return steps
 
 
 def run_steps(steps: Iterable[Step], rows: Rows) -> Iterator[np.ndarray]:
@@ -40,66 +41,18 @@ def run_steps(steps: Iterable[Step], rows: Rows) -> Iterator[np.ndarray]:
     return iter(rows)
 
 
-class _Sliding:
-    """The geometry that convolutions and pools have in common."""
-
-    def __init__(self, layer: Conv | Pool, spacing: Pair | None, fill: float) -> None:
-        self.size, self.padding, self.fill = layer.size, layer.padding, fill
-        self.spacing, self.stride = (spacing, (1, 1)) if spacing else ((1, 1), layer.stride)
-        self.span = tuple((size - 1) * gap + 1 for size, gap in zip(self.size, self.spacing, strict=True))
-
-    def padded(self, rows: Rows) -> Rows:
-        if not any(self.padding):
-            yield from rows
-            return
-        top, bottom, left, right = self.padding
-        for index, row in enumerate(rows):
-            wide = np.empty((len(row), left + row.shape[1] + right, row.shape[2]), np.float32)
-            wide[:, :left] = wide[:, left + row.shape[1] :] = self.fill
-            wide[:, left : left + row.shape[1]] = row
-            if index == 0:
-                blank = np.broadcast_to(np.float32(self.fill), wide.shape)
-                yield from repeat(blank, top)
-            yield wide
-        yield from repeat(blank, bottom)
-
-    def groups(self, rows: Rows) -> Iterator[list[np.ndarray]]:
-        """For each row of results, the rows under the kernel."""
-        recent: deque[np.ndarray] = deque(maxlen=self.span[0])
-        for top, row in enumerate(rows, 1 - self.span[0]):
-            recent.append(row)
-            if top >= 0 and top % self.stride[0] == 0:
-                yield list(recent)[:: self.spacing[0]]
-
-    def taps(self, row: np.ndarray) -> np.ndarray:
-        """A view of (kernel column, channel, result x, window)."""
-        channels, width, windows = row.shape
-        channel, x, window = row.strides
-        shape = self.size[1], channels, (width - self.span[1]) // self.stride[1] + 1, windows
-        return as_strided(row, shape, (x * self.spacing[1], channel, x * self.stride[1], window), writeable=False)
+def _rows_at_once(layer: Conv, source: Shape, spacing: Pair | None) -> int:
+    """How many rows of results Winograd's method should make together: 1 where it does not pay."""
+    most = min(len(POINTS) + 2 - layer.size[0], 4)
+    if most < 2 or layer.size[0] < 3 or min(layer.weights.shape[:2]) < WINOGRAD_CHANNELS:
+        return 1
+    if spacing:
+        return most
+    rows = layer.output(source).rows
+    return math.ceil(rows / math.ceil(rows / most)) if layer.stride[0] == 1 else 1
 
 
-class _Convolution(_Sliding):
-    """im2col and one matrix product for each row of results."""
-
-    def __init__(self, layer: Conv, spacing: Pair | None) -> None:
-        super().__init__(layer, spacing, 0)
-        self.matrix = layer.weights.transpose(0, 2, 3, 1).reshape(len(layer.weights), -1)
-        self.bias = layer.bias
-
-    def __call__(self, rows: Rows) -> Rows:
-        panel = None
-        for y, group in enumerate(self.groups(map(self.taps, self.padded(rows)))):
-            if panel is None:
-                panel = np.empty((len(group), *group[0].shape), np.float32)
-            for target, taps in zip(panel, group, strict=True):
-                target[...] = taps
-            result = (self.matrix @ panel.reshape(self.matrix.shape[1], -1)).reshape(-1, *panel.shape[-2:])
-            result += self.bias[:, y, :, None] if self.bias.ndim == 3 else self.bias[:, None, None]
-            yield result
-
-
-class _Pooling(_Sliding):
+class _Pooling(Sliding):
     """Down the box first, then across it."""
 
     def __init__(self, layer: Pool, source: Shape, spacing: Pair | None) -> None:
@@ -110,9 +63,9 @@ class _Pooling(_Sliding):
     def __call__(self, rows: Rows) -> Rows:
         combine = np.add if self.mean else np.maximum
         for y, group in enumerate(self.groups(self.padded(rows))):
-            result = _fold(combine, list(self.taps(_fold(combine, group))))
+            result = fold(combine, self.taps(fold(combine, group)))
             if self.mean:
-                result = result / (self.size[0] * self.size[1] if self.counts is None else self.counts[y, :, None])
+                result /= self.size[0] * self.size[1] if self.counts is None else self.counts[y, :, None]
             yield result
 
 
@@ -125,18 +78,8 @@ def _real_cells(layer: Pool, source: Shape) -> np.ndarray:
     return np.outer(*counts).astype(np.float32)
 
 
-def _fold(combine: np.ufunc, parts: Sequence[np.ndarray]) -> np.ndarray:
-    """As `combine.reduce`, without the copy that it starts with."""
-    if len(parts) == 1:
-        return parts[0]
-    result = combine(parts[0], parts[1], order="C")
-    for part in parts[2:]:
-        combine(result, part, out=result)
-    return result
-
-
 def _maxout(pieces: int, row: np.ndarray) -> np.ndarray:
-    return _fold(np.maximum, [row[piece::pieces] for piece in range(pieces)])
+    return fold(np.maximum, [row[piece::pieces] for piece in range(pieces)])
 
 
 def _softmax(scores: np.ndarray) -> np.ndarray:

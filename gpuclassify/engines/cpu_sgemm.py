@@ -1,12 +1,15 @@
 """Every window by itself, on the CPU: batched im2col and matrix products, with the first convolution shared."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from gpuclassify.engines.cpu_blocks import BlockEngine
-from gpuclassify.engines.cpu_layers import Rows, run_steps, stage
+from gpuclassify.engines.cpu_conv import Convolution
+from gpuclassify.engines.cpu_layers import run_steps, stage
+from gpuclassify.engines.cpu_rows import Rows
 from gpuclassify.model.layers import Conv, Pair, Pool
 from gpuclassify.model.network import Model
 
@@ -23,11 +26,13 @@ class CpuSgemm(BlockEngine):
         first = model.layers[0]
         # Padding puts zeros where a neighbouring window has pixels, so such a convolution cannot be shared.
         self._shared = first if isinstance(first, Conv) and not any(first.padding) else None
-        self._steps = [stage(layer, source) for layer, source in zip(model.layers, model.shapes, strict=False)]
+        skipped = 1 if self._shared else 0
+        self._steps = stage([(layer, None) for layer in model.layers[skipped:]], model.shapes[skipped:])
         if self._shared:
             tied = self._shared.bias if self._shared.bias.ndim == 1 else np.zeros(len(self._shared.weights))
-            self._steps[0] = stage(replace(self._shared, bias=tied), model.shapes[0], spacing=(1, 1))
-        self._batch = min(max(BATCH_BYTES // _bytes_per_window(model), 1), MOST_WINDOWS)
+            self._convolve = Convolution(replace(self._shared, bias=tied), 1, spacing=(1, 1))
+        fitting = max(BATCH_BYTES // _bytes_per_window(model), 1)
+        self._batch = min(2 ** int(math.log2(fitting)), MOST_WINDOWS)
 
     def block_shape(self, cols: int) -> Pair:
         cols = min(cols, self._batch)
@@ -36,9 +41,9 @@ class CpuSgemm(BlockEngine):
     def evaluate_block(self, image: np.ndarray, results: np.ndarray) -> None:
         batch = results.shape[1], results.shape[2]
         if self._shared:
-            maps = np.stack(list(self._steps[0](image.transpose(1, 0, 2)[..., None])), 1)[..., 0]
+            maps = np.stack(list(self._convolve(image.transpose(1, 0, 2)[..., None])), 1)[..., 0]
             rows = _window_rows(maps, batch, self._shared.stride, self._shared.bias)
-            answer = next(run_steps(self._steps[1:], rows))
+            answer = next(run_steps(self._steps, rows))
         else:
             answer = next(run_steps(self._steps, _window_rows(image, batch)))
         results[...] = answer.reshape(results.shape)
