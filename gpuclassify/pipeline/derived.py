@@ -23,13 +23,17 @@ def _bands(height: int, width: int) -> Iterator[slice]:
 def top_k(probabilities: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     """The k most probable classes and their probabilities, as (rank, y, x). Of equals, the lower class is first."""
     count, height, width = probabilities.shape
-    classes, best = np.empty((k, height, width), label_type(count)), np.empty((k, height, width), np.float32)
+    classes, best = np.zeros((k, height, width), label_type(count)), np.empty((k, height, width), np.float32)
     for rows in _bands(height, width):
         remaining = probabilities[:, rows].copy()
-        for rank in range(k):
-            winners = remaining.argmax(0, keepdims=True)
-            classes[rank, rows], best[rank, rows] = winners[0], remaining.max(0)
-            np.put_along_axis(remaining, winners, -1, 0)
+        for rank in range(k):  # Whole-plane arithmetic: sorting, or `argmax`, along the first axis is far slower.
+            highest = remaining.max(0, out=best[rank, rows])
+            unfound = np.ones(highest.shape, bool)
+            for share in remaining:
+                wins = unfound & (share == highest)
+                share -= np.float32(2) * wins  # Below every probability.
+                unfound ^= wins
+                classes[rank, rows] += unfound
     return classes, best
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from gpuclassify.engines.base import Engine
 from gpuclassify.engines.choose import open_engine
-from gpuclassify.errors import GpuClassifyError, ImageError, UsageError
+from gpuclassify.errors import DeviceError, GpuClassifyError, ImageError, UsageError
 from gpuclassify.images.read import open_source
 from gpuclassify.images.source import Grid, ReadOptions, Source
 from gpuclassify.model.load import load_model
@@ -56,9 +56,12 @@ def evaluate(images: Path, labels: Path, model_name: str, **given: Any) -> dict[
             files = {"name": pair.name, "image": str(pair.image), "labels": str(pair.labels)}
             try:
                 tally = scorer.score(pair)
-            except ImageError as error:
-                log.error("%s", error)
-                failed.append(files | {"error": str(error)})
+            except DeviceError:
+                raise
+            except GpuClassifyError as error:
+                message = str(error) if isinstance(error, ImageError) else f"{pair.image}: {error}"
+                log.error("%s", message)
+                failed.append(files | {"error": message})
             else:
                 total.add(tally)
                 scored.append(files | tally.scores(model.names))

@@ -9,10 +9,11 @@ from PIL import Image
 
 from gpuclassify.commands.table import table
 from gpuclassify.model import native
+from gpuclassify.model.layers import Conv
 from gpuclassify.pipeline import evaluation
 from gpuclassify.pipeline.evaluation_scores import Tally
 from tests import reference
-from tests.networks import noise, small_model
+from tests.networks import Builder, noise, small_model
 
 NAMES = ("background", "髄鞘", "[red]axon")
 MODEL = small_model(classes=3, window=(8, 7), class_names=NAMES, seed=3)
@@ -216,6 +217,15 @@ def test_two_files_of_one_name_are_not_guessed_between(scene, run, tmp_path):
     result = run(*MAP)
     assert (result.exit_code, result.stdout) == (1, "")
     assert "labels/a.2.png and labels/a.2.tif have the same name" in result.stderr
+
+
+def test_an_image_that_the_engine_refuses_is_named(scene, run, tmp_path):
+    model = Builder(3).add(Conv(np.ones((1, 1, 3, 3)), np.zeros(1))).finish(3)
+    native.write(model, tmp_path / "sum.h5")
+    save(tmp_path / "images/a.10.tif", np.full((17, 12), 3e38, np.float32))
+    result = run("--label-map", "other=0", "--normalize", "none", "--json", on=("images", "labels", "sum.h5"))
+    assert scores(result, 1)["pixels"] == 20 * 31
+    assert "images/a.10.tif: the network's values overflow" in result.stderr
 
 
 def test_ignoring_whole_classes_gets_a_notice(scene, run):
