@@ -37,6 +37,7 @@ def choose_axes(header: Header, given: str | None, channels: int) -> str:
             raise Unreadable(f"--axes {given} names {len(given)} axes, but the image is {spell(shape)}")
         return given if len(given) == len(shape) else _spread(given, shape)
     if axes is not None:
+        header.notices += [header.doubt] if header.doubt else []
         # tifffile stores a bare (y, x, channel) array as many narrow pages.
         if not (axes.endswith(UNKNOWN + "YX") and shape[-1] <= MOST_SAMPLES < min(shape[-3:-1])):
             return axes

@@ -79,7 +79,8 @@ class Brightness:
         if len(choices) < channels and wanted is None:
             raise Unreadable(f"{takes}, but the image has only {len(choices)}, too few for --channel to choose from")
         has = f"the image has {len(choices)}" if wanted is None else f"--channel names {len(chosen)}"
-        raise Unreadable(f"{takes}, but {has}: choose with --channel from {_listing(choices)}")
+        otherwise = "; if they are slices, give --axes" if wanted is None else ""
+        raise Unreadable(f"{takes}, but {has}: choose with --channel from {_listing(choices)}{otherwise}")
 
 
 def _components(header: Header, axes: str) -> tuple[list[Component], bool]:

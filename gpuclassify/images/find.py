@@ -16,7 +16,7 @@ from gpuclassify.images.write import MODULES, read_record
 
 log = logging.getLogger(__name__)
 
-JUNK = ("thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin")
+JUNK = ("thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "lost+found")
 OTHER_IMAGES = {
     *(".czi", ".nd2", ".lif", ".oib", ".oir", ".vsi", ".ims", ".dm3", ".dm4", ".emd", ".ser", ".eer", ".dv", ".ndpi"),
     *(".bmp", ".gif", ".webp", ".jp2", ".pgm", ".nii", ".nrrd", ".dcm", ".n5", ".npz"),
@@ -100,7 +100,7 @@ class _Folder:
             format, stem = formats.BY_SUFFIX.get(_suffix(name)), name.rpartition(".")[0] or name
             if name.startswith(".") or name.lower() in JUNK:
                 self._others.append(prefix + name)
-            elif entry.is_dir() and not formats.is_zarr(path):
+            elif entry.is_dir() and format != formats.ZARR and not formats.is_zarr(path):
                 if self._recursive:
                     yield from self._walk(path, f"{prefix}{name}/", (*above, real))
                 elif path.resolve() != self._output:

@@ -38,7 +38,7 @@ def open_stored(file: RawFile, options: ReadOptions, opened: ExitStack) -> Store
     mapping = [int(fields.maps), int(fields.mapr), int(fields.mapc)]
     if sorted(mapping) == [1, 2, 3] and mapping != [3, 2, 1]:
         header.axes = "".join("XYZ"[number - 1] for number in mapping)
-        header.notices.append(f"its axes are stored as {header.axes}: planes are YX; --axes ZYX takes them as stored")
+        header.doubt = f"its axes are stored as {header.axes}: planes are YX; --axes ZYX takes them as stored"
     if fields.ispg in VOLUME_STACKS and 0 < fields.mz < fields.nz and fields.nz % fields.mz == 0:
         header.shape = (int(fields.nz // fields.mz), int(fields.mz), *header.shape[1:])
         header.axes = f"I{header.axes}"

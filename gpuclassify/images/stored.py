@@ -54,6 +54,8 @@ class Header:
     orientation: int = 1
     """As TIFF and Exif number it."""
     notices: list[str] = field(default_factory=list)
+    doubt: str | None = None
+    """A notice about `axes`, for a user who has not given them."""
     other_files: tuple[Path, ...] = ()
 
 
@@ -105,7 +107,7 @@ def check_holds(shape: Sequence[int], least_bytes: float, available: int) -> Non
 def cache_bytes(header: Header) -> int:
     """How much to keep of decoded chunks, so that few are decoded twice when planes are read in order, tile by tile.
 
-    It never depends on the length of a stack, nor on the size of a plane in small tiles.
+    It never depends on the length of a stack, nor on the size of a plane in flat tiles.
     """
     if header.chunks is None:
         return 0
@@ -113,16 +115,16 @@ def cache_bytes(header: Header) -> int:
     rows, cols = (header.chunks[axis] for axis in plane)
     down, across = (-(-header.shape[axis] // header.chunks[axis]) for axis in plane)
     samples = math.prod(side for axis, side in zip(header.axes or "", header.chunks, strict=False) if axis == "S")
+    one = math.prod(header.chunks) * header.dtype.itemsize
     if math.prod(header.chunks) > rows * cols * samples:
         count = down * across  # The next planes are in the same chunks.
     elif across == 1 or cols > BAND_ROWS // 4:
-        count = across * min(down, BAND_ROWS // rows + 2)  # So are the next tiles.
+        count = min(across, 3) * min(down, BAND_ROWS // rows + 2)  # So are the next tiles.
     else:
         return 0
-    one = math.prod(header.chunks) * header.dtype.itemsize
-    if count * one > CACHE_BYTES and down * across > 1:
+    if count > 3 and count * one > CACHE_BYTES:
         header.notices.append(
-            f"its chunks of {spell(header.chunks)} have to be decoded repeatedly, which is slow; "
+            f"its chunks of {spell(header.chunks)} may have to be decoded many times, which is slow; "
             "small tiles of one plane each are read fastest"
         )
     return max(min(2 * count * one, CACHE_BYTES), 3 * one)

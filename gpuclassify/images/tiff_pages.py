@@ -90,7 +90,7 @@ class TiffPages(Stored):
                 finally:
                     if was_closed:
                         handle.close()
-        if page is not self._first and _appearance(page.keyframe or self._first) != _appearance(self._first):
+        if page is not self._first and not _is_like(page.keyframe or self._first, self._first):
             raise Unreadable(f"page {number + 1} differs from the first in size, type, layout, palette or orientation")
         self._check_extent(page)
         return page
@@ -141,10 +141,15 @@ class _Segment:
         self.pixels: np.ndarray | None = None
 
 
+def _is_like(page: TiffPage, first: TiffPage) -> bool:
+    turn = first.tags.valueof("Orientation", 1)
+    return _appearance(page) == _appearance(first) and page.tags.valueof("Orientation", turn) == turn
+
+
 def _appearance(page: TiffPage) -> tuple[object, ...]:
     palette = page.colormap.tobytes() if page.photometric == PHOTOMETRIC.PALETTE and page.colormap is not None else b""
     layout = page.shaped, segment_shape(page), page.dtype, page.bitspersample, page.compression
-    return *layout, page.photometric, palette, page.tags.valueof("Orientation", 1)
+    return *layout, page.photometric, palette
 
 
 def _flat(position: Sequence[int], shape: Sequence[int]) -> int:

@@ -1,5 +1,6 @@
 """TIFF in its dialects. tifffile finds the series and decodes; what it would forgive or guess is checked here."""
 
+import json
 import logging
 import math
 import os
@@ -70,11 +71,11 @@ def _open(file: RawFile, options: ReadOptions, opened: ExitStack) -> Stored:
     pages = directories.count()
     if not pages:
         raise Unreadable("it holds no image: its writer did not finish")
-    tiff, ome = _open_set(file, ome_xml.parse(directories.description()), notices)
+    tiff, ome = _open_set(file.path, ome_xml.parse(directories.description()), notices)
     opened.enter_context(tiff)
     if 1 < pages <= MOST_PAGES_COMPARED:
         tiff.is_uniform = False
-    every, here = tiff.series, os.path.realpath(file.path)
+    every, here = tiff.series, os.path.realpath(file.path) if ome else tiff.filehandle.path
     own = [series for series in every if series.kind != "ome" or here in _paths(series)]
     if not own:
         raise Unreadable(
@@ -109,21 +110,20 @@ def _open(file: RawFile, options: ReadOptions, opened: ExitStack) -> Stored:
     return stored
 
 
-def _open_set(file: RawFile, ome: ome_xml.Ome | None, notices: list[str]) -> tuple[TiffFile, ome_xml.Ome | None]:
+def _open_set(path: Path, ome: ome_xml.Ome | None, notices: list[str]) -> tuple[TiffFile, ome_xml.Ome | None]:
     """A file of an OME set may only point to the one that describes them all."""
-    if ome is None or not (ome.metadata_file or any(image.files for image in ome.images)):
-        file.stream.seek(0)
-        return TiffFile(file.stream), ome
-    if ome.metadata_file is None:
-        return TiffFile(file.path), ome  # Only by its path can tifffile find the other files.
-    holder = file.path.parent / ome.metadata_file
-    whole = ome_xml.parse(ome_xml.read_description(holder))
-    if whole is None:
-        notices.append(f"its OME metadata should be in {ome.metadata_file!r}, which is missing or damaged")
-        return TiffFile(file.path), None
-    if ome_xml.is_companion(holder):
-        return TiffFile(file.path, omexml=whole.text.decode(errors="replace")), whole
-    return TiffFile(holder), whole
+    text = None
+    if ome and ome.metadata_file:
+        holder = path.parent / ome.metadata_file
+        ome = ome_xml.parse(ome_xml.read_description(holder))
+        if ome is None:
+            notices.append(f"its OME metadata should be in {holder.name!r}, which is missing or damaged")
+        elif ome_xml.is_companion(holder):
+            text = ome.text.decode(errors="replace")
+        else:
+            path = holder
+    # By Micro-Manager's own metadata, every file of an acquisition would stand for all of it.
+    return TiffFile(path, omexml=text, is_mmstack=False, is_ndtiff=False), ome
 
 
 def _paths(series: TiffPageSeries) -> dict[str, None]:
@@ -152,6 +152,13 @@ def _check_series(
             stated.get("images", 1), math.prod(stated.get(key, 1) for key in ("frames", "slices", "channels"))
         )
         check_holds((claimed, *first.shape), claimed, pages)
+    if series.kind == "shaped" and pages > 1:
+        stated_shape = json.loads(text)["shape"] if (text := first.shaped_description or "")[:1] == "{" else ()
+        check_holds(stated_shape, math.prod(stated_shape), series.size)
+    if series.kind in ("imagej", "ome"):
+        listed = sum(level.size // level.keyframe.size for other in tiff.series for level in other.levels)
+        if pages > listed:
+            notices.append(f"its metadata list {listed} of its {pages} pages, and only those are read")
     if series.kind == "generic" and ome:
         notices.append("its OME metadata do not fit its pages, which are read as they come")
 

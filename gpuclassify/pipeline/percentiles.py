@@ -3,6 +3,9 @@
 This is a radix selection on the values' bits, 16 at a time. One pass counts the first digit of every value, which tells
 the first digit of both percentiles; the next counts the second digit of the values that start like them, and so on.
 Pixels of 8 or 16 bits take one pass, of 32 two, and of 64 four.
+
+Comparing is quicker than counting, so values in the middle of a sample's range are left out. The result shows whether
+that was right, and if not the work is done again with all of them.
 """
 
 import os
@@ -20,31 +23,56 @@ from gpuclassify.model.normalization import Normalization, percentile_ranks
 BLOCK_BYTES = 2**22
 RUN = 2**18
 """How many values are counted at a time. `bincount` widens them to 8 bytes, which should stay in the cache."""
-MOST_THREADS = 8
+MOST_THREADS = 12
 DIGIT = 16
+SAMPLED_BLOCKS, SAMPLE_STEP, SAMPLED_TAIL = 6, 101, 0.02
+
+Middle = np.ndarray | None
+"""Values strictly between these two are not counted."""
 
 
 def plane_range(source: Source, plane: tuple[int, ...]) -> Normalization:
     """What `engines.host.measure` gives for the whole plane."""
+    middle = _guess_middle(source, plane)
+    low, high = _select(source, plane, middle)
+    if middle is not None and (low > middle[0] or high < middle[1]):
+        low, high = _select(source, plane, None)
+    return Normalization("range", float(low), float(high))
+
+
+def _guess_middle(source: Source, plane: tuple[int, ...]) -> Middle:
+    blocks = _blocks(source)
+    if source.dtype.itemsize == 1 or len(blocks) < 4 * SAMPLED_BLOCKS:
+        return None
+    chosen = np.linspace(0, len(blocks), 2 * SAMPLED_BLOCKS + 1, dtype=int)[1::2]
+    sample = np.concatenate([source.read(plane, *blocks[at]).ravel()[::SAMPLE_STEP].copy() for at in chosen])
+    sample = np.sort(sample[np.isfinite(sample)])
+    tail = int(SAMPLED_TAIL * len(sample))
+    return sample[[tail, -1 - tail]] if len(sample) else None
+
+
+def _select(source: Source, plane: tuple[int, ...], middle: Middle) -> np.ndarray:
+    """The two percentiles, if neither lies in the middle. Otherwise one result is on its wrong side."""
     dtype = source.dtype
     bits = 8 * dtype.itemsize
-    shift = max(bits - DIGIT, 0)
-    ascending = _first_digits(dtype)
-    counts = _sum_over_blocks(source, plane, _count_bytes if bits == 8 else partial(_count_first, shift))[ascending]
-    if not counts.any():
-        return Normalization("range", 0.0, 0.0)
-    found = [_locate(counts, ascending, rank) for rank in percentile_ranks(int(counts.sum()))]
+    shift, ascending = max(bits - DIGIT, 0), _first_digits(dtype)
+    counts = _sum_over_blocks(source, plane, middle, _count_bytes if bits == 8 else partial(_count_first, shift))
+    left_out = source.channels * source.grid.height * source.grid.width - int(counts.sum())
+    counts = counts[ascending]
+    finite = int(counts.sum())
+    if not finite:
+        return np.zeros(2, dtype)
+    low, high = percentile_ranks(finite + left_out)
+    found = [_locate(counts, ascending, rank) for rank in (min(low, finite - 1), max(high - left_out, 0))]
     while shift:
         shift -= DIGIT
-        prefixes = [prefix for prefix, _ in found]
-        tallies = _sum_over_blocks(source, plane, partial(_count_next, shift, prefixes))
+        tallies = _sum_over_blocks(source, plane, middle, partial(_count_next, shift, [prefix for prefix, _ in found]))
         for end, (prefix, rank) in enumerate(found):
             is_negative_float = dtype.kind == "f" and prefix >> (bits - shift - DIGIT - 1)
             digits = np.arange(2**DIGIT)[:: -1 if is_negative_float else 1]
             digit, rank = _locate(tallies[end, digits], digits, rank)
             found[end] = prefix << DIGIT | digit, rank
-    low, high = np.array([pattern for pattern, _ in found], f"u{dtype.itemsize}").view(dtype)
-    return Normalization("range", float(low), float(high))
+    return np.array([pattern for pattern, _ in found], f"u{dtype.itemsize}").view(dtype)
 
 
 @cache
@@ -105,7 +133,9 @@ def _blocks(source: Source) -> list[tuple[slice, slice]]:
     ]
 
 
-def _sum_over_blocks(source: Source, plane: tuple[int, ...], count: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+def _sum_over_blocks(
+    source: Source, plane: tuple[int, ...], middle: Middle, count: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
     """`count` gets each block's values, flat and as unsigned integers of the same bits."""
     waiting, lock = _blocks(source)[::-1], threading.Lock()
     totals: list[np.ndarray] = []
@@ -117,7 +147,10 @@ def _sum_over_blocks(source: Source, plane: tuple[int, ...], count: Callable[[np
                     if not waiting:
                         return
                     block = waiting.pop()
-                counts = count(source.read(plane, *block).ravel().view(f"u{source.dtype.itemsize}"))
+                values = source.read(plane, *block).ravel()
+                if middle is not None:
+                    values = values.compress(~((values > middle[0]) & (values < middle[1])))
+                counts = count(values.view(f"u{values.itemsize}"))
                 with lock:
                     totals[:] = [sum(totals, counts)]
         finally:
