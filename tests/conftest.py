@@ -5,8 +5,20 @@ import pytest
 from click.testing import CliRunner
 
 from gpuclassify.cli import main
+from gpuclassify.engines.choose import gpu_count
 
 ROOT = Path(__file__).parents[1]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not gpu_count():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Tests leave the user's compile cache alone, unless they are given one."""
+    os.environ.setdefault("GPUCLASSIFY_CACHE", str(tmp_path_factory.mktemp("cache")))
 
 
 @pytest.fixture(scope="session")

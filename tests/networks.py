@@ -85,3 +85,20 @@ def noise(shape, dtype=np.uint8, seed=0):
     if np.dtype(dtype).kind == "f":
         return rng.random(shape).astype(dtype)
     return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+
+
+def padded_maxout_model(seed=0):
+    """The layers of Rhoana's 28 x 28 classifier: padding, and pools that overlap and overhang."""
+    net = Builder(28, seed=seed)
+    net.conv(96, 8, untied=True).add(Maxout(2)).add(Pool("max", (4, 4), (2, 2), (0, 1, 0, 1)))
+    net.conv(96, 8, padding=(3, 3, 3, 3), untied=True).add(Maxout(2)).add(Pool("max", (4, 4), (2, 2), (0, 1, 0, 1)))
+    net.conv(96, 5, padding=(3, 3, 3, 3), untied=True).add(Maxout(4)).add(Pool("max", (2, 2), (2, 2)))
+    return net.finish()
+
+
+def connected_model(seed=0):
+    """Fully connected, 1521-500-500-500-2."""
+    net = Builder(39, seed=seed)
+    for _ in range(3):
+        net.dense(500).add(Activation("relu"))
+    return net.finish()

@@ -1,38 +1,79 @@
 """Which device and engine run a model."""
 
+import logging
+
 from gpuclassify.engines.base import Engine, EngineOptions
 from gpuclassify.engines.sharing import dense_obstacle
 from gpuclassify.errors import DeviceError, UsageError
+from gpuclassify.gpu.cards import find_cards
+from gpuclassify.gpu.open import find_card, open_driver
 from gpuclassify.model.network import Model
+
+log = logging.getLogger(__name__)
 
 
 def gpu_count() -> int:
     """How many GPUs this process can see. It creates no CUDA context."""
-    return 0
+    try:
+        return len(find_cards())
+    except DeviceError:
+        return 0
 
 
 def explain(model: Model) -> dict[str, dict[str, str]]:
     """The engine that `auto` takes, and why, for each kind of device: {kind: {"engine", "reason"}}."""
     obstacle = dense_obstacle(model)
+    reason = f"{obstacle}, so each window is computed by itself" if obstacle else "windows can share all their work"
     return {
-        "cpu": {
-            "engine": "sgemm" if obstacle else "dense",
-            "reason": obstacle or "windows can share all work",
-        }
+        "gpu": {"engine": "fused" if obstacle else "dense", "reason": reason},
+        "older gpu": {"engine": "sgemm", "reason": "before Ampere, tensor cores lack what the other engines need"},
+        "cpu": {"engine": "sgemm" if obstacle else "dense", "reason": reason},
     }
 
 
 def open_engine(model: Model, options: EngineOptions) -> Engine:
     """Stage a model on one device, and log what was chosen and why."""
-    if options.device not in ("auto", "cpu"):
-        raise DeviceError("no GPU can be used")
-    obstacle = dense_obstacle(model)
-    if options.engine == "dense" and obstacle:
+    if options.engine == "dense" and (obstacle := dense_obstacle(model)):
         raise UsageError(f"--engine dense would change this model's answer: {obstacle}")
-    if options.engine == "sgemm" or obstacle:
-        from gpuclassify.engines.cpu_sgemm import CpuSgemm
+    if options.engine == "sgemm" and options.precision == "fp16":
+        raise UsageError("--engine sgemm computes in fp32, so it cannot take --precision fp16")
+    wishes = {"--engine fused": options.engine == "fused", "--precision fp16": options.precision == "fp16"}
+    wishes[f"--driver {options.driver}"] = options.driver != "auto"
+    needs_gpu = next((wish for wish, made in wishes.items() if made), None)
+    if options.device == "cpu":
+        if needs_gpu:
+            raise UsageError(f"{needs_gpu} needs a GPU, so it cannot go with --device cpu")
+        return _open_on_cpu(model, options)
 
-        return CpuSgemm(model)
+    card = None
+    try:
+        card = find_card(options.device)
+        driver = open_driver(card, options.driver)
+    except DeviceError as error:
+        if options.device != "auto" or needs_gpu:
+            wish = needs_gpu if options.device == "auto" else f"--device {options.device}"
+            raise DeviceError(f"{wish} cannot be used: {error}") from None
+        log.log(logging.WARNING if card else logging.INFO, "%s cannot be used: %s", card or "A GPU", error)
+        return _open_on_cpu(model, options)
+
+    from gpuclassify.engines.gpu_choose import open_on_gpu
+
+    choice = explain(model)["gpu"]
+    engine, reason = open_on_gpu(model, driver, options, choice["engine"], choice["reason"])
+    return _announce(engine, reason if options.engine == "auto" else None)
+
+
+def _open_on_cpu(model: Model, options: EngineOptions) -> Engine:
     from gpuclassify.engines.cpu_dense import CpuDense
+    from gpuclassify.engines.cpu_sgemm import CpuSgemm
 
-    return CpuDense(model)
+    choice = explain(model)["cpu"]
+    name, reason = (choice["engine"], choice["reason"]) if options.engine == "auto" else (options.engine, None)
+    return _announce(CpuDense(model) if name == "dense" else CpuSgemm(model), reason)
+
+
+def _announce(engine: Engine, reason: str | None) -> Engine:
+    info = engine.info
+    through, because = f", through {info.driver}" if info.driver else "", f": {reason}" if reason else ""
+    log.info("Running on %s%s, with the %s engine in %s%s", info.device, through, info.engine, info.precision, because)
+    return engine

@@ -8,6 +8,8 @@ import numpy as np
 from gpuclassify.engines.base import Engine, Request, Result, Tile
 from gpuclassify.model.normalization import Normalization, percentile_ranks
 
+NOT_FINITE = "the network's values overflow float32; scale the pixels with --normalize"
+
 
 def measure(pixels: np.ndarray, normalization: Normalization) -> Normalization:
     """Turn `percentile` into the range of these pixels, all channels together, counting finite ones alone."""
@@ -54,10 +56,8 @@ def encode(probabilities: np.ndarray, request: Request) -> tuple[np.ndarray, np.
     chosen = quantise(probabilities[list(request.classes)], request.dtype)
     if not request.labels:
         return chosen, None
-    if request.threshold is None:
-        labels = probabilities.argmax(0)
-    else:
-        labels = probabilities[1] >= np.float32(request.threshold)
+    threshold = request.threshold
+    labels = probabilities.argmax(0) if threshold is None else probabilities[1] >= np.float32(threshold)
     return chosen, labels.astype(label_type(len(probabilities)))
 
 

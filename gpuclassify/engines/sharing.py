@@ -9,6 +9,8 @@ from dataclasses import replace
 from gpuclassify.model.layers import NO_PADDING, Conv, Layer, Pair, Pool
 from gpuclassify.model.network import Model
 
+UNTIED = "untied biases"
+
 
 def used_extents(model: Model) -> list[Pair]:
     """For each of `model.shapes`, the rows and columns, from the top left, that the answer depends on."""
@@ -39,7 +41,7 @@ def position_dependence(model: Model) -> list[str | None]:
                 reason = "a pool that overhangs" if overhangs else "padding inside the window"
         if isinstance(layer, Conv) and layer.bias.ndim == 3:
             untied = (layer.bias[:, :rows, :cols] != layer.bias[:, :1, :1]).any()
-            reason = reason or ("untied biases" if untied else None)
+            reason = reason or (UNTIED if untied else None)
         reasons.append(reason)
     return reasons
 

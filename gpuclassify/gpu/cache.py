@@ -1,0 +1,82 @@
+"""Compiled kernels and other results that are slow to make, kept on disk for any number of jobs at once.
+
+An entry is named by the hash of all that it depends on, lands by rename, and starts with the hash of its content.
+One that is missing or damaged is made again, so the folder may be deleted at any time.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from gpuclassify.gpu.driver import Driver
+
+log = logging.getLogger(__name__)
+
+
+def folders() -> Iterator[Path]:
+    """The user's cache folder, then a private temporary one for when that cannot be written."""
+    with suppress(RuntimeError):  # There may be no home.
+        chosen = os.environ.get("GPUCLASSIFY_CACHE")
+        yield Path(chosen) if chosen else Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpuclassify")
+    with suppress(OSError, AttributeError):  # Windows has no user numbers.
+        spare = Path(tempfile.gettempdir(), f"gpuclassify-cache-{os.getuid()}")
+        spare.mkdir(0o700, exist_ok=True)
+        status = spare.lstat()
+        if status.st_uid == os.getuid() and not status.st_mode & 0o077:  # It holds code that we run.
+            yield spare
+
+
+def _read(path: Path) -> bytes | None:
+    with suppress(OSError):
+        data = path.read_bytes()
+        if data[:32] == hashlib.sha256(data[32:]).digest():
+            return data[32:]
+    return None
+
+
+def _write(path: Path, content: bytes) -> bool:
+    temporary = path.with_name(f".{uuid.uuid4().hex}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary.write_bytes(hashlib.sha256(content).digest() + content)
+        temporary.replace(path)
+    except OSError as error:
+        _tell_once(f"the cache in {path.parent} cannot be written ({error.strerror}). GPUCLASSIFY_CACHE names another")
+        with suppress(OSError):
+            temporary.unlink()
+        return False
+    return True
+
+
+@cache
+def _tell_once(message: str) -> None:
+    log.warning("%s", message)
+
+
+def cached(key: object, make: Callable[[], bytes]) -> bytes:
+    """The stored result for a key of JSON data, or a new one."""
+    name = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+    for folder in folders():
+        if (content := _read(folder / name)) is not None:
+            return content
+    content = make()
+    any(_write(folder / name, content) for folder in folders())
+    return content
+
+
+def compile_all(driver: Driver, sources: Sequence[str]) -> list[bytes]:
+    """Machine code for each source. What is not in the cache compiles in parallel."""
+
+    def build(source: str) -> bytes:
+        return cached([source, driver.card.architecture, driver.versions], lambda: driver.compile(source))
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        return list(pool.map(build, sources))

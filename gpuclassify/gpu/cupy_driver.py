@@ -1,0 +1,85 @@
+"""The driver for hosts with nothing but NVIDIA's own driver: CuPy and NVRTC come as wheels."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy import cuda
+
+from gpuclassify.errors import DeviceError
+from gpuclassify.gpu.cards import Card
+from gpuclassify.gpu.driver import Buffer, Driver, Event, Kernel, Product, Stream
+
+_MAX_DYNAMIC_SHARED_BYTES = 8  # A value of CUfunction_attribute.
+_ONE, _ZERO = np.ones(1, np.float32), np.zeros(1, np.float32)
+
+
+def compile_with_nvrtc(source: str, architecture: str) -> bytes:
+    program = cuda.nvrtc.createProgram(source, "kernel.cu", (), ())
+    try:
+        cuda.nvrtc.compileProgram(program, [f"-arch={architecture}", "-std=c++17"])
+        return bytes(cuda.nvrtc.getCUBIN(program))
+    except cuda.nvrtc.NVRTCError as error:
+        log = cuda.nvrtc.getProgramLog(program)
+        raise DeviceError(f"NVRTC cannot compile for {architecture}: {error}\n{log}") from None
+    finally:
+        cuda.nvrtc.destroyProgram(program)
+
+
+class CupyDriver(Driver):
+    name = "cupy"
+    errors = (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError, cuda.memory.OutOfMemoryError)
+
+    def __init__(self, card: Card) -> None:
+        self.card = card
+        self.versions = {"cupy": cupy.__version__, "nvrtc": ".".join(map(str, cuda.nvrtc.getVersion()))}
+
+    def _activate(self) -> AbstractContextManager[Any]:
+        return cuda.Device(self.card.index)
+
+    def compile(self, source: str) -> bytes:
+        return compile_with_nvrtc(source, self.card.architecture)
+
+    def load(self, code: bytes, name: str, shared_bytes: int) -> Kernel:
+        module = cuda.Module()
+        module.load(code)
+        kernel = module.get_function(name)
+        cuda.driver.funcSetAttribute(kernel.ptr, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
+        return kernel
+
+    def launch(self, kernel: Kernel, shape: tuple[int, int, int], argument: np.ndarray, stream: Stream) -> None:
+        kernel((shape[0],), (shape[1],), (argument,), shared_mem=shape[2], stream=stream)
+
+    def sgemm(self, product: Product, a: int, b: int, c: int, stream: Stream) -> None:
+        arguments = product.blas_arguments(a, b, c, _ONE.ctypes.data, _ZERO.ctypes.data)
+        try:
+            with stream:
+                cuda.cublas.sgemmStridedBatched(cuda.get_cublas_handle(), *arguments)
+        except (ImportError, RuntimeError) as error:
+            raise DeviceError(f"cuBLAS failed: {error}") from error
+
+    def free_bytes(self) -> int:
+        return cuda.runtime.memGetInfo()[0]
+
+    def allocate(self, size: int) -> Buffer:
+        memory = cuda.Memory(size)  # Not from CuPy's pool, which would keep it after we are done.
+        return Buffer(memory.ptr, size, memory)
+
+    def pinned(self, size: int) -> np.ndarray:
+        return np.frombuffer(cuda.PinnedMemoryPointer(cuda.PinnedMemory(size), 0), np.uint8, size)
+
+    def upload(self, address: int, array: np.ndarray, stream: Stream) -> None:
+        cuda.runtime.memcpyAsync(address, array.ctypes.data, array.nbytes, cuda.runtime.memcpyHostToDevice, stream.ptr)
+
+    def download(self, array: np.ndarray, address: int, stream: Stream) -> None:
+        cuda.runtime.memcpyAsync(array.ctypes.data, address, array.nbytes, cuda.runtime.memcpyDeviceToHost, stream.ptr)
+
+    def stream(self) -> Stream:
+        return cuda.Stream(non_blocking=True)
+
+    def event(self) -> Event:
+        return cuda.Event(block=True)
+
+    def seconds(self, start: Event, end: Event) -> float:
+        return cuda.get_elapsed_time(start, end) / 1e3

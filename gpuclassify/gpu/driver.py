@@ -1,0 +1,122 @@
+"""The little that the engines need of a GPU library."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuclassify.errors import DeviceError
+from gpuclassify.gpu.cards import Card
+
+Stream = Event = Kernel = Any
+"""The library's own objects."""
+
+
+class Buffer(NamedTuple):
+    """Device memory, which is freed with the last reference to it."""
+
+    address: int
+    size: int
+    owner: object
+
+
+NO_BUFFER = Buffer(0, 0, None)
+
+
+class Product(NamedTuple):
+    """Column-major fp32 products C = A B, for `batches` consecutive matrices A and C and one matrix B."""
+
+    m: int
+    n: int
+    k: int
+    batches: int
+
+    def blas_arguments(self, a: int, b: int, c: int, one: Any, zero: Any) -> tuple[Any, ...]:
+        """What cublasSgemmStridedBatched takes after the handle."""
+        m, n, k, batches = self
+        return 0, 0, m, n, k, one, a, m, m * k, b, k, 0, zero, c, m, m * n, batches
+
+
+class Driver(ABC):
+    """One card, through one library. Everything but `compile` runs within `current()`, in any thread."""
+
+    name: str
+    card: Card
+    versions: dict[str, str]
+    """Of the library and the compiler."""
+    errors: tuple[type[Exception], ...]
+    """What the library raises."""
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Make the card this thread's own, and report the library's errors as `DeviceError`."""
+        try:
+            with self._activate():
+                yield
+        except self.errors as error:
+            raise DeviceError(f"{self.card} failed: {error}") from error
+
+    def stage(self, array: np.ndarray, stream: Stream) -> Buffer:
+        """A copy of an array on the device, complete on return."""
+        buffer, done = self.allocate(array.nbytes), self.event()
+        data = np.ascontiguousarray(array)
+        self.upload(buffer.address, data, stream)
+        self.record(done, stream)
+        self.finish(done)
+        return buffer
+
+    @abstractmethod
+    def _activate(self) -> AbstractContextManager[Any]: ...
+
+    @abstractmethod
+    def compile(self, source: str) -> bytes:
+        """Machine code for the card. Raises `DeviceError`."""
+
+    @abstractmethod
+    def load(self, code: bytes, name: str, shared_bytes: int) -> Kernel: ...
+
+    @abstractmethod
+    def launch(self, kernel: Kernel, shape: tuple[int, int, int], argument: np.ndarray, stream: Stream) -> None:
+        """`shape` is blocks, threads and bytes of shared memory. `argument` is one struct, passed by value."""
+
+    @abstractmethod
+    def sgemm(self, product: Product, a: int, b: int, c: int, stream: Stream) -> None:
+        """Through cuBLAS, which is loaded on first use. One thread at a time."""
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def allocate(self, size: int) -> Buffer: ...
+
+    @abstractmethod
+    def pinned(self, size: int) -> np.ndarray:
+        """Bytes of host memory that the card can copy in the background."""
+
+    @abstractmethod
+    def upload(self, address: int, array: np.ndarray, stream: Stream) -> None: ...
+
+    @abstractmethod
+    def download(self, array: np.ndarray, address: int, stream: Stream) -> None: ...
+
+    @abstractmethod
+    def stream(self) -> Stream: ...
+
+    @abstractmethod
+    def event(self) -> Event:
+        """One on which `finish` sleeps, where it could spin."""
+
+    def record(self, event: Event, stream: Stream) -> None:
+        event.record(stream)
+
+    def follow(self, stream: Stream, event: Event) -> None:
+        """Make a stream's later work wait for an event."""
+        stream.wait_event(event)
+
+    def finish(self, event: Event) -> None:
+        event.synchronize()
+
+    @abstractmethod
+    def seconds(self, start: Event, end: Event) -> float: ...

@@ -1,0 +1,47 @@
+"""Opens a card through the driver that was asked for, or the first that works."""
+
+import importlib
+
+from gpuclassify.errors import DeviceError, install_command
+from gpuclassify.gpu.cards import Card, cuda_version, find_cards
+from gpuclassify.gpu.driver import Driver
+
+DRIVERS = ("cupy", "pycuda")
+"""In the order that `auto` tries them."""
+
+
+def find_card(device: str) -> Card:
+    """The card that `cuda:N` names, or the first."""
+    cards, index = find_cards(), int(device.partition(":")[2] or 0)
+    if index >= len(cards):
+        raise DeviceError(f"the visible GPUs are {', '.join(f'cuda:{card.index}' for card in cards)}")
+    return cards[index]
+
+
+def remedy(name: str, card: Card | None) -> str:
+    """The command that installs a driver. CUDA 13 needs a recent NVIDIA driver, and a card from Turing on."""
+    if name == "pycuda":
+        return install_command("pycuda")
+    return install_command("cuda12" if card and (cuda_version() < (13, 0) or card.capability < 75) else "cuda13")
+
+
+def _open(name: str, card: Card) -> Driver:
+    try:
+        module = importlib.import_module(f"gpuclassify.gpu.{name}_driver")
+        driver: Driver = getattr(module, f"{name.title()}Driver")(card)
+    except (ImportError, OSError, RuntimeError) as error:
+        cause = next((line for line in str(error).splitlines() if line.strip("= ")), repr(error))
+        raise DeviceError(f"{name} cannot be loaded ({cause}). Run: {remedy(name, card)}") from None
+    with driver.current():
+        driver.free_bytes()  # Creates the context, which is where a busy card or an old NVIDIA driver fails.
+    return driver
+
+
+def open_driver(card: Card, wanted: str) -> Driver:
+    problems = []
+    for name in DRIVERS if wanted == "auto" else (wanted,):
+        try:
+            return _open(name, card)
+        except DeviceError as error:
+            problems.append(str(error))
+    raise DeviceError("; ".join(problems))

@@ -1,0 +1,30 @@
+// What follows a convolution, for one output position: activation, maxout, pool, activation. It takes N values at once.
+// `load(row, col, piece, values)` gives those of the input, with their bias.
+#include "job.cuh"
+
+template <int N, class Load> INLINE void finish(int row, int col, float* results, Load load) {
+  constexpr bool SMALL = POOL_H * POOL_W * PIECES <= 32;
+  int real = 0;
+#pragma unroll
+  for (int i = 0; i < N; i++) results[i] = MEAN ? 0 : -__int_as_float(0x7f800000);
+#pragma unroll(SMALL ? POOL_H : 1)
+  for (int dy = 0; dy < POOL_H; dy++)
+#pragma unroll(SMALL ? POOL_W : 1)
+    for (int dx = 0; dx < POOL_W; dx++) {
+      int y = row * SY - PAD_TOP + dy, x = col * SX - PAD_LEFT + dx;
+      if (PADDED && !inside_input(y, x)) continue;
+      real++;
+      float best[N], values[N];
+#pragma unroll(PIECES <= 8 ? PIECES : 1)
+      for (int piece = 0; piece < PIECES; piece++) {
+        load(y, x, piece, values);
+#pragma unroll
+        for (int i = 0; i < N; i++) best[i] = piece ? fmaxf(best[i], before(values[i])) : before(values[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < N; i++) results[i] = MEAN ? results[i] + best[i] : fmaxf(results[i], best[i]);
+    }
+  const float share = 1.f / (COUNT_PADDING ? POOL_H * POOL_W : real);
+#pragma unroll
+  for (int i = 0; i < N; i++) results[i] = after(MEAN ? results[i] * share : results[i]);
+}

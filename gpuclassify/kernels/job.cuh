@@ -1,0 +1,32 @@
+// The one argument of every layer's kernel. `JOB` in step.py is its twin.
+//
+// A *site* is one place at which a layer is evaluated. In a shared map it is a pixel of the padded image, numbered
+// y * pitch + x. In a map of windows it is a window of the batch, and has OUT_ROWS x OUT_COLS positions of its own.
+#include "ptx.cuh"
+
+struct Job {
+  const uint4* in;
+  uint4* out;
+  const uint4* weights;
+  const float* bias;
+  const uint4* load_bias;  // Of the layer before, where this kernel finishes that one as it loads.
+  u32* overflow;           // Set if a value does not fit fp16.
+  int count;               // Sites to compute: a multiple of 8.
+  int in_count;            // Sites that the input holds.
+  int first;               // The batch's first window, among those of the tile.
+  int width;               // Windows in a row of the tile: a multiple of 8.
+  int pitch;               // Pixels in a row of the padded image: a multiple of 8.
+  int strip;               // Rows that a worker of resident.cu walks in a shared map.
+};
+
+// The top left pixel of a site.
+INLINE int pixel_of(const Job& job, int site) {
+  if (OUT_SHARED) return site;
+  int window = job.first + site;
+  return window / job.width * job.pitch + window % job.width;
+}
+
+// How far from that pixel a position of the window lies in a shared input.
+INLINE int pixel_offset(const Job& job, int row, int col) { return row * IN_DY * job.pitch + col * IN_DX; }
+
+INLINE bool inside_input(int row, int col) { return row >= 0 && row < IN_ROWS && col >= 0 && col < IN_COLS; }

@@ -1,0 +1,91 @@
+"""The feature maps that kernels pass to each other. maps.cuh and im2col.cu give their layouts."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from gpuclassify.model.layers import Pair
+
+BLOCK = 512
+"""Windows that lie together in an fp16 map. Every tile of sites divides it."""
+
+LOW_SCALE = 2048
+"""Low parts are stored this much larger, so that they keep their precision."""
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def natural_order(channels: int, multiple: int = 1) -> np.ndarray:
+    """Channels as they are numbered, padded with -1."""
+    order = np.arange(round_up(channels, multiple))
+    return np.where(order < channels, order, -1)
+
+
+def order_before_maxout(order: np.ndarray, pieces: int) -> np.ndarray:
+    """The order in which a maxout needs its input to make `order`: every unit's first piece, then the next."""
+    return np.concatenate([np.where(order < 0, -1, order * pieces + piece) for piece in range(pieces)])
+
+
+def take_channels(array: np.ndarray, order: np.ndarray, axis: int = 0) -> np.ndarray:
+    """Weights or biases in a map's order, with zeros for its padding."""
+    zeros = np.zeros_like(array.take([0], axis))
+    return np.concatenate([array, zeros], axis).take(order, axis)
+
+
+@dataclass(frozen=True, eq=False)
+class Map:
+    """One layer's values for all the sites of a launch."""
+
+    order: np.ndarray
+    """The model's channel in each stored one, or -1."""
+    extent: Pair
+    """The rows and columns that one window has."""
+    spacing: Pair | None
+    """In a map that windows share, the pixels between those rows and columns. None if each window has its own."""
+    format: Literal["half", "split", "float"]
+
+    @property
+    def shared(self) -> bool:
+        return self.spacing is not None
+
+    @property
+    def chunks(self) -> int:
+        return len(self.order) // 8
+
+    @property
+    def channels(self) -> int:
+        return int((self.order >= 0).sum())
+
+    @property
+    def positions(self) -> Pair:
+        """What is stored for each site."""
+        return (1, 1) if self.shared else self.extent
+
+    def size(self, sites: int) -> int:
+        """In bytes."""
+        values = self.positions[0] * self.positions[1]
+        if self.format == "float":
+            return 4 * values * self.channels * sites
+        return (2 if self.format == "half" else 4) * values * len(self.order) * round_up(sites, 1 if self.shared else BLOCK)
+
+    def span(self, taps: Pair) -> Pair:
+        """How many pixels lie between the first and the last of these rows and columns."""
+        dy, dx = self.spacing or (0, 0)
+        return (taps[0] - 1) * dy, (taps[1] - 1) * dx
+
+
+def map_constants(source: Map, result: Map) -> dict[str, int]:
+    """What job.cuh and maps.cuh need to know."""
+    constants = {"BLOCK": BLOCK, "LOW_SCALE": LOW_SCALE, "SPLIT": "split" in (source.format, result.format)}
+    for prefix, side, (rows, cols) in (("IN", source, source.extent), ("OUT", result, result.positions)):
+        values = {"SHARED": side.shared, "CHUNKS": side.chunks, "CHANNELS": side.channels, "ROWS": rows, "COLS": cols}
+        constants |= {f"{prefix}_{name}": value for name, value in values.items()}
+    dy, dx = source.spacing or (0, 0)
+    return constants | {"IN_DY": dy, "IN_DX": dx, "OUT_SCORES": result.format == "float"}

@@ -1,0 +1,107 @@
+// Every instruction that C++ cannot spell. No CUDA header is needed, so NVRTC alone compiles the kernels.
+// A `u32` holds two fp16 values. Shared memory is addressed in 16-byte vectors, from the start of `shared_memory()`.
+// tests/gpu/emulator has a CPU version of this file: keep the two in step.
+#define INLINE static __device__ __forceinline__
+typedef unsigned u32;
+typedef unsigned long long u64;
+
+INLINE uint4* shared_memory() {
+  extern __shared__ __align__(128) uint4 vectors[];
+  return vectors;
+}
+INLINE u32 shared_start() { return (u32)__cvta_generic_to_shared(shared_memory()); }
+
+// The same number in every lane, in a way that lets the compiler keep it in a uniform register.
+INLINE int warpgroup() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
+
+INLINE void barrier_wait(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+INLINE void barrier_pass(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
+// Pairs of fp16.
+INLINE u32 pack(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+INLINE float2 unpack(u32 pair) {
+  float2 v;
+  asm("{ .reg .f16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }" : "=f"(v.x), "=f"(v.y) : "r"(pair));
+  return v;
+}
+INLINE u32 add2(u32 a, u32 b) {
+  asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+INLINE u32 max2(u32 a, u32 b) {
+  asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+// The larger of `peak` and |pair|. NaN sticks.
+INLINE u32 peak2(u32 peak, u32 pair) {
+  asm("{ .reg .b32 a; abs.f16x2 a, %1; max.NaN.f16x2 %0, %0, a; }" : "+r"(peak) : "r"(pair));
+  return peak;
+}
+// Transposes the 8 x 8 matrix of which lane i holds row i / 4, columns 2 * (i % 4) and the next.
+INLINE u32 transpose(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// Background copies of one vector from device memory. One that is not `real` writes zeros.
+INLINE void copy_async(int to, const uint4* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_start() + 16 * to), "l"(from) : "memory");
+}
+INLINE void copy_async(int to, const uint4* from, bool real) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               ::"r"(shared_start() + 16 * to), "l"(from), "r"(real ? 16 : 0) : "memory");
+}
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> INLINE void wait_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
+// Products of one warp. Each 8 lanes name the 8 vectors of one matrix.
+INLINE uint2 load_two_matrices(int at) {
+  uint2 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(m.x), "=r"(m.y) : "r"(shared_start() + 16 * at) : "memory");
+  return m;
+}
+INLINE uint4 load_four_matrices(int at) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(shared_start() + 16 * at) : "memory");
+  return m;
+}
+INLINE void mma_sync(float* d, uint4 a, uint2 b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
+// Products of one warpgroup, on Hopper. source.py defines the operand lists, whose length depends on the tile.
+#ifdef WGMMA
+// An operand's first 8 channels start `at`; its other 8 are a `line` further; its cells are `cell_step` apart.
+INLINE u64 describe(int at, int line, int cell_step) {
+  return (u64)cell_step << 32 | (shared_start() / 16 + at + (line << 16));
+}
+INLINE void wgmma(float* d, uint4 a, u64 b) {
+  asm volatile("wgmma.mma_async.sync.aligned." SHAPE ".f32.f16.f16 {" SUM_SLOTS "}, {" SLOT0 "," SLOT1 "," SLOT2 "," SLOT3
+               "}, " SLOT4 ", 1, 1, 1, 0;" : SUMS(d) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
+}
+INLINE void wgmma(float* d, u64 a, u64 b, bool keep) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, " SLOT2 ", 0; wgmma.mma_async.sync.aligned." SHAPE ".f32.f16.f16 {" SUM_SLOTS
+               "}, " SLOT0 ", " SLOT1 ", p, 1, 1, 0, 0; }" : SUMS(d) : "l"(a), "l"(b), "r"((int)keep));
+}
+// Keeps the compiler from moving work on sums across the start or the end of their products.
+INLINE void pin(float* d) { asm volatile("" : SUMS(d)::"memory"); }
+INLINE void publish_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> INLINE void wait_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+#else
+INLINE void pin(float*) {}
+INLINE void publish_to_products() {}
+INLINE void begin_products() {}
+INLINE void commit_products() {}
+template <int PENDING> INLINE void wait_products() {}
+#endif

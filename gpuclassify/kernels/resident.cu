@@ -1,0 +1,164 @@
+// A convolution whose filters fit in registers: the fast path.
+//
+// Each warpgroup is a *worker* that holds 64 filters for the whole launch. It takes one *item* after another and walks
+// down it, keeping the last KH input rows in a ring in shared memory, as [row][chunk][vector]. A tap is then only an
+// offset into the ring. An item is CELLS columns of 8 windows, or a strip of 8 * CELLS pixels of a shared map.
+//
+// With STAGED, the input still lacks its untied bias, maxout or pool. Its rows land in a staging area and are finished
+// on their way into the ring, so the finished map never exists in device memory.
+// A block's two workers take turns on the tensor cores: one loads and stores while the other multiplies.
+#include "sums.cuh"
+
+constexpr int STEPS = KH * KW * CHUNKS / 2;  // Products of 16 channels.
+constexpr int RING = STAGED ? KH : KH + AHEAD, RING_ROW = CHUNKS * LINE;
+
+struct Item {
+  int site;   // Its first site.
+  int col;    // Its first column of sums within the window.
+  int start;  // in_start of the site.
+};
+
+// A shared map is walked as a matrix whose rows are one vertical tap apart.
+INLINE int walk_step(const Job& job) { return pixel_offset(job, LOAD_SY, 0); }
+INLINE int tiles_across(const Job& job) { return OUT_SHARED ? (walk_step(job) - 1) / (8 * CELLS) + 1 : TILES; }
+INLINE int count_items(const Job& job) {
+  return tiles_across(job) * (OUT_SHARED ? (job.count - 1) / (job.strip * walk_step(job)) + 1 : job.count / 8);
+}
+
+// Items may overlap, and a worker with none left repeats the last. Both only store the same values twice.
+INLINE Item locate(const Job& job, int index) {
+  index = min(index, count_items(job) - 1);
+  int tile = index % tiles_across(job), rest = index / tiles_across(job);
+  int site = OUT_SHARED ? rest * job.strip * walk_step(job) + tile * 8 * CELLS : rest * 8;
+  return {site, OUT_SHARED ? 0 : min(tile * CELLS, SUM_COLS - CELLS), in_start(job, site)};
+}
+
+#include "resident_load.cuh"
+
+// Adds one row of taps on 16 channels, whose line starts `at`.
+INLINE void multiply(float* sums, const uint4* filters, int at) {
+#ifdef WGMMA
+#pragma unroll
+  for (int kx = 0; kx < KW; kx++) wgmma(sums, filters[kx], describe(at + kx * TAP, LINE, CELL_STEP));
+#else
+  // Each cell of the input is loaded once, for all the taps that meet it.
+  at += threadIdx.x / 8 % 2 * LINE + threadIdx.x % 8;
+#pragma unroll
+  for (int cell = 0; cell < CELLS; cell++)
+#pragma unroll
+    for (int kx = 0; kx < KW; kx++) {
+      if (cell + REUSE_CELLS < CELLS && kx >= REUSE_TAPS) continue;  // A later cell loads the same.
+      uint2 values = load_two_matrices(at + cell * CELL_STEP + kx * TAP);
+#pragma unroll
+      for (int i = 0; kx + i * REUSE_TAPS < KW && i * REUSE_CELLS <= cell; i++)
+        mma_sync(sums + 4 * (cell - i * REUSE_CELLS), filters[kx + i * REUSE_TAPS], values);
+    }
+#endif
+}
+
+// Maxout, pool and store for row `y` of an item. `above` carries a pool's earlier rows.
+INLINE void store_row(const Job& job, Item item, int y, int block, const float* sums, u32* above, u32& peak) {
+  int start = OUT_SHARED ? item.site + y * walk_step(job) : out_start(item.site);
+#pragma unroll
+  for (int half = 0; half < WARP_CHUNKS; half++) {
+    int chunk = chunk_of(block, half);
+    if (OUT_CHUNKS % (4 * WARP_CHUNKS) && chunk >= OUT_CHUNKS) continue;
+#pragma unroll
+    for (int j = 0; j < CELLS / POOL_X; j++) {
+      float2 unit = unit_of(sums + 4 * j * POOL_X, half);
+#pragma unroll
+      for (int dx = 1; dx < POOL_X; dx++) {
+        float2 next = unit_of(sums + 4 * (j * POOL_X + dx), half);
+        unit = make_float2(fmaxf(unit.x, next.x), fmaxf(unit.y, next.y));
+      }
+      int col = item.col / POOL_X + j;
+      if (OUT_SHARED) {
+        if (start + 8 * j < job.count) store_cell(job, start + 8 * j, 0, 0, chunk, unit, peak);
+      } else if (POOL_Y == 1) {
+        store_cell(job, start, y, col, chunk, unit, peak);
+      } else {
+        u32 pair = pack(after(unit.x), after(unit.y)), &best = above[j * WARP_CHUNKS + half];
+        best = y % POOL_Y ? max2(best, pair) : pair;
+      }
+    }
+    if (POOL_Y == 1 || y % POOL_Y != POOL_Y - 1) continue;
+#pragma unroll
+    for (int j = 0; j < CELLS / POOL_X; j++) {
+      u32 best = above[j * WARP_CHUNKS + half];
+      peak = peak2(peak, best);
+      store_pairs(job, start + out_offset(job, y / POOL_Y, item.col / POOL_X + j, chunk), best);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(256, 1) layer(const Job job) {
+  const int me = warpgroup(), worker = blockIdx.x * 2 + me, block = worker % BLOCKS;
+  const int first = worker / BLOCKS, stride = gridDim.x * 2 / BLOCKS;
+  const int rounds = (count_items(job) - blockIdx.x * 2 / BLOCKS + stride - 1) / stride;  // Alike for both workers.
+  const int rows = OUT_SHARED ? job.strip + KH - 1 : (SUM_ROWS - 1) * SY + KH;
+  const int ring = me * WORKER_VECTORS, landing = STAGED ? ring + RING * RING_ROW : ring;
+
+  // Copies run AHEAD rows before the products, across the ends of items.
+  Item ahead = locate(job, first);
+  int ahead_round = 0, ahead_row = 0, ahead_slot = 0;
+  auto fetch_next = [&] {
+    if (ahead_round < rounds) fetch_row(job, ahead, ahead_row, landing + ahead_slot * LANDING_ROW);
+    commit_copies();
+    if (++ahead_slot == LANDING_SLOTS) ahead_slot = 0;
+    if (++ahead_row == rows) ahead_row = 0, ahead = locate(job, first + ++ahead_round * stride);
+  };
+#pragma unroll 1
+  for (int i = 0; i < AHEAD; i++) fetch_next();
+
+  uint4 filters[STEPS];
+#pragma unroll
+  for (int s = 0; s < STEPS; s++) filters[s] = __ldg(job.weights + (block * STEPS + s) * 128 + threadIdx.x % 128);
+
+  u32 peak = 0, above[CELLS / POOL_X * WARP_CHUNKS] = {};
+  int slot = RING - 1, staged_slot = 0;
+  if (TURNS && me) barrier_pass(3, 256);
+  for (int round = 0; round < rounds; round++) {
+    const Item item = locate(job, first + round * stride);
+#pragma unroll 1
+    for (int row = 0; row < rows; row++) {
+      const int y = max(row - KH + 1, 0) / SY;
+      float2 bias[UNTIED ? CELLS : 1];
+#pragma unroll
+      for (int j = 0; j < (UNTIED ? CELLS : 1); j++)
+        bias[j] = bias_of(job, block, y * SUM_COLS + item.col + j, SUM_ROWS * SUM_COLS);
+
+      wait_copies<AHEAD - 1>();
+      if (!STAGED) publish_to_products();
+      barrier_wait(1 + me, 128);
+      fetch_next();
+      if (++slot == RING) slot = 0;
+      if (STAGED) {
+        finish_row(shared_memory() + landing + staged_slot * LANDING_ROW, shared_memory() + ring + slot * RING_ROW, peak);
+        if (++staged_slot == LANDING_SLOTS) staged_slot = 0;
+        publish_to_products();
+        barrier_wait(1 + me, 128);
+      }
+      if (row != y * SY + KH - 1) continue;
+
+      float sums[4 * CELLS];
+#pragma unroll
+      for (int i = 0; i < 4 * CELLS; i++) sums[i] = i % 4 < 2 ? bias[UNTIED ? i / 4 : 0].x : bias[UNTIED ? i / 4 : 0].y;
+      pin(sums);
+      if (TURNS) barrier_wait(3 + me, 256);
+      begin_products();
+#pragma unroll
+      for (int ky = 0; ky < KH; ky++) {
+        int back = slot - (KH - 1 - ky), at = ring + (back < 0 ? back + RING : back) * RING_ROW;
+#pragma unroll
+        for (int k = 0; k < CHUNKS / 2; k++) multiply(sums, filters + (ky * CHUNKS / 2 + k) * KW, at + 2 * k * LINE);
+      }
+      commit_products();
+      if (TURNS) barrier_pass(4 - me, 256);
+      wait_products<0>();
+      pin(sums);
+      store_row(job, item, y, block, sums, above, peak);
+    }
+  }
+  if (TURNS && !me) barrier_wait(3, 256);
+  report_overflow(job, peak);
+}

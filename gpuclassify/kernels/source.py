@@ -1,0 +1,61 @@
+"""Makes a kernel's whole source: the layer's sizes as constants, then its file with the headers pasted in."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cache
+from importlib.resources import files
+
+from gpuclassify.model.layers import Activation
+
+_EXPRESSIONS = {
+    "relu": "x > 0 ? x : {alpha} * x",
+    "clip": "fminf(fmaxf(x, {alpha}), {beta})",
+    "elu": "{beta} * (x > 0 ? x : {alpha} * expm1f(x))",
+    "tanh": "tanhf(x)",
+    "sigmoid": "__fdividef(1, 1 + expf(-x))",
+    "softplus": "fmaxf(x, 0) + log1pf(expf(-fabsf(x)))",
+    "silu": "__fdividef(x, 1 + expf(-x))",
+    "mish": "x * tanhf(fmaxf(x, 0) + log1pf(expf(-fabsf(x))))",
+    "gelu": "0.5f * x * (1 + erff(0.70710678f * x))",
+    "gelu_tanh": "0.5f * x * (1 + tanhf(0.79788456f * (x + 0.044715f * x * x * x)))",
+    "hard_sigmoid": "fminf(fmaxf({alpha} * x + {beta}, 0), 1)",
+    "hard_swish": "x * fminf(fmaxf(0.16666667f * x + 0.5f, 0), 1)",
+}
+
+
+@cache
+def _text(name: str) -> str:
+    return files(__package__).joinpath(name).read_text()
+
+
+def _expand(name: str, seen: set[str]) -> str:
+    if name in seen:
+        return ""
+    seen.add(name)
+    return re.sub(r'^#include "(.+)"$', lambda match: _expand(match[1], seen), _text(name), flags=re.MULTILINE)
+
+
+def activation(name: str, layers: Sequence[Activation]) -> str:
+    """A device function that applies these activations in turn."""
+    body = ""
+    for layer in layers:
+        expression = "fmaxf(x, 0)" if layer.kind == "relu" and not layer.alpha else _EXPRESSIONS[layer.kind]
+        body += f"x = {expression.format(alpha=f'{layer.alpha:.9e}f', beta=f'{layer.beta:.9e}f')}; "
+    return f"static __device__ __forceinline__ float {name}(float x) {{ {body}return x; }}\n"
+
+
+def wgmma_operands(cells: int) -> str:
+    """Turns on the wgmma part of ptx.cuh, for a tile of these many cells."""
+    sums = range(4 * cells)
+    macros = {
+        "WGMMA": "",
+        "SHAPE": f'"m64n{8 * cells}k16"',
+        "SUMS(d)": ", ".join(f'"+f"(d[{i}])' for i in sums),
+        "SUM_SLOTS": '"' + ", ".join(f"%{i}" for i in sums) + '"',
+    } | {f"SLOT{i}": f'"%{len(sums) + i}"' for i in range(5)}
+    return "".join(f"#define {name} {value}\n" for name, value in macros.items())
+
+
+def assemble(file: str, constants: Mapping[str, int], definitions: str = "") -> str:
+    lines = "".join(f"[[maybe_unused]] constexpr int {name} = {int(value)};\n" for name, value in constants.items())
+    return lines + definitions + _expand(file, set())

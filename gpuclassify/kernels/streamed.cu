@@ -1,0 +1,155 @@
+// Any convolution or fully connected layer, as a matrix product whose two operands both stream through shared memory.
+//
+// A *tile* is one position of SITES sites, for GROUP blocks of 64 filters. With GROUP = 2 the two warpgroups take a
+// block each; otherwise they take half of the sites each. A *stage* is one tap on DEPTH chunks, laid out as
+// [part][chunk][site], then [part][block][chunk][filter]. Taps that fall in the padding are skipped.
+//
+// With SPLIT, three products give fp32's accuracy. Tensor cores round their sums toward zero, so the product of the
+// high parts starts afresh in each stage and is added up outside them.
+#include "sums.cuh"
+
+constexpr int SITES = 16 * CELLS / GROUP, SLICES = IN_CHUNKS / DEPTH, POSITIONS = OUT_ROWS * OUT_COLS;
+constexpr int VALUES = DEPTH * SITES, FILTERS = GROUP * DEPTH * 64, STAGE = PARTS * (VALUES + FILTERS);
+constexpr int THREAD_SITES = (SITES + 255) / 256;
+
+struct Tile {
+  int site, group, row, col;
+  int top, left;            // The input position of tap (0, 0).
+  int ky0, ky1, kx0, kx1;  // The first and last taps inside the input. If there is none, one tap reads zeros.
+};
+
+INLINE Tile locate(int index) {
+  Tile tile;
+  int position = index / GROUPS % POSITIONS;
+  tile.site = index / (GROUPS * POSITIONS) * SITES, tile.group = index % GROUPS;
+  tile.row = position / OUT_COLS, tile.col = position % OUT_COLS;
+  tile.top = tile.row * SY - PAD_TOP, tile.left = tile.col * SX - PAD_LEFT;
+  tile.ky0 = PADDED ? min(max(-tile.top, 0), KH - 1) : 0;
+  tile.kx0 = PADDED ? min(max(-tile.left, 0), KW - 1) : 0;
+  tile.ky1 = PADDED ? max(min(IN_ROWS - tile.top, KH) - 1, tile.ky0) : KH - 1;
+  tile.kx1 = PADDED ? max(min(IN_COLS - tile.left, KW) - 1, tile.kx0) : KW - 1;
+  return tile;
+}
+
+// Walks this block's stages, across the ends of tiles, and starts their copies.
+struct Fetcher {
+  Tile tile;
+  int index, ky, kx, slice, slot, starts[THREAD_SITES];
+
+  __device__ __forceinline__ void enter(const Job& job, int next) {
+    tile = locate(index = next);
+    ky = tile.ky0, kx = tile.kx0, slice = 0;
+#pragma unroll
+    for (int i = 0; i < THREAD_SITES; i++)
+      starts[i] = in_start(job, min(tile.site + (int)(threadIdx.x + 256 * i) % SITES, job.count - 1));
+  }
+
+  __device__ __forceinline__ void fetch(const Job& job) {
+    if (tile.site < job.count) {
+      const int t = threadIdx.x, to = slot * STAGE + t;
+      const bool real = !PADDED || inside_input(tile.top + ky, tile.left + kx);
+      const int tap = real ? in_offset(job, tile.top + ky, tile.left + kx, slice * DEPTH + t / SITES) : 0;
+#pragma unroll
+      for (int i = 0; i < PARTS * VALUES; i += 256) {
+        int chunk = i / VALUES * IN_CHUNKS + i % VALUES / SITES;
+        const uint4* from = job.in + (starts[i / 256 % THREAD_SITES] + tap + in_offset(job, 0, 0, chunk));
+        if (PADDED) copy_async(to + i, from, real);
+        else copy_async(to + i, from);
+      }
+      const uint4* filters = job.weights + (((tile.group * KH + ky) * KW + kx) * SLICES + slice) * PARTS * FILTERS + t;
+#pragma unroll
+      for (int i = 0; i < PARTS * FILTERS; i += 256)
+        if (i + 256 <= PARTS * FILTERS || i + t < PARTS * FILTERS) copy_async(to + PARTS * VALUES + i, filters + i);
+      if (++slice == SLICES) slice = 0, kx++;
+      if (kx > tile.kx1) kx = tile.kx0, ky++;
+      if (ky > tile.ky1) enter(job, index + gridDim.x);
+    }
+    commit_copies();
+    if (++slot == STAGES) slot = 0;
+  }
+};
+
+// One stage's filters times its values, added to the sums if `keep`.
+INLINE void multiply(float* sums, int filters, int values, bool keep) {
+#pragma unroll
+  for (int k = 0; k < DEPTH; k += 2) {
+#ifdef WGMMA
+    wgmma(sums, describe(filters + k * 64, 64, 8), describe(values + k * SITES, SITES, 8), keep || k);
+#else
+    const int lane = threadIdx.x % 32;
+    uint4 a = load_four_matrices(filters + (k + lane / 16) * 64 + threadIdx.x / 32 % 4 * 16 + lane % 16);
+#pragma unroll
+    for (int j = 0; j < CELLS; j += 2) {
+      uint4 b = load_four_matrices(values + (k + lane / 8 % 2) * SITES + (j + lane / 16) * 8 + lane % 8);
+#pragma unroll
+      for (int i = 0; i < 8; i++)
+        if (!keep && !k) sums[4 * j + i] = 0;
+      mma_sync(sums + 4 * j, a, make_uint2(b.x, b.y));
+      mma_sync(sums + 4 * j + 4, a, make_uint2(b.z, b.w));
+    }
+#endif
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(256, 1) layer(const Job job) {
+  const int me = warpgroup(), my_block = GROUP == 2 ? me : 0, my_site = GROUP == 2 ? 0 : me * 8 * CELLS;
+  Fetcher fetcher;
+  fetcher.slot = 0;
+  fetcher.enter(job, blockIdx.x);
+#pragma unroll 1
+  for (int i = 0; i < STAGES - 2; i++) fetcher.fetch(job);  // Two slots belong to products in flight.
+
+  u32 peak = 0;
+  for (int index = blockIdx.x, slot = 0;; index += gridDim.x) {
+    const Tile tile = locate(index);
+    if (tile.site >= job.count) break;
+    const int block = tile.group * GROUP + my_block;
+    const float2 bias = bias_of(job, block, tile.row * OUT_COLS + tile.col, POSITIONS);
+    float sums[4 * CELLS] = {}, high[4 * CELLS] = {}, low[4 * CELLS] = {};
+    pin(SPLIT ? low : sums);
+#pragma unroll 1
+    for (int left = (tile.ky1 - tile.ky0 + 1) * (tile.kx1 - tile.kx0 + 1) * SLICES; left; left--) {
+      wait_copies<STAGES - 3>();
+      publish_to_products();
+      __syncthreads();
+      const int values = slot * STAGE + my_site, filters = slot * STAGE + PARTS * VALUES + my_block * DEPTH * 64;
+      if (++slot == STAGES) slot = 0;
+      begin_products();
+      if (SPLIT) {
+        multiply(high, filters, values, false);
+        commit_products();
+        multiply(low, filters + FILTERS, values, true);
+        multiply(low, filters, values + VALUES, true);
+      } else {
+        multiply(sums, filters, values, true);
+      }
+      commit_products();
+      fetcher.fetch(job);
+      wait_products<1>();
+      if (SPLIT) {
+        pin(high);
+#pragma unroll
+        for (int i = 0; i < 4 * CELLS; i++) sums[i] += high[i];
+      }
+    }
+    wait_products<0>();
+    pin(SPLIT ? low : sums);
+
+    const int site = tile.site + my_site, start = out_start(site);
+#pragma unroll
+    for (int j = 0; j < CELLS; j++) {
+      if (site + 8 * j >= job.count) break;
+      float cell[4];
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        float sum = SPLIT ? fmaf(low[4 * j + i], 1.f / LOW_SCALE, sums[4 * j + i]) : sums[4 * j + i];
+        cell[i] = sum + (i < 2 ? bias.x : bias.y);
+      }
+#pragma unroll
+      for (int half = 0; half < WARP_CHUNKS; half++)
+        if (OUT_CHUNKS % (4 * WARP_CHUNKS * GROUP) == 0 || chunk_of(block, half) < OUT_CHUNKS)
+          store_cell(job, start + 8 * j, tile.row, tile.col, chunk_of(block, half), unit_of(cell, half), peak);
+    }
+  }
+  report_overflow(job, peak);
+}

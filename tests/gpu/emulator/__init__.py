@@ -1,0 +1,129 @@
+"""A driver that runs the real kernels on the CPU, slowly, so that their index arithmetic is tested without a GPU.
+
+It checks the bounds of reads and writes, and fills fresh memory with NaN. It says nothing on speed, or on whether a
+card's instructions do what `ptx.h` believes.
+"""
+
+import ctypes
+import hashlib
+import platform
+import re
+import subprocess
+import tempfile
+import threading
+import time
+import weakref
+from contextlib import nullcontext
+from importlib.resources import files
+from pathlib import Path
+
+import numpy as np
+
+from gpuclassify.gpu.cards import Card
+from gpuclassify.gpu.driver import Buffer, Driver
+
+HEADERS = "".join(Path(__file__).with_name(name).read_text() for name in ("threads.h", "ptx.h"))
+FLAGS = ["-O1", "-std=c++20", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-fno-gnu-unique"]
+FLAGS += ["-fvisibility=hidden", *(["-mf16c"] if platform.machine() == "x86_64" else [])]
+ENTRY = """
+extern "C" __attribute__((visibility("default")))
+const char* run_NAME(const void* argument, const int* shape, const char* const* ranges) {
+  return emulator::run(NAME, argument, shape, ranges);
+}"""
+GUARD = 4096
+
+
+def view(address, size, dtype=np.uint8):
+    return np.frombuffer((ctypes.c_char * size).from_address(address), dtype)
+
+
+class Moment:
+    def record(self, stream):
+        self.time = time.perf_counter()
+
+    def synchronize(self):
+        pass
+
+
+class Emulator(Driver):
+    name, errors = "emulator", ()
+    _lock = threading.RLock()
+
+    def __init__(self, capability=90, shared_kib=227, memory=1 << 30, multiprocessors=2):
+        self.card = Card(0, "emulator", capability, multiprocessors, shared_kib << 10)
+        self.versions = {"emulator": hashlib.sha256((HEADERS + ENTRY).encode()).hexdigest()}
+        self.memory, self._live = memory, weakref.WeakValueDictionary()
+
+    def _activate(self):
+        return nullcontext()
+
+    def compile(self, source):
+        real = files("gpuclassify.kernels").joinpath("ptx.cuh").read_text()
+        assert real in source
+        synchronises = "__syncthreads" in source or "transpose(" in source.replace(real, "")
+        text = source.replace(real, f"#define SYNCHRONISES {int(synchronises)}\n{HEADERS}")
+        text = "#define __device__\n#define __forceinline__ inline\n#include <cmath>\n" + text
+        text += "".join(ENTRY.replace("NAME", name) for name in re.findall(r"__global__ void .*?\) (\w+)\(", source))
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "kernel.cpp").write_text(text)
+            subprocess.run(["g++", *FLAGS, "kernel.cpp", "-o", "kernel.so"], cwd=folder, check=True)
+            return Path(folder, "kernel.so").read_bytes()
+
+    def load(self, code, name, shared_bytes):
+        assert shared_bytes <= self.card.shared_bytes
+        with tempfile.NamedTemporaryFile(suffix=".so") as file:
+            file.write(code)
+            file.flush()
+            kernel = getattr(ctypes.CDLL(file.name), f"run_{name}")
+        kernel.restype, kernel.argtypes = ctypes.c_char_p, [ctypes.c_void_p] * 3
+        return kernel
+
+    def launch(self, kernel, shape, argument, stream):
+        assert shape[0] > 0
+        with self._lock:
+            live = list(self._live.items())
+            ranges = np.array([*(end for (start, size), _ in live for end in (start, start + size)), 0], np.uint64)
+            sizes = np.array(shape, np.int32)
+            problem = kernel(argument.ctypes.data, sizes.ctypes.data, ranges.ctypes.data)
+        assert not problem, problem
+        for (start, size), _ in live:
+            assert view(start - GUARD, GUARD).min() == view(start + size, GUARD).min() == 255, "a write out of bounds"
+
+    def sgemm(self, product, a, b, c, stream):
+        m, n, k, batches = product
+        a, b, c = (view(at, 4 * size, np.float32) for at, size in ((a, batches * k * m), (b, n * k), (c, batches * n * m)))
+        with np.errstate(all="ignore"):
+            np.matmul(b.reshape(n, k), a.reshape(batches, k, m), out=c.reshape(batches, n, m))
+
+    def free_bytes(self):
+        with self._lock:
+            return self.memory - sum(size for _, size in self._live)
+
+    def allocate(self, size):
+        assert size <= self.free_bytes(), "out of memory"
+        memory = np.full(size + 3 * GUARD, 255, np.uint8)
+        address = (memory.ctypes.data + 2 * GUARD) // 256 * 256
+        with self._lock:
+            self._live[address, size] = memory
+        return Buffer(address, size, memory)
+
+    def pinned(self, size):
+        return np.full(size, 255, np.uint8)
+
+    def upload(self, address, array, stream):
+        ctypes.memmove(address, array.ctypes.data, array.nbytes)
+
+    def download(self, array, address, stream):
+        ctypes.memmove(array.ctypes.data, address, array.nbytes)
+
+    def stream(self):
+        return None
+
+    def event(self):
+        return Moment()
+
+    def follow(self, stream, event):
+        pass
+
+    def seconds(self, start, end):
+        return end.time - start.time
