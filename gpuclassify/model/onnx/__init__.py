@@ -27,7 +27,7 @@ def read(path: Path, window: Pair | None = None) -> Model:
     source = Input(file)
     failures: list[tuple[int, str]] = []
     for layout in source.layouts(window):
-        walk = Walk(file, Allowance(file.size), source.batch)
+        walk = Walk(file, Allowance(file.size), source.batch, source.dtype.kind != "f")
         try:
             model = _follow(walk, source, layout)
         except InvalidModel as error:

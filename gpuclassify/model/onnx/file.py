@@ -33,14 +33,14 @@ def text(value: str | bytes) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def all_nodes(graph: "GraphProto", depth: int = 0) -> Iterator["NodeProto"]:
+def _all_nodes(graph: "GraphProto", depth: int = 0) -> Iterator["NodeProto"]:
     """The nodes of a graph and of the graphs in them."""
     limits.check("the nesting of graphs", depth, limits.MAX_NESTING // 2)
     for node in graph.node:
         yield node
         for attribute in node.attribute:
             if attribute.HasField("g"):
-                yield from all_nodes(attribute.g, depth + 1)
+                yield from _all_nodes(attribute.g, depth + 1)
 
 
 class File:
@@ -65,7 +65,7 @@ class File:
                 f"its operator set {self.opset} is {'older' if self.opset < OLDEST_OPSET else 'newer'} than those "
                 f"supported; export it with an opset_version from {OLDEST_OPSET} to {NEWEST_OPSET}"
             )
-        limits.check("the number of nodes", sum(1 for _ in all_nodes(self.graph)), MAX_NODES)
+        limits.check("the number of nodes", sum(1 for _ in _all_nodes(self.graph)), MAX_NODES)
         limits.check("the number of stored tensors", len(self.graph.initializer), MAX_NODES)
         outside = {self._data_file(tensor) for tensor in self.graph.initializer if tensor.data_location}
         self.size += sum(file.stat().st_size for file in outside)

@@ -89,8 +89,10 @@ def _needed(graph: "GraphProto") -> list[tuple[int, "NodeProto"]]:
 class Walk:
     """Values are constants, traced tensors, or formulas that are not yet known to be an activation."""
 
-    def __init__(self, file: File, allowance: Allowance, batch: int) -> None:
+    def __init__(self, file: File, allowance: Allowance, batch: int, integers: bool) -> None:
         self.file, self.allowance, self.batch = file, allowance, batch
+        self.integers = integers
+        """Whether the window is still of a whole-number type, whose arithmetic rounds and wraps."""
         self.constants: dict[str, np.ndarray] = {}
         self.live: dict[str, Traced | Formula] = {}
         """What depends on the window, until its last reader has run."""
@@ -166,14 +168,17 @@ class Walk:
             return [np.array(sides if kind == "Shape" else math.prod(shape), np.int64)]
         inputs = [self._load(name) if name else None for name in proto.input]
         self._check_constants(kind, inputs)
+        if self.integers and any(isinstance(value, Traced) for value in inputs):
+            if kind not in (*arrange.MOVES, "Cast", "CastLike"):
+                raise InvalidModel("it computes on whole numbers; cast the input to float first")
+            self.integers = kind in arrange.MOVES or (kind == "CastLike" and not isinstance(inputs[0], Traced))
         if kind in ELEMENTWISE:
             operands = inputs[:1] if kind in elementwise.ACTIVATIONS else inputs
             plain = node([value if isinstance(value, np.ndarray) else None for value in inputs])
             if not operands or any(isinstance(value, Traced | Formula) for value in inputs[len(operands) :]):
                 raise InvalidModel("its parameters must be constants")
-            return [
-                self._elementwise(plain, position, [plain.value(i) if x is None else x for i, x in enumerate(operands)])
-            ]
+            present = [plain.value(index) if x is None else x for index, x in enumerate(operands)]  # Or complain.
+            return [self._elementwise(plain, position, present)]
         if kind in (*arrange.MOVES, "Cast", "CastLike") and inputs and isinstance(formula := inputs[0], Formula):
             base = OPERATORS[kind](node([formula.base, *(_base(x) if x is not None else None for x in inputs[1:])]))
             assert isinstance(base, Traced)

@@ -100,7 +100,10 @@ def pad(node: Node) -> Value:
         sides[axis] = before, after
     if not any(widths):
         return x
-    if (mode := node.get("mode", "constant")) != "constant":
+    if (mode := node.get("mode", "constant")) == "edge":  # Only a max pool will take the result.
+        node.allowance.map([side + sum(pair) for side, pair in zip(x.shape, sides, strict=True)])
+        return x.arranged(np.pad(x.index, sides, "edge"))
+    if mode != "constant":
         raise InvalidModel(f"padding in mode {quote(mode)} is not supported, only with a constant")
     for order in ((0, 1, 2, 3), (0, 3, 1, 2)) if x.ndim == 4 else ():
         image = x.arranged(x.index.transpose(order))
@@ -115,9 +118,13 @@ def pool(node: Node) -> Value:
     kind: Literal["max", "mean"] = "max" if node.kind == "MaxPool" else "mean"
     if "kernel_shape" not in node.attributes or set(_steps(node, "dilations", x.ndim - 2)) != {1}:
         raise InvalidModel("a pool needs a kernel_shape and no dilation")
-    if not x.is_image():
+    inner, edges = x.without_edges() if kind == "max" and x.ndim == 4 else (x, NO_PADDING)
+    if not inner.is_image():
         return _pool_of_other_axes(node, x, kind)
-    source, size, stride = x.image(), _pair(node, "kernel_shape"), _pair(node, "strides")
+    source, size, stride = inner.image(), _pair(node, "kernel_shape"), _pair(node, "strides")
+    if any(edges):  # A copy of the edge never changes a maximum.
+        _check_unpadded(node, x)
+        return Traced.whole(source.then(Pool(kind, size, stride, edges)))
     padding, overhang = _padding(node, source, size, stride), [0, 0]
     for axis in (0, 1) if node.get("ceil_mode", 0) else ():
         before, after = padding[2 * axis : 2 * axis + 2]
@@ -132,12 +139,17 @@ def pool(node: Node) -> Value:
     return Traced.whole(source.then(Pool(kind, size, stride, padding, counted)))
 
 
-def _pool_of_other_axes(node: Node, x: Traced, kind: Literal["max", "mean"]) -> Value:
-    """Such as a maxout that is written as a 1-D or 3-D pool."""
+def _check_unpadded(node: Node, x: Traced) -> None:
     size, stride = _steps(node, "kernel_shape", x.ndim - 2), _steps(node, "strides", x.ndim - 2)
     padded = any(node.integers("pads", None, [])) or node.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID")
     if padded or (node.get("ceil_mode", 0) and (np.subtract(x.shape[2:], size) % stride).any()):
-        raise InvalidModel("only a pool over rows and columns may have padding or overhang")
+        raise InvalidModel("only a pool over a map's own rows and columns may have padding or overhang")
+
+
+def _pool_of_other_axes(node: Node, x: Traced, kind: Literal["max", "mean"]) -> Value:
+    """Such as a maxout that is written as a 1-D or 3-D pool."""
+    _check_unpadded(node, x)
+    size, stride = _steps(node, "kernel_shape", x.ndim - 2), _steps(node, "strides", x.ndim - 2)
     boxes = np.lib.stride_tricks.sliding_window_view(x.index, (1, 1, *size))
     boxes = boxes[tuple(slice(None, None, step) for step in (1, 1, *stride))]
     node.allowance.map(boxes.shape)
@@ -178,7 +190,7 @@ def scores(x: Traced) -> Map:
     """The 1 x 1 map whose channels are this tensor's elements."""
     if x.area == 1:
         return x.map.select(x.index.ravel())
-    if len(np.unique(x.index % x.area)) > 1:
+    if np.ptp(x.index % x.area):
         raise InvalidModel(
             f"it gives a map of {x.map.shape} for each window; a patch classifier gives one score for each class"
         )

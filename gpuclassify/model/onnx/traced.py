@@ -10,10 +10,11 @@ from typing import Literal
 
 import numpy as np
 
-from gpuclassify.model.layers import InvalidModel, Maxout, Pool
+from gpuclassify.model.layers import NO_PADDING, InvalidModel, Maxout, Padding, Pool
 from gpuclassify.model.onnx.maps import Map, side_by_side
 
 SCRAMBLED = "its input mixes channels and positions in a way that no supported layer does"
+COPIED_EDGES = "its input is padded with copies of the edge, which is supported only before a max pool"
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,12 +64,23 @@ class Traced:
         pixels = np.arange(self.area, dtype=np.int32).reshape(rows, cols)[top:, left:][: self.shape[2], : self.shape[3]]
         return bool((self.index == self.index[..., :1, :1] // self.area * self.area + pixels).all())
 
+    def without_edges(self) -> tuple["Traced", Padding]:
+        """Undo any padding of the last two axes with copies of the edge, and say how wide it was."""
+        corner = self.index[(0,) * (self.ndim - 2)]
+        top, left = (int((line == line[0]).sum()) - 1 for line in (corner[:, 0], corner[0]))
+        bottom, right = (int((line == line[-1]).sum()) - 1 for line in (corner[top:, 0], corner[0, left:]))
+        inner = self.index[..., top : len(corner) - bottom, left : corner.shape[1] - right]
+        widths = [(0, 0)] * (self.ndim - 2) + [(top, bottom), (left, right)]
+        if inner.size and np.array_equal(np.pad(inner, widths, "edge"), self.index):
+            return self.arranged(inner), (top, bottom, left, right)
+        return self, NO_PADDING
+
     def image(self) -> Map:
         """The map that has exactly this tensor's channels, rows and columns."""
         if self.ndim != 4:
             raise InvalidModel(f"only 2-D maps are supported, and its input has the shape {self.shape}")
         if not self.is_image():
-            raise InvalidModel(SCRAMBLED)
+            raise InvalidModel(COPIED_EDGES if any(self.without_edges()[1]) else SCRAMBLED)
         result = self.map.select(self.index[0, :, 0, 0] // self.area)
         if self.shape[2:] == result.shape[1:]:
             return result
