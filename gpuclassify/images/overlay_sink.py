@@ -71,6 +71,8 @@ class OverlaySink(Sink):
         pixels = np.empty(self._sums.shape, np.uint8)
         for row, cell_rows in enumerate(self._cell_rows):
             pixels[row] = np.rint(self._sums[row] / (cell_rows * self._cell_cols[:, None]))
+        unwritten = self._layout.grid.height * self._layout.grid.width - self._counts.sum()
+        self._counts[0] += unwritten  # Tiles that a mask skips are 0, as in the label image.
         picture = with_legend(Image.fromarray(pixels), self._layout.class_names, self._counts, self._caption())
         details = PngImagePlugin.PngInfo()
         details.add_text(KEY, describe(self._layout))

@@ -6,7 +6,7 @@ from gpuclassify.images import legend, overlay_sink
 from gpuclassify.images.colours import class_colour
 from gpuclassify.images.write import read_record
 from tests.networks import noise
-from tests.outputs.files import RECORD, read, write
+from tests.outputs.files import RECORD, layout_of, open_sink, read, write
 
 NAMES = ("background", "myelin", "axon")
 
@@ -57,6 +57,14 @@ def test_a_stack_shows_its_middle_plane(tmp_path, texts):
     values = scene(5, 6, 7)
     assert_array_equal(draw(tmp_path, values, axes="Z")[:6, :7], tinted(*values[2]))
     assert texts[-1] == "z = 2 (of 0 to 4)"
+
+
+def test_pixels_never_written_count_as_class_0(tmp_path, texts):
+    values = np.ones((2, 4, 4), np.uint8)
+    sink = open_sink(tmp_path / "a.png", layout_of(values, names=NAMES, content="overlay"))
+    sink.write((), 0, 0, values[:, :1])
+    sink.finish()
+    assert texts[:2] == ["0 background (75.0%)", "1 myelin (25.0%)"]
 
 
 def test_of_many_classes_the_commonest_are_listed(tmp_path, texts):
