@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tifffile import TIFF, TiffFile, TiffPageSeries
@@ -34,7 +35,16 @@ from gpuclassify.images.tiff_tags import describe_colour, resolution
 MOST_PAGES_COMPARED = 1000
 """Up to here, pages of other sizes become series of their own. Past it they are refused when they are reached."""
 
+IN_ONE_PIECE = ("imagej", "shaped", "stk")
+WITHOUT_METADATA: dict[str, Any] = {"is_ome": False, "is_imagej": False, "is_shaped": False}
+NO_SETS: dict[str, Any] = {"is_mmstack": False, "is_ndtiff": False}
+"""By Micro-Manager's own metadata, every file of an acquisition would stand for all of it."""
+
 _opening = threading.local()
+
+
+class _TooFewPages(Unreadable):
+    """The metadata list more planes than there are, as after an acquisition that was stopped or split."""
 
 
 def _divert(record: logging.LogRecord) -> bool:
@@ -58,20 +68,31 @@ def _complaints() -> Iterator[list[str]]:
 
 
 def open_stored(file: RawFile, options: ReadOptions, opened: ExitStack) -> Stored:
+    pages = Directories(file).count()
+    if not pages:
+        raise Unreadable("it holds no image: its writer did not finish")
     with _complaints() as complaints:
-        stored = _open(file, options, opened)
+        try:
+            stored = _open(file, pages, options, opened, by_metadata=True)
+        except _TooFewPages as error:
+            if pages == 1:
+                raise Unreadable(f"{error}: it is cut off or damaged") from None
+            if options.axes is None:
+                raise Unreadable(f"{error}; --axes ZYX reads its {pages} pages as they come") from None
+            complaints.clear()
+            stored = _open(file, pages, options, opened, by_metadata=False)
+            stored.header.notices.append(f"{error}; its {pages} pages are read as they come")
     if complaints:
         stored.header.notices.append(f"some of its metadata are damaged: {complaints[0][:200]!r}")
     return stored
 
 
-def _open(file: RawFile, options: ReadOptions, opened: ExitStack) -> Stored:
+def _open(file: RawFile, pages: int, options: ReadOptions, opened: ExitStack, by_metadata: bool) -> Stored:
     notices: list[str] = []
-    directories = Directories(file)
-    pages = directories.count()
-    if not pages:
-        raise Unreadable("it holds no image: its writer did not finish")
-    tiff, ome = _open_set(file.path, ome_xml.parse(directories.description()), notices)
+    if by_metadata:
+        tiff, ome = _open_set(file.path, ome_xml.parse(Directories(file).description()), notices)
+    else:
+        tiff, ome = TiffFile(file.path, **WITHOUT_METADATA, **NO_SETS), None
     opened.enter_context(tiff)
     if 1 < pages <= MOST_PAGES_COMPARED:
         tiff.is_uniform = False
@@ -83,6 +104,8 @@ def _open(file: RawFile, options: ReadOptions, opened: ExitStack) -> Stored:
         )
     series = choose_series(every, own, options.series, notices)
     _check_series(tiff, series, ome, pages, notices)
+    if (claimed := _claimed_pages(tiff, series)) > pages and not _fits_in_one_piece(series, claimed, file.size):
+        raise _TooFewPages(f"the header claims {claimed:,} planes, more than the file holds")
 
     header, page_axes = _header(series)
     header.notices = notices
@@ -97,14 +120,11 @@ def _open(file: RawFile, options: ReadOptions, opened: ExitStack) -> Stored:
         header.spacing |= resolution(series)
 
     first = series.keyframe
-    in_one_piece = pages == 1 or series.kind in ("imagej", "shaped", "stk")
+    in_one_piece = pages == 1 or series.kind in IN_ONE_PIECE
     if in_one_piece and series.kind != "ome" and series.dataoffset is not None:
         check_holds(first.shape, first.nbytes, sum(first.databytecounts))
         header.dtype = header.dtype.newbyteorder(tiff.byteorder)
         return RawArray(file, series.dataoffset, header)
-    check_holds(
-        series.shape, series.size // first.size, len(series) if series.kind == "ome" else min(len(series), pages)
-    )
     stored = TiffPages(file, series, header, page_axes)
     opened.callback(stored.release)
     return stored
@@ -122,8 +142,7 @@ def _open_set(path: Path, ome: ome_xml.Ome | None, notices: list[str]) -> tuple[
             text = ome.text.decode(errors="replace")
         else:
             path = holder
-    # By Micro-Manager's own metadata, every file of an acquisition would stand for all of it.
-    return TiffFile(path, omexml=text, is_mmstack=False, is_ndtiff=False), ome
+    return TiffFile(path, omexml=text, **NO_SETS), ome
 
 
 def _paths(series: TiffPageSeries) -> dict[str, None]:
@@ -143,24 +162,35 @@ def _check_series(
     if series.kind == "ome" and (lost := sum(page is None for page in series)):
         folder = Path(tiff.filehandle.dirname)
         names = {name: None for image in (ome.images if ome else ()) for name in image.files}
-        missing = [repr(name) for name in names if not (folder / name).exists()]
-        files = f", with the files {list_choices(missing, ', ', 5)}" if missing else ""
-        raise Unreadable(f"{lost} of the {len(series)} planes that its OME metadata list are missing{files}")
-    if series.kind == "generic" and tiff.is_imagej:
-        stated = tiff.imagej_metadata or {}
-        claimed = max(
-            stated.get("images", 1), math.prod(stated.get(key, 1) for key in ("frames", "slices", "channels"))
-        )
-        check_holds((claimed, *first.shape), claimed, pages)
-    if series.kind == "shaped" and pages > 1:
-        stated_shape = json.loads(text)["shape"] if (text := first.shaped_description or "")[:1] == "{" else ()
-        check_holds(stated_shape, math.prod(stated_shape), series.size)
+        cause = f"{lost} of the {len(series)} planes that its OME metadata list are missing"
+        if len(names) < 2:
+            raise _TooFewPages(cause)
+        missing = list_choices([repr(name) for name in names if not (folder / name).exists()], ", ", 5)
+        raise Unreadable(cause + (missing and f", with the files {missing}"))
     if series.kind in ("imagej", "ome"):
         listed = sum(level.size // level.keyframe.size for other in tiff.series for level in other.levels)
         if pages > listed:
             notices.append(f"its metadata list {listed} of its {pages} pages, and only those are read")
     if series.kind == "generic" and ome:
         notices.append("its OME metadata do not fit its pages, which are read as they come")
+
+
+def _claimed_pages(tiff: TiffFile, series: TiffPageSeries) -> int:
+    """By metadata that tifffile drops, or believes, when they state more than there is."""
+    first = series.keyframe
+    if series.kind == "shaped" and (text := first.shaped_description or "").startswith("{"):
+        return math.prod(json.loads(text)["shape"]) // first.size
+    if series.kind == "generic" and tiff.is_imagej:
+        stated = tiff.imagej_metadata or {}
+        return math.prod(stated.get(key, 1) for key in ("frames", "slices", "channels")) // first.shaped[0]
+    return 0 if series.kind == "ome" else series.size // first.size
+
+
+def _fits_in_one_piece(series: TiffPageSeries, pages: int, file_bytes: int) -> bool:
+    """Some dialects describe the first page only, and put the pixels of the others behind its own."""
+    if series.kind not in IN_ONE_PIECE or series.dataoffset is None:
+        return False
+    return series.dataoffset + pages * series.keyframe.nbytes <= file_bytes
 
 
 def _header(series: TiffPageSeries) -> tuple[Header, list[int]]:

@@ -9,7 +9,7 @@ from PIL import Image
 
 from gpuclassify.model import native
 from tests.networks import small_model
-from tests.sources.reading import noise
+from tests.sources.reading import check, noise
 
 PICTURE = noise(24, 30) // 2 + noise(24, 30, seed=1) // 2
 
@@ -81,3 +81,16 @@ def test_a_file_named_like_a_result_is_never_overwritten(classify, tmp_path):
     tifffile.imwrite(tmp_path / "in/a_classified.tif", PICTURE)
     assert classify(output="in").exit_code == classify("--overwrite", output="in").exit_code == 1
     np.testing.assert_array_equal(tifffile.imread(tmp_path / "in/a_classified.tif"), PICTURE)
+
+
+@pytest.mark.parametrize("format", ["tif", "h5", "zarr"])
+def test_results_read_back_with_their_axes_and_spacing(classify, tmp_path, format):
+    if format == "zarr":
+        pytest.importorskip("tensorstore")
+    metadata = {"axes": "TZYX", "unit": "um", "spacing": 3}
+    tifffile.imwrite(tmp_path / "in/a.tif", noise(2, 3, 10, 12), imagej=True, resolution=(4, 2), metadata=metadata)
+    assert classify("--classes", "all", "--format", format).exit_code == 0
+    assert classify(output="first").exit_code == 0
+    first_class = tifffile.imread(tmp_path / "first/a_classified.tif")
+    source = check(tmp_path / f"out/a_classified.{format}", first_class, "TZ", channel=0)
+    assert source.grid.spacing == {"Z": 3, "Y": 0.5, "X": 0.25} and source.notices == ()

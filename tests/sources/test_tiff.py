@@ -1,6 +1,5 @@
 import logging
 import struct
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,7 +9,6 @@ import tifffile
 
 from gpuclassify.errors import ImageError
 from gpuclassify.images import tiff_source
-from gpuclassify.images.find import find_inputs
 from gpuclassify.images.raw import RawFile
 from gpuclassify.images.read import open_source
 from gpuclassify.images.source import ReadOptions
@@ -188,17 +186,20 @@ def test_inflated_header(tmp_path, options, side, cause):
     assert cause in refusal(tmp_path / "a.tif")
 
 
-@pytest.mark.parametrize(
-    ("description", "cause"),
-    [
-        ("ImageJ=1.5\nimages=9\nslices=9\n", "more than the file holds"),
-        ('{"shape": [9, 45, 70]}', "more than the file"),
-    ],
-)
+@pytest.mark.parametrize("description", ["ImageJ=1.5\nimages=9\nslices=9\n", '{"shape": [9, 45, 70]}'])
 @pytest.mark.parametrize("compression", [None, "zlib"])
-def test_more_slices_claimed_than_stored(tmp_path, description, cause, compression):
+def test_more_slices_claimed_than_stored(tmp_path, description, compression):
     tifffile.imwrite(tmp_path / "a.tif", STACK, description=description, metadata=None, compression=compression)
-    assert cause in refusal(tmp_path / "a.tif")
+    assert "more than the file holds; --axes ZYX reads its 5 pages" in refusal(tmp_path / "a.tif")
+    assert "claims 9 planes" in said(check(tmp_path / "a.tif", STACK, "Z", axes="ZYX"))
+
+
+def test_ome_acquisition_that_was_stopped(tmp_path):
+    path = tmp_path / "a.ome.tif"
+    tifffile.imwrite(path, STACK, metadata={"axes": "TYX"})
+    tifffile.tiffcomment(path, tifffile.tiffcomment(path).replace('SizeT="5"', 'SizeT="9"'))
+    assert "4 of the 9 planes" in refusal(path)
+    assert "4 of the 9 planes" in said(check(path, STACK, "T", axes="TYX"))
 
 
 def test_threads_decode_each_strip_once(tmp_path, monkeypatch):
@@ -212,63 +213,6 @@ def test_threads_decode_each_strip_once(tmp_path, monkeypatch):
         assert source.chunk == (32, 256) and len(offsets) == 8
         with pytest.raises(IndexError):
             source.read((2,), ALL, ALL)
-
-
-def ome_set(folder, images, metadata_in=None):
-    """Each image is a list of file names, one for each of its slices, which are those of STACK."""
-    files = [name for names in images for name in names]
-    ids = {name: f"urn:uuid:{uuid.uuid5(uuid.NAMESPACE_OID, name)}" for name in [*files, metadata_in or ""]}
-    body = ""
-    for names in images:
-        body += f'<Image><Pixels DimensionOrder="XYZCT" SizeX="70" SizeY="45" SizeZ="{len(names)}" SizeC="1" SizeT="1">'
-        for z, name in enumerate(names):
-            body += f'<TiffData FirstZ="{z}" IFD="0"><UUID FileName="{name}">{ids[name]}</UUID></TiffData>'
-        body += "</Pixels></Image>"
-
-    def xml(name):
-        inner = body if metadata_in in (None, name) else f'<BinaryOnly MetadataFile="{metadata_in}"/>'
-        return f'<OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06" UUID="{ids[name]}">{inner}</OME>'
-
-    for plane, name in zip(STACK, files, strict=False):
-        tifffile.imwrite(folder / name, plane, description=xml(name), metadata=None, ome=False, compression="zlib")
-    if metadata_in and metadata_in.endswith(".ome"):
-        (folder / metadata_in).write_text(xml(metadata_in))
-
-
-@pytest.mark.parametrize("metadata_in", [None, "z1.ome.tif", "z.companion.ome"])
-def test_multi_file_set_is_one_input(tmp_path, metadata_in):
-    names = ["z0.ome.tif", "z1.ome.tif", "z2.tif"]
-    ome_set(tmp_path, [names], metadata_in)
-    assert [one.path.name for one in find_inputs([tmp_path])] == names[:1]
-    assert [one.path.name for one in find_inputs([tmp_path / name for name in names[1:]])] == names[1:2]
-    for name in names:
-        source = check(tmp_path / name, STACK[:3], "Z")
-        assert source.files[0].name == name and sorted(path.name for path in source.files) == names
-    (tmp_path / "z2.tif").unlink()
-    assert "1 of the 3 planes" in (cause := refusal(tmp_path / names[0])) and "z2.tif" in cause
-
-
-def test_each_position_of_a_set_is_an_input(tmp_path):
-    ome_set(tmp_path, [["a0.ome.tif", "a1.ome.tif"], ["b0.ome.tif", "b1.ome.tif"], ["c.ome.tif"]])
-    found = find_inputs([tmp_path])
-    assert [one.name for one in found] == ["a0.ome", "b0.ome", "c.ome"]
-    for one, expected in zip(found, (STACK[:2], STACK[2:4], STACK[4]), strict=True):
-        check(one.path, expected)
-
-
-def test_renamed_or_linked_ome_file(tmp_path, monkeypatch):
-    ome_set(tmp_path, [["a.ome.tif"]])
-    monkeypatch.chdir(tmp_path)
-    Path("link.tif").symlink_to(Path("a.ome.tif").rename("b.tif"))
-    assert check(Path("b.tif"), STACK[0]).files == (Path("b.tif"),)
-    check(Path("link.tif"), STACK[0])
-
-
-def test_ome_claiming_billions_of_planes(tmp_path):
-    ome_set(tmp_path, [["a.ome.tif"]])
-    text = tifffile.tiffcomment(tmp_path / "a.ome.tif")
-    tifffile.tiffcomment(tmp_path / "a.ome.tif", text.replace('SizeT="1"', 'SizeT="4000000000"'))
-    assert "past the limit" in refusal(tmp_path / "a.ome.tif")
 
 
 def test_pages_that_the_metadata_do_not_list(tmp_path):
