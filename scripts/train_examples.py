@@ -1,0 +1,45 @@
+"""Reads the images and labels that `train.py` learns from, as `gpuclassify evaluate` would read them."""
+
+import logging
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuclassify.engines.host import measure, stretch
+from gpuclassify.errors import ImageError
+from gpuclassify.images.read import open_source
+from gpuclassify.images.source import ReadOptions
+from gpuclassify.model.normalization import Normalization
+from gpuclassify.pipeline.evaluation_labels import LabelMap
+from gpuclassify.pipeline.evaluation_pairs import Pair
+from gpuclassify.pipeline.evaluation_scores import IGNORED
+
+log = logging.getLogger("gpuclassify.train")
+
+
+class Example(NamedTuple):
+    pixels: np.ndarray
+    """(y, x), after the percentile stretch."""
+    classes: np.ndarray
+    """(y, x): a class, or `IGNORED`."""
+
+
+def read_examples(pair: Pair, label_map: LabelMap) -> Iterator[Example]:
+    """One for each plane that has any label."""
+    with (
+        open_source(pair.image, ReadOptions(), 1) as image,
+        open_source(pair.labels, ReadOptions(), 1, labels=True) as labels,
+    ):
+        size, label_size = ((*source.grid.stack, source.grid.height, source.grid.width) for source in (image, labels))
+        if size != label_size:
+            raise ImageError(pair.labels, f"its shape is {label_size}, but that of {pair.image} is {size}")
+        for notice in image.notices:
+            log.warning("%s: %s", pair.image, notice)
+        for plane in np.ndindex(image.grid.stack):
+            raw, values = (source.read(plane, slice(None), slice(None))[0] for source in (image, labels))
+            if unknown := label_map.describe_unknown([values]):
+                raise ImageError(pair.labels, f"some values stand for no class: {unknown}. Use --label-map or --ignore")
+            classes = label_map.apply(values).astype(np.int16)
+            if (classes != IGNORED).any():
+                yield Example(stretch(raw, measure(raw, Normalization())), classes)
