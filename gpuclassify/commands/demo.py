@@ -1,0 +1,42 @@
+"""`gpuclassify demo`."""
+
+from pathlib import Path
+
+import click
+
+from gpuclassify.commands import classify
+from gpuclassify.commands.options import engine_options
+
+MODEL = "sem-myelin"
+
+
+@click.command("demo", short_help="Classify a synthetic sample with the bundled model.")
+@click.argument("folder", default="gpuclassify-demo", type=click.Path(file_okay=False, path_type=Path))
+@engine_options()
+@click.pass_context
+def command(context: click.Context, folder: Path, **options: str) -> None:
+    """Draw a synthetic micrograph of nerve fibres, and classify it with the bundled model sem-myelin.
+
+    The sample, its true labels and the results go into FOLDER, by default gpuclassify-demo.
+
+    \b
+    Example:
+      gpuclassify demo
+    """
+    from gpuclassify.images.sink import SUFFIXES
+    from gpuclassify.pipeline.sample import save_sample
+
+    image, truth = save_sample(folder)
+    results = folder / "results"
+    wishes = {"labels": True, "overlay": True, "overwrite": True, **options}
+    context.invoke(classify.command, inputs=(image,), output=results, model=MODEL, **wishes)
+    files = {
+        "Synthetic sample": image,
+        "Its true labels": truth,
+        "Probabilities": results / f"{image.stem}{SUFFIXES['probabilities']}.tif",
+        "Labels": results / f"{image.stem}{SUFFIXES['labels']}.tif",
+        "Open this picture": results / f"{image.stem}{SUFFIXES['overlay']}.png",
+    }
+    click.echo()
+    for what, path in files.items():
+        click.echo(f"{what:19}{click.format_filename(path.absolute())}")
