@@ -1,7 +1,7 @@
 """MRC and CCP4 maps. mrcfile knows the header and its modes; the pixels are read in place."""
 
 from contextlib import ExitStack
-from typing import Any
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -22,7 +22,8 @@ def open_stored(file: RawFile, options: ReadOptions, opened: ExitStack) -> Store
     data = file.read(0, layout.itemsize)
     # Old files have no machine stamp, or a wrong one. The byte order that makes these numbers small is right.
     order = min("<>", key=lambda order: np.frombuffer(data, order + "u4", 19)[[0, 1, 2, 3, 16, 17, 18]].max())
-    fields = np.frombuffer(data, layout.newbyteorder(order)).view(np.recarray)[0]
+    record = np.frombuffer(data, layout.newbyteorder(order))[0]
+    fields = SimpleNamespace(**{name: record[name] for name in layout.names})
     if min(fields.nx, fields.ny, fields.nz) < 1 or fields.nsymbt < 0 or not 0 <= fields.mode < 256:
         raise Unreadable("it does not start with an MRC header")
     try:
@@ -45,7 +46,7 @@ def open_stored(file: RawFile, options: ReadOptions, opened: ExitStack) -> Store
     return RawArray(file, layout.itemsize + int(fields.nsymbt), header)
 
 
-def _spacing(fields: Any) -> dict[str, float]:
+def _spacing(fields: SimpleNamespace) -> dict[str, float]:
     """Exactly 1 angstrom is what programs write when they do not know. A stack of images has no depth."""
     cell = zip(
         "XY" if fields.ispg == 0 else "XYZ", fields.cella.item(), (fields.mx, fields.my, fields.mz), strict=False

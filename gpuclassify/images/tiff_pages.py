@@ -6,7 +6,7 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import lru_cache
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from tifffile import COMPRESSION, PHOTOMETRIC, TiffFrame, TiffPage, TiffPageSeri
 
 from gpuclassify.images.raw import RawFile
 from gpuclassify.images.stored import Header, Index, Stored, Unreadable, cache_bytes, check_holds, lengths
+from gpuclassify.images.tiff_complaints import complaints
 
 BEST_RATIOS: dict[int, float] = {
     COMPRESSION.NONE: 1,
@@ -78,20 +79,19 @@ class TiffPages(Stored):
 
     def _load_page(self, number: int) -> Page:
         """tifffile takes on trust that a page is like the first. This does not."""
-        with self._file.lock:
+        with self._file.lock, complaints(), ExitStack() as opened:  # It reads some tags only when they are used.
             page = self._series[number]
-            assert page is not None
-            if isinstance(page, TiffFrame) and not page.is_virtual and self._series.kind != "lsm":
-                handle = page.parent.filehandle
-                was_closed = handle.closed
+            if page is None:
+                raise Unreadable(f"page {number + 1} is missing")
+            if (handle := page.parent.filehandle).closed:
                 handle.open()
-                try:
-                    page = page.aspage()
-                finally:
-                    if was_closed:
-                        handle.close()
-        if page is not self._first and not _is_like(page.keyframe or self._first, self._first):
-            raise Unreadable(f"page {number + 1} differs from the first in size, type, layout, palette or orientation")
+                opened.callback(handle.close)
+            if isinstance(page, TiffFrame) and not page.is_virtual and self._series.kind != "lsm":
+                page = page.aspage()
+            if page is not self._first and not _is_like(page.keyframe or self._first, self._first):
+                raise Unreadable(f"page {number + 1} differs from the first in size, type, palette or orientation")
+            if not page.is_final:
+                _ = page.decode  # Making the decoder may read from the file; using it does not.
         self._check_extent(page)
         return page
 
@@ -102,7 +102,8 @@ class TiffPages(Stored):
             check_holds(first.shape, math.prod(self._counts), min(len(offsets), len(counts)))
         if first.is_final or 0 not in counts:
             check_holds(first.shape, least / BEST_RATIOS.get(first.compression, math.inf), sum(counts))
-        check_holds(first.shape, 1, sum(counts))
+        if not any(counts) or any(count and not offset for offset, count in zip(offsets, counts, strict=False)):
+            raise Unreadable("the pixels of a page were never written")
         end = offsets[0] + first.nbytes if first.is_final else max(map(sum, zip(offsets, counts, strict=False)))
         check_holds(first.shape, end, page.parent.filehandle.size)
 
@@ -129,7 +130,11 @@ class TiffPages(Stored):
             if kept.pixels is None and page.databytecounts[segment]:
                 data = file.read(page.dataoffsets[segment], page.databytecounts[segment])
                 tables, header = page.jpegtables, self._first.jpegheader
-                kept.pixels = page.decode(data, segment, jpegtables=tables, jpegheader=header)[0]
+                with complaints() as heard:
+                    pixels = page.decode(data, segment, jpegtables=tables, jpegheader=header)[0]
+                if heard:
+                    raise Unreadable(f"page {number + 1} is damaged: {heard[0]!r}")
+                kept.pixels = pixels
             return kept.pixels
 
 

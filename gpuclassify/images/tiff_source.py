@@ -1,12 +1,9 @@
 """TIFF in its dialects. tifffile finds the series and decodes; what it would forgive or guess is checked here."""
 
 import json
-import logging
 import math
 import os
-import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +24,7 @@ from gpuclassify.images.stored import (
     list_choices,
     spell,
 )
+from gpuclassify.images.tiff_complaints import complaints
 from gpuclassify.images.tiff_directories import Directories
 from gpuclassify.images.tiff_pages import TiffPages
 from gpuclassify.images.tiff_series import choose_series
@@ -40,38 +38,16 @@ WITHOUT_METADATA: dict[str, Any] = {"is_ome": False, "is_imagej": False, "is_sha
 NO_SETS: dict[str, Any] = {"is_mmstack": False, "is_ndtiff": False}
 """By Micro-Manager's own metadata, every file of an acquisition would stand for all of it."""
 
-_opening = threading.local()
-
 
 class _TooFewPages(Unreadable):
     """The metadata list more planes than there are, as after an acquisition that was stopped or split."""
-
-
-def _divert(record: logging.LogRecord) -> bool:
-    """tifffile logs its complaints without saying what follows from them. Those about our files are ours to judge."""
-    complaints = getattr(_opening, "complaints", None)
-    if complaints is not None and record.levelno >= logging.ERROR:
-        complaints.append(record.getMessage())
-    return complaints is None
-
-
-logging.getLogger("tifffile").addFilter(_divert)
-
-
-@contextmanager
-def _complaints() -> Iterator[list[str]]:
-    _opening.complaints = []
-    try:
-        yield _opening.complaints
-    finally:
-        _opening.complaints = None
 
 
 def open_stored(file: RawFile, options: ReadOptions, opened: ExitStack) -> Stored:
     pages = Directories(file).count()
     if not pages:
         raise Unreadable("it holds no image: its writer did not finish")
-    with _complaints() as complaints:
+    with complaints() as heard:
         try:
             stored = _open(file, pages, options, opened, by_metadata=True)
         except _TooFewPages as error:
@@ -79,11 +55,11 @@ def open_stored(file: RawFile, options: ReadOptions, opened: ExitStack) -> Store
                 raise Unreadable(f"{error}: it is cut off or damaged") from None
             if options.axes is None:
                 raise Unreadable(f"{error}; --axes ZYX reads its {pages} pages as they come") from None
-            complaints.clear()
+            heard.clear()
             stored = _open(file, pages, options, opened, by_metadata=False)
             stored.header.notices.append(f"{error}; its {pages} pages are read as they come")
-    if complaints:
-        stored.header.notices.append(f"some of its metadata are damaged: {complaints[0][:200]!r}")
+    if heard:
+        stored.header.notices.append(f"some of its metadata are damaged: {heard[0]!r}")
     return stored
 
 
@@ -100,7 +76,7 @@ def _open(file: RawFile, pages: int, options: ReadOptions, opened: ExitStack, by
     own = [series for series in every if series.kind != "ome" or here in _paths(series)]
     if not own:
         raise Unreadable(
-            "its OME metadata describe other files, not this one: was it renamed?" if every else "no image"
+            "its OME metadata describe other files, not this one: was it renamed?" if every else "it is empty"
         )
     series = choose_series(every, own, options.series, notices)
     _check_series(tiff, series, ome, pages, notices)
@@ -121,7 +97,7 @@ def _open(file: RawFile, pages: int, options: ReadOptions, opened: ExitStack, by
 
     first = series.keyframe
     in_one_piece = pages == 1 or series.kind in IN_ONE_PIECE
-    if in_one_piece and series.kind != "ome" and series.dataoffset is not None:
+    if in_one_piece and series.kind != "ome" and series.dataoffset:
         check_holds(first.shape, first.nbytes, sum(first.databytecounts))
         header.dtype = header.dtype.newbyteorder(tiff.byteorder)
         return RawArray(file, series.dataoffset, header)
@@ -157,8 +133,9 @@ def _check_series(
         raise Unreadable("the way its values are encoded is not supported")
     if first.compression not in TIFF.DECOMPRESSORS:
         raise Unreadable(f"its compression, {getattr(first.compression, 'name', first.compression)}, is not supported")
-    if series.kind in ("generic", "uniform") and len(tiff.pages) < pages:
-        raise Unreadable(f"page {len(tiff.pages) + 1} is damaged")
+    listed = sum(level.size // max(level.keyframe.size, 1) for other in tiff.series for level in other.levels)
+    if series.kind in ("generic", "uniform") and listed < pages:
+        raise Unreadable(f"{pages - listed} of its {pages} pages are damaged")
     if series.kind == "ome" and (lost := sum(page is None for page in series)):
         folder = Path(tiff.filehandle.dirname)
         names = {name: None for image in (ome.images if ome else ()) for name in image.files}
@@ -167,10 +144,8 @@ def _check_series(
             raise _TooFewPages(cause)
         missing = list_choices([repr(name) for name in names if not (folder / name).exists()], ", ", 5)
         raise Unreadable(cause + (missing and f", with the files {missing}"))
-    if series.kind in ("imagej", "ome"):
-        listed = sum(level.size // level.keyframe.size for other in tiff.series for level in other.levels)
-        if pages > listed:
-            notices.append(f"its metadata list {listed} of its {pages} pages, and only those are read")
+    if listed < pages:
+        notices.append(f"its metadata list {listed} of its {pages} pages, and only those are read")
     if series.kind == "generic" and ome:
         notices.append("its OME metadata do not fit its pages, which are read as they come")
 

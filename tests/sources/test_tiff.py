@@ -223,3 +223,20 @@ def test_pages_that_the_metadata_do_not_list(tmp_path):
 def test_orientation_on_the_first_page_holds_for_all(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", STACK, compression="zlib", extratags=[(274, "H", 1, 8, True)])
     check(tmp_path / "a.tif", np.rot90(STACK, axes=(1, 2)))
+
+
+@pytest.mark.parametrize("layout", [{}, {"tile": (16, 16)}], ids=str)
+def test_a_short_strip_or_tile_is_not_filled_up(tmp_path, layout):
+    tifffile.imwrite(tmp_path / "a.tif", STACK[0], compression="lzw", **layout)
+    with tifffile.TiffFile(tmp_path / "a.tif", mode="r+") as tiff:
+        counts = tiff.pages.first.tags["TileByteCounts" if layout else "StripByteCounts"]
+        counts.overwrite((counts.value[0] - 100, *counts.value[1:]))
+    with pytest.raises(ImageError, match="damaged"):
+        load(tmp_path / "a.tif")
+
+
+def test_pixels_that_have_no_place_in_the_file(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", STACK[0])
+    with tifffile.TiffFile(tmp_path / "a.tif", mode="r+") as tiff:
+        tiff.pages.first.tags["StripOffsets"].overwrite(0)
+    assert "never written" in refusal(tmp_path / "a.tif")
