@@ -65,7 +65,7 @@ def command(inputs: tuple[Path, ...], output: Path, model: str, dry_run: bool, *
             report = run.execute(show)
     click.echo(display.summary(report, output))
     if report["error"]:
-        raise GpuClassifyError(f"{report['error']}. What is finished is kept, and the same command does the rest.")
+        raise GpuClassifyError(f"{report['error']}\nWhat is finished is kept, and the same command does the rest.")
     if not succeeded(report):
         raise click.exceptions.Exit(1)
 

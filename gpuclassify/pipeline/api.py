@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -69,7 +70,8 @@ class Classifier:
         given.refuse_others()
         if engine.device == "all":
             raise UsageError("a Classifier runs on one device: make one for each, with device='cuda:N'")
-        self._engine, self._closed = choose.open_engine(self._model, engine), False
+        self._engine = choose.open_engine(replace(self._model, normalization=self._normalization), engine)
+        self._closed = False
 
     @property
     def class_names(self) -> tuple[str, ...]:

@@ -102,7 +102,12 @@ class Job:
             return left
         with writing(store.path):
             done = Journal(store.path).done(count)
-        return own_blocks(count, self.unit.item.shard, self.unit.item.number) & ~done
+        return own_blocks(self.blocks.sizes(), self.unit.item.shard, self.unit.item.number) & ~done
+
+    def part_done(self, left: np.ndarray) -> float:
+        """How much of this shard's work lies outside these blocks."""
+        sizes = self.blocks.sizes()
+        return max(1 - float(sizes[left].sum() / sizes.sum()) * self.unit.item.shard.total, 0)
 
     def close(self) -> None:
         self._opened.close()

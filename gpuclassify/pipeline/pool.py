@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpuclassify import __version__
 from gpuclassify.engines import choose
@@ -11,6 +11,7 @@ from gpuclassify.engines.base import EngineOptions
 from gpuclassify.errors import GpuClassifyError, ModelError
 from gpuclassify.model.load import load_model
 from gpuclassify.model.network import Model
+from gpuclassify.model.normalization import Normalization
 from gpuclassify.pipeline.units import Emit, Message, Unit
 from gpuclassify.pipeline.worker import Worker
 
@@ -54,6 +55,7 @@ class Staging:
 
     model: str
     digest: str
+    normalization: Normalization
     options: EngineOptions
     version: str = __version__
 
@@ -63,7 +65,7 @@ class Staging:
         model = load_model(self.model)
         if model.digest != self.digest:
             raise ModelError(self.model, "a worker finds another model under this name")
-        return Worker(choose.open_engine(model, self.options))
+        return Worker(choose.open_engine(replace(model, normalization=self.normalization), self.options))
 
 
 class Forward(logging.Handler):

@@ -39,20 +39,27 @@ def preview(units: Sequence[Unit], model: Model) -> Iterator[Preview]:
         threads.shutdown(cancel_futures=True)
 
 
+def load_formats(units: Sequence[Unit], model: Model) -> None:
+    """Import the libraries that the first input needs, so that a device which is ready need not wait for them."""
+    if units:
+        _preview(replace(units[0], identity={"name": ""}), model)
+
+
 def _preview(unit: Unit, model: Model) -> Preview:
     item = unit.item
     is_new = not any(map(os.path.lexists, item.outputs))  # Then the input need not be read for its fingerprint.
     try:
         with Job(replace(unit, identity={"name": item.path.name}) if is_new else unit, model) as job:
-            own = own_blocks(len(job.blocks), item.shard, item.number)
+            sizes = job.blocks.sizes()
+            own = own_blocks(sizes, item.shard, item.number)
             left = np.zeros_like(own)
             for target in job.unfinished():
                 left |= job.blocks_left(target) if _resumes(target) else own
-            grid, pixels = job.geometry.output, job.blocks.pixels(own)
+            grid, pixels = job.geometry.output, int(sizes[own].sum())
             layouts = [target.layout for target in job.targets if target.layout.content != "overlay"]
             size = pixels * sum(len(layout.bands) * np.dtype(layout.dtype).itemsize for layout in layouts)
             shape = (*grid.stack, grid.height, grid.width)
-            return Preview(item.path, shape, pixels, pixels - job.blocks.pixels(left), size)
+            return Preview(item.path, shape, pixels, pixels - int(sizes[left].sum()), size)
     except Exception as error:
         return Preview(item.path, error=failure(unit, error).error)
 

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import queue
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -12,14 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from gpuclassify.engines import choose
-from gpuclassify.errors import OutputError, UsageError
+from gpuclassify.errors import OutputError, UsageError, require
 from gpuclassify.images.sink import writing
 from gpuclassify.model.load import bundled_models, load_model, locate
 from gpuclassify.pipeline import plan, records, split
 from gpuclassify.pipeline.classes import choose_classes
 from gpuclassify.pipeline.mask import mask_files
 from gpuclassify.pipeline.pool import LocalPool, Pool, Staging
-from gpuclassify.pipeline.preview import Preview, preview
+from gpuclassify.pipeline.preview import Preview, load_formats, preview
 from gpuclassify.pipeline.report import Report, make_report, write_report
 from gpuclassify.pipeline.settings import Options
 from gpuclassify.pipeline.shards import ALONE, parse_shard
@@ -61,6 +62,8 @@ class Run:
         self._adopt(plan.to_names(images, names, self._format, self._settings.products.contents))
 
     def _adopt(self, items: Sequence[Item]) -> None:
+        if any(item.format == "zarr" for item in items):
+            require("tensorstore", "zarr", "--format zarr")  # Once, not for every input.
         mask = [] if self._settings.mask is None else mask_files(self._settings.mask)
         plan.check_names(items, [self._model_path, *mask], self._report_path)
         self._plan = {"inputs": len(items), "fingerprint": plan.fingerprint(items)}
@@ -77,6 +80,7 @@ class Run:
         tally, interrupted = Tally([unit.item for unit in self._units], self._began), False
         pool, folders = None, {unit.item.outputs[0].parent for unit in self._units}
         try:
+            threading.Thread(target=load_formats, args=(self._units, self._model), daemon=True).start()
             pool = self._open_pool()
             self._prepare(folders)
             parts, last = self._divide(pool, tally)
@@ -103,14 +107,16 @@ class Run:
 
     def _open_pool(self) -> Pool:
         bundled = self._model_path == bundled_models().get(self._model_path.stem)  # Installations differ in place.
-        staging = Staging(self._model_path.stem if bundled else str(self._model_path), self._model.digest, self._engine)
+        name, normalization = self._model_path.stem if bundled else str(self._model_path), self._settings.normalization
+        staging = Staging(name, self._model.digest, normalization, self._engine)
         if self._dask:
             from gpuclassify.pipeline.dask_pool import DaskPool
 
             return DaskPool(str(self._dask), staging, self._events.put)
         devices = choose_devices(self._engine.device, self._shard.local_rank)
         if len(devices) == 1:
-            return LocalPool(self._model, replace(self._engine, device=devices[0]), self._events.put)
+            model = replace(self._model, normalization=normalization)
+            return LocalPool(model, replace(self._engine, device=devices[0]), self._events.put)
         from gpuclassify.pipeline.process_pool import ProcessPool
 
         return ProcessPool(staging, devices, self._events.put)

@@ -11,6 +11,7 @@ from gpuclassify.errors import UsageError
 
 RUNS_PER_SHARD = 64
 """Enough runs of blocks to even out a mask, and few enough that a shard's blocks mostly share their planes."""
+SHORTEST_RUN = 32
 
 
 class Shard(NamedTuple):
@@ -92,7 +93,12 @@ def deal_files(work: Sequence[int], shards: int) -> list[int]:
     return owners
 
 
-def own_blocks(blocks: int, shard: Shard, turn: int) -> np.ndarray:
-    """Whether each block is this shard's. `turn` moves the first block on, so that small outputs spread too."""
-    run = max(1, blocks // (RUNS_PER_SHARD * shard.total))
-    return (np.arange(blocks) // run + turn) % shard.total == shard.number
+def own_blocks(sizes: np.ndarray, shard: Shard, turn: int) -> np.ndarray:
+    """Whether each block is this shard's. Shards take turns at runs of blocks that hold equally many pixels.
+
+    `turn` moves the first run on, so that small outputs spread too.
+    """
+    runs = shard.total * min(max(len(sizes) // (SHORTEST_RUN * shard.total), 1), RUNS_PER_SHARD)
+    run_pixels = -(-int(sizes.sum()) // runs)  # In integers, which every machine rounds alike.
+    middles = sizes.cumsum() - (sizes + 1) // 2
+    return (middles // run_pixels + turn) % shard.total == shard.number

@@ -47,4 +47,4 @@ def split_store(unit: Unit, model: Model, workers: int) -> tuple[list[Unit], Uni
         last = replace(unit, identity=job.identity)
         size = min(max(len(left) // (UNITS_PER_WORKER * workers), 1), MOST_BLOCKS)
         parts = [replace(last, blocks=left[first : first + size]) for first in range(0, len(left), size)]
-        return parts, last, max(1 - len(left) * unit.item.shard.total / len(job.blocks), 0)
+        return parts, last, job.part_done(left)

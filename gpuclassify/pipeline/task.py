@@ -104,7 +104,7 @@ class Task:
                 left.reshape(*grid.stack, -1)[planes] = True
         self._area = math.prod(grid.stack) * grid.height * grid.width / self._unit.item.shard.total
         if self._unit.identity is None and stores:
-            self._emit(Advance(self._unit.item.number, 0, max(1 - left.mean() * self._unit.item.shard.total, 0)))
+            self._emit(Advance(self._unit.item.number, 0, job.part_done(left)))
         boxes = ((int(number), blocks[int(number)]) for number in np.flatnonzero(left))
         return ((number, tile) for number, box in boxes for tile in box.split(self._tile_shape(job, box)))
 

@@ -82,11 +82,11 @@ class BlockGrid:
         size = min(self.shape[0], self.grid.height - top), min(self.shape[1], self.grid.width - left)
         return Box(tuple(index[:1:-1]), top, left, *size)
 
-    def pixels(self, chosen: np.ndarray) -> int:
-        """In the blocks for which `chosen` is true."""
-        sizes = self.grid.height, self.grid.width
-        heights, widths = (np.diff([*range(0, n, step), n]) for n, step in zip(sizes, self.shape, strict=True))
-        return int(heights @ chosen.reshape(-1, *self.per_axis).sum(0) @ widths)
+    def sizes(self) -> np.ndarray:
+        """The pixels in each block."""
+        sides = self.grid.height, self.grid.width
+        heights, widths = (np.diff([*range(0, n, step), n]) for n, step in zip(sides, self.shape, strict=True))
+        return np.tile(np.outer(heights, widths).ravel(), math.prod(self.grid.stack))
 
 
 class Geometry:

@@ -1,0 +1,76 @@
+"""Times `gpuclassify classify` from file to file, on a folder of uncompressed 8-bit TIFFs that it makes."""
+
+import os
+import shutil
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import click
+import numpy as np
+import tifffile
+from harness import PASS_ON, folder_option, measure, model_option
+
+
+def write_images(folder: Path, count: int, size: int) -> float:
+    """Returns the disk's rate in bytes a second. No run can write its results faster."""
+    folder.mkdir()
+    noise = np.random.default_rng(0).integers(0, 256, size * size + count, np.uint8)
+
+    def write(number: int) -> None:
+        with (folder / f"{number}.tif").open("wb") as file:
+            tifffile.imwrite(file, noise[number : number + size * size].reshape(size, size))
+            file.flush()
+            os.fsync(file.fileno())
+
+    began = time.perf_counter()
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(write, range(count)))
+    return count * size * size / (time.perf_counter() - began)
+
+
+def run_on_dask(work: Path, model: str, options: tuple[str, ...], workers: int, local_rate: float) -> None:
+    from distributed import LocalCluster
+
+    os.environ |= {"MALLOC_TRIM_THRESHOLD_": str(2**28), "MALLOC_MMAP_THRESHOLD_": str(2**25)}  # See docs/scale.md.
+    with LocalCluster(
+        n_workers=workers,
+        threads_per_worker=3,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        worker_dashboard_address="127.0.0.1:0",
+        local_directory=str(work),
+        scheduler_kwargs={"dashboard": False},
+    ) as cluster:
+        before = time.process_time()  # The scheduler runs in this process.
+        run = measure(work / "in", work / "dask", model, (*options, "--dask", cluster.scheduler_address))
+        spent, tasks = time.process_time() - before, cluster.scheduler.n_tasks
+    click.echo(f"Dask:  {run}")
+    click.echo(f"Dask holds {run.report['pixels_per_second'] / local_rate:.0%} of the local rate.")
+    click.echo(f"Its scheduler used {spent:.2f} s of a core for {tasks} tasks, idling included.")
+
+
+@click.command(context_settings=PASS_ON)
+@model_option
+@folder_option
+@click.option("--files", default=256, show_default=True, type=click.IntRange(min=1))
+@click.option("--size", default=2048, show_default=True, type=click.IntRange(min=1), help="Each image's side.")
+@click.option("--workers", default=0, help="Also run on a Dask cluster of this many workers, on loopback.")
+@click.argument("options", nargs=-1, type=click.UNPROCESSED)
+def main(model: str, folder: str | None, files: int, size: int, workers: int, options: tuple[str, ...]) -> None:
+    """Print start-up, and the rate after it. A run on one file warms the caches. OPTIONS go to `classify`."""
+    with tempfile.TemporaryDirectory(dir=folder) as name:
+        work = Path(name)
+        disk = write_images(work / "in", files, size)
+        click.echo(f"{files} files of {size} x {size}, written and synced at {disk / 1e6:.0f} MB/s.")
+        measure(work / "in/0.tif", work / "warm", model, options)
+        local = measure(work / "in", work / "local", model, options)
+        click.echo(f"Local: {local}")
+        shutil.rmtree(work / "local")
+        if workers:
+            run_on_dask(work, model, options, workers, local.report["pixels_per_second"])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""What the scripts that measure whole runs share."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+PASS_ON = {"ignore_unknown_options": True}
+
+model_option = click.option("--model", default="sem-myelin", show_default=True, help="A file or a bundled name.")
+folder_option = click.option(
+    "--folder",
+    type=click.Path(exists=True, file_okay=False),
+    help="Where the temporary files go. [default: the system's temporary folder]",
+)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    report: dict[str, Any]
+    seconds: float
+    """From starting the process to its exit."""
+    startup: float
+    """From starting the process until the weights are staged."""
+    first_result: float
+    peak_bytes: int
+
+    def __str__(self) -> str:
+        report = self.report
+        stages = ", ".join(f"{name} {seconds:.2f}" for name, seconds in report["stages"].items())
+        return (
+            f"{report['pixels_per_second'] / 1e6:.3f} Mpx/s over {report['seconds']['work']:.2f} s, "
+            f"start-up {self.startup:.2f} s, first result {self.first_result:.2f} s, in all {self.seconds:.2f} s, "
+            f"peak {self.peak_bytes / 1e6:.0f} MB\n"
+            f"    {report['device']}, {report['engine']}, {report['precision']}; seconds over all threads: {stages}"
+        )
+
+
+def measure(source: Path, output: Path, model: str, options: Sequence[str]) -> Measurement:
+    """Run the real command in a process of its own, writing class 0."""
+    path = output.with_suffix(".json")
+    command = [sys.executable, "-m", "gpuclassify", "classify", source, output, model, "--classes=0", "--report", path]
+    with output.with_suffix(".log").open("w+") as log:
+        began = time.time()
+        process = subprocess.Popen([*map(str, command), *options], stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds, process.returncode = time.time() - began, status
+        if status:
+            log.seek(0)
+            raise click.ClickException(log.read()[-2000:])
+    report = json.loads(path.read_text())
+    startup = report["ended"] - report["seconds"]["total"] + report["seconds"]["startup"] - began
+    first = min(result.stat().st_ctime for result in output.iterdir()) - began
+    return Measurement(report, seconds, startup, first, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))

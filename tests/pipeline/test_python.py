@@ -1,0 +1,91 @@
+"""`gpuclassify.classify` and `gpuclassify.Classifier`."""
+
+import subprocess
+import sys
+
+import h5py
+import numpy as np
+import pytest
+import tifffile
+
+from gpuclassify import Classifier, GpuClassifyError, classify
+from gpuclassify.errors import UsageError
+from tests.networks import noise, small_model
+from tests.pipeline.runs import ENVIRONMENT, expected, write_images
+from tests.reference import worst_error
+
+
+def test_each_image_goes_to_its_own_name(tmp_path, model, model_file):
+    images = write_images(tmp_path, 2)
+    inputs, outputs = [str(tmp_path / "0.tif"), tmp_path / "1.tif"], [tmp_path / "a.tiff", tmp_path / "new/b.h5"]
+    report = classify(inputs, model_file, outputs, device="cpu", dtype="float32", classes=[np.int64(1)], labels=True)
+    assert report["counts"]["done"] == 2
+    assert worst_error(tifffile.imread(outputs[0]), expected(model, images[0])[1]) <= 1e-5
+    with h5py.File(outputs[1]) as file:
+        assert worst_error(file["probabilities"][:], expected(model, images[1])[1]) <= 1e-5
+    np.testing.assert_array_equal(tifffile.imread(tmp_path / "a_labels.tiff"), expected(model, images[0]).argmax(0))
+    assert classify(inputs[0], model_file, tmp_path / "one.png", device="cpu")["images"][0]["outputs"] == [
+        f"{tmp_path}/one.png"
+    ]
+
+
+def test_a_failure_is_raised_once_the_rest_are_done(tmp_path, model_file):
+    write_images(tmp_path, 1)
+    with pytest.raises(GpuClassifyError, match=r"gone\.tif: No such file"):
+        classify(
+            [tmp_path / "gone.tif", tmp_path / "0.tif"],
+            model_file,
+            [tmp_path / "a.tif", tmp_path / "b.tif"],
+            device="cpu",
+        )
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0.tif", "b.tif"]
+
+
+@pytest.mark.parametrize(
+    ("outputs", "options", "words"),
+    [
+        (["a.tif", "b.tif"], {}, "1 images for 2 output names"),
+        (["a.jpg"], {}, "must end in .tif"),
+        (["a.tif"], {"format": "h5"}, "must end in .h5"),
+        (["a.tif"], {"boarder": "valid"}, "unknown option boarder"),
+        (["a.tif"], {"engine": "fast"}, "--engine 'fast' is not one of"),
+        (["a.tif"], {"tile": 2.5}, "--tile 2.5"),
+        (["0.tif"], {"overwrite": True}, "is an input"),
+    ],
+)
+def test_wrong_calls_write_nothing(tmp_path, model_file, outputs, options, words):
+    write_images(tmp_path, 1)
+    with pytest.raises(GpuClassifyError, match=words):
+        classify([tmp_path / "0.tif"], model_file, [tmp_path / name for name in outputs], **options)
+    assert [path.name for path in tmp_path.iterdir()] == ["0.tif"]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("border", "tile"), [("mirror", None), ("valid", 8)])
+def test_predict_gives_all_classes_of_a_raw_image(model, model_file, device, border, tile):
+    raw = noise((21, 34), np.uint16)
+    with Classifier(model_file, device=device, precision="fp32", border=border, tile=tile) as classifier:
+        assert classifier.class_names == ("membrane", "other")
+        for image in (raw, raw.T[::-1], raw.astype(">u2"), raw > 30_000, (raw - 9.5).tolist()):
+            result = classifier.predict(image)
+            assert result.dtype == np.float32
+            assert worst_error(result, expected(model, np.asarray(image, float), border)) <= 1e-5
+    with pytest.raises(UsageError, match="closed"):
+        classifier.predict(raw)
+
+
+def test_channels_come_first_or_last_and_other_arrays_are_refused():
+    model, raw = small_model(channels=3), noise((3, 12, 15))
+    with Classifier(model, device="cpu") as classifier:
+        for image in (raw, np.moveaxis(raw, 0, 2)):
+            assert worst_error(classifier.predict(image), expected(model, raw)) <= 1e-5
+        for image, words in ((raw[0], "takes one image as"), (raw[:, :0], "empty"), (raw * 1j, "real numbers")):
+            with pytest.raises(UsageError, match=words):
+                classifier.predict(image)
+
+
+def test_importing_the_package_and_its_commands_loads_nothing_heavy():
+    code = (
+        "import sys, gpuclassify.commands.classify, gpuclassify.commands.merge_reports; print('numpy' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], env=ENVIRONMENT, text=True) == "False\n"
