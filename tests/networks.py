@@ -28,7 +28,10 @@ class Builder:
         return self.conv(outputs, self.shape[1:])
 
     def finish(self, classes=2, **details):
-        self.dense(classes).add(Softmax())
+        return self.dense(classes).end(**details)
+
+    def end(self, **details):
+        self.add(Softmax())
         return Model(tuple(self.layers), self.first[1:], self.first.channels, **details)
 
 

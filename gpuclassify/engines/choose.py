@@ -6,6 +6,7 @@ from gpuclassify.engines.base import Engine, EngineOptions
 from gpuclassify.engines.sharing import dense_obstacle
 from gpuclassify.errors import DeviceError, UsageError
 from gpuclassify.gpu.cards import find_cards
+from gpuclassify.gpu.driver import Driver
 from gpuclassify.gpu.open import find_card, open_driver
 from gpuclassify.model.network import Model
 
@@ -31,8 +32,8 @@ def explain(model: Model) -> dict[str, dict[str, str]]:
     }
 
 
-def open_engine(model: Model, options: EngineOptions) -> Engine:
-    """Stage a model on one device, and log what was chosen and why."""
+def select_driver(model: Model, options: EngineOptions) -> Driver | None:
+    """Check the options, and open the GPU that they ask for. None means the CPU."""
     if options.engine == "dense" and (obstacle := dense_obstacle(model)):
         raise UsageError(f"--engine dense would change this model's answer: {obstacle}")
     if options.engine == "sgemm" and options.precision == "fp16":
@@ -43,17 +44,24 @@ def open_engine(model: Model, options: EngineOptions) -> Engine:
     if options.device == "cpu":
         if needs_gpu:
             raise UsageError(f"{needs_gpu} needs a GPU, so it cannot go with --device cpu")
-        return _open_on_cpu(model, options)
+        return None
 
     card = None
     try:
         card = find_card(options.device)
-        driver = open_driver(card, options.driver)
+        return open_driver(card, options.driver)
     except DeviceError as error:
         if options.device != "auto" or needs_gpu:
             wish = needs_gpu if options.device == "auto" else f"--device {options.device}"
             raise DeviceError(f"{wish} cannot be used: {error}") from None
         log.log(logging.WARNING if card else logging.INFO, "%s cannot be used: %s", card or "A GPU", error)
+        return None
+
+
+def open_engine(model: Model, options: EngineOptions) -> Engine:
+    """Stage a model on one device, and log what was chosen and why."""
+    driver = select_driver(model, options)
+    if not driver:
         return _open_on_cpu(model, options)
 
     from gpuclassify.engines.gpu_choose import open_on_gpu

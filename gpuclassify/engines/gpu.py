@@ -123,7 +123,9 @@ class GpuEngine(Engine):
             applied = tile.normalization
             if applied.kind == "percentile":
                 applied = Normalization("range", float(state["low"]), float(state["high"]))
-            return Result(parcel.probabilities.copy(), parcel.labels.copy() if request.labels else None, applied, seconds)
+            return Result(
+                parcel.probabilities.copy(), parcel.labels.copy() if request.labels else None, applied, seconds
+            )
 
     @contextmanager
     def _lane(self) -> Iterator[Lane]:

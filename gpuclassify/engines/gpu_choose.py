@@ -37,8 +37,9 @@ def make_engine(model: Model, driver: Driver, name: str, precision: str, imitate
     """Exactly this engine. Raises `Unsupported`."""
     if name == "sgemm":
         return GpuEngine(driver, Plan(model, plan_sgemm(model)), name, "fp32")
-    steps = plan_tensor_cores(model, target_of(driver.card, imitate), precision)
-    return GpuEngine(driver, Plan(model, steps), name, precision)
+    target = target_of(driver.card, imitate)
+    plan = Plan(model, plan_tensor_cores(model, target, precision), target.instructions)
+    return GpuEngine(driver, plan, name, precision)
 
 
 def open_on_gpu(model: Model, driver: Driver, options: EngineOptions, best: str, reason: str) -> tuple[GpuEngine, str]:

@@ -43,7 +43,9 @@ class Lane:
 
     def __init__(self, driver: Driver) -> None:
         self._driver, self.stream = driver, driver.stream()
-        self.start, self.uploaded, self.begun, self.prepared, self.computed, self.end = (driver.event() for _ in range(6))
+        self.start, self.uploaded, self.begun, self.prepared, self.computed, self.end = (
+            driver.event() for _ in range(6)
+        )
         self.release()
 
     def release(self) -> None:

@@ -53,7 +53,9 @@ def plan_sgemm(model: Model) -> list[Step]:
         steps += sgemm.convolution(name, conv, source, sums)
         source, finishes = sums, group_finishes([model.layers[i] for i in numbers[1:]])
         for finish in (replace(finishes[0], bias=conv.bias), *finishes[1:]):
-            result = Map(natural_order(source.channels // finish.pieces), _slid(source.extent, finish.pool), None, "float")
+            result = Map(
+                natural_order(source.channels // finish.pieces), _slid(source.extent, finish.pool), None, "float"
+            )
             steps.append(sgemm.pool(name, finish, source, result))
             source = result
     return steps
@@ -66,7 +68,7 @@ def _unfold(conv: Conv) -> tuple[Conv, Conv] | None:
     def cost(box: Pair) -> int:  # Each tap also costs about as much as 16 more channels.
         return ceil_div(rows, box[0]) * ceil_div(cols, box[1]) * (round_up(box[0] * box[1] * channels, 16) + 16)
 
-    boxes = [box for box in product(range(1, 65), repeat=2) if box[0] * box[1] * channels <= 64]
+    boxes = [(by, bx) for by, bx in product(range(1, 65), repeat=2) if by * bx * channels <= 64]
     if conv.weights.size < LARGE_FIRST_LAYER or not boxes:
         return None
     by, bx = min(boxes, key=cost)

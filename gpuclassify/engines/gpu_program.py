@@ -37,8 +37,8 @@ class Layout:
 class Plan:
     """Steps, and the memory that they need."""
 
-    def __init__(self, model: Model, steps: Sequence[Step]) -> None:
-        self.model, self.steps = model, steps
+    def __init__(self, model: Model, steps: Sequence[Step], instructions: str | None = None) -> None:
+        self.model, self.steps, self.instructions = model, steps, instructions
         self.shared = sum(step.result.shared for step in steps)
         self.flops = sum(step.flops for step in steps)
 
@@ -85,7 +85,7 @@ class Program:
     def scores(
         self, layout: Layout, buffers: Sequence[int], overflow: int, mark: Mark
     ) -> Iterator[tuple[int, int, int]]:
-        """Launch all steps on the image in buffer 0. For each batch, yield its scores' address, first site and count."""
+        """Launch all steps on the image in buffer 0. Yields each batch's scores: address, first site and count."""
         plan, counts = self.plan, layout.counts
 
         def launch(index: int, count: int, in_count: int, first: int) -> None:
@@ -96,11 +96,11 @@ class Program:
                 product = Product(count, filters, taps, rows * cols)
                 self._driver.sgemm(product, source, arrays["weights"].address, result, self._stream)
             else:
-                blocks, strip = step.grid(count, layout.pitch)
+                blocks, *shares = step.grid(count, layout.pitch)
                 constants = (arrays[name].address if name in arrays else 0 for name in ARRAYS)
-                job = (source, result, *constants, overflow, count, in_count, first, layout.across, layout.pitch, strip)
+                job = (source, result, *constants, overflow, count, in_count, first, layout.across, layout.pitch)
                 shape = (blocks, step.threads, step.shared_bytes)
-                self._driver.launch(self._kernels[index], shape, np.array(job, JOB), self._stream)
+                self._driver.launch(self._kernels[index], shape, np.array((*job, *shares), JOB), self._stream)
             mark(step.name)
 
         for index in range(plan.shared):

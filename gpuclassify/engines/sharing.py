@@ -60,7 +60,8 @@ def dilated_layers(model: Model) -> list[tuple[Layer, Pair]]:
     Run each at stride 1, whatever its own: it shrinks the map by (size - 1) * spacing. The top left of the last
     map holds every window's answer.
     """
-    steps, spacing = [], (1, 1)
+    steps: list[tuple[Layer, Pair]] = []
+    spacing = 1, 1
     for layer in model.layers:
         if isinstance(layer, Conv) and layer.bias.ndim == 3:
             layer = replace(layer, bias=layer.bias[:, 0, 0])

@@ -25,7 +25,9 @@ def folders() -> Iterator[Path]:
     """The user's cache folder, then a private temporary one for when that cannot be written."""
     with suppress(RuntimeError):  # There may be no home.
         chosen = os.environ.get("GPUCLASSIFY_CACHE")
-        yield Path(chosen) if chosen else Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpuclassify")
+        yield (
+            Path(chosen) if chosen else Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpuclassify")
+        )
     with suppress(OSError, AttributeError):  # Windows has no user numbers.
         spare = Path(tempfile.gettempdir(), f"gpuclassify-cache-{os.getuid()}")
         spare.mkdir(0o700, exist_ok=True)

@@ -3,15 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from gpuclassify.errors import DeviceError
 from gpuclassify.gpu.cards import Card
 
-Stream = Event = Kernel = Any
-"""The library's own objects."""
+# The library's own objects.
+Stream: TypeAlias = Any
+Event: TypeAlias = Any
+Kernel: TypeAlias = Any
 
 
 class Buffer(NamedTuple):

@@ -3,13 +3,13 @@
 #include "job.cuh"
 
 template <int N, class Load> INLINE void finish(int row, int col, float* results, Load load) {
-  constexpr bool SMALL = POOL_H * POOL_W * PIECES <= 32;
+  constexpr int ROW_TAPS = POOL_W * PIECES;
   int real = 0;
 #pragma unroll
   for (int i = 0; i < N; i++) results[i] = MEAN ? 0 : -__int_as_float(0x7f800000);
-#pragma unroll(SMALL ? POOL_H : 1)
+#pragma unroll(POOL_H * ROW_TAPS <= 8 ? POOL_H : 1)
   for (int dy = 0; dy < POOL_H; dy++)
-#pragma unroll(SMALL ? POOL_W : 1)
+#pragma unroll(ROW_TAPS <= 16 ? POOL_W : 1)
     for (int dx = 0; dx < POOL_W; dx++) {
       int y = row * SY - PAD_TOP + dy, x = col * SX - PAD_LEFT + dx;
       if (PADDED && !inside_input(y, x)) continue;

@@ -16,7 +16,8 @@ struct Job {
   int first;               // The batch's first window, among those of the tile.
   int width;               // Windows in a row of the tile: a multiple of 8.
   int pitch;               // Pixels in a row of the padded image: a multiple of 8.
-  int strip;               // Rows that a worker of resident.cu walks in a shared map.
+  int items;               // For resident.cu: its pieces of work,
+  int across, strip;       // and in a shared map, how many lie side by side and how many rows each has.
 };
 
 // The top left pixel of a site.

@@ -73,7 +73,12 @@ class Map:
         values = self.positions[0] * self.positions[1]
         if self.format == "float":
             return 4 * values * self.channels * sites
-        return (2 if self.format == "half" else 4) * values * len(self.order) * round_up(sites, 1 if self.shared else BLOCK)
+        return (
+            (2 if self.format == "half" else 4)
+            * values
+            * len(self.order)
+            * round_up(sites, 1 if self.shared else BLOCK)
+        )
 
     def span(self, taps: Pair) -> Pair:
         """How many pixels lie between the first and the last of these rows and columns."""

@@ -6,7 +6,7 @@ from gpuclassify.kernels.finish import Finish, conv_constants
 from gpuclassify.kernels.maps import Map, ceil_div, map_constants, take_channels
 from gpuclassify.kernels.packing import conv_flops, filters_of
 from gpuclassify.kernels.source import assemble
-from gpuclassify.kernels.step import Step
+from gpuclassify.kernels.step import Grid, Step
 from gpuclassify.model.layers import Conv
 
 THREADS = 128
@@ -14,8 +14,8 @@ FIRST_RUN, POOL_RUN = 4, 2
 """Sites for each thread. They share the loads of weights and biases."""
 
 
-def _grid(result: Map, run: int) -> Callable[[int, int], tuple[int, int]]:
-    return lambda count, pitch: (ceil_div(count, run * THREADS) * result.positions[0] * result.chunks, 0)
+def _grid(result: Map, run: int) -> Callable[[int, int], Grid]:
+    return lambda count, pitch: Grid(ceil_div(count, run * THREADS) * result.positions[0] * result.chunks)
 
 
 def first(name: str, conv: Conv, finish: Finish, source: Map, result: Map) -> Step:

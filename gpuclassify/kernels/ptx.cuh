@@ -1,7 +1,7 @@
 // Every instruction that C++ cannot spell. No CUDA header is needed, so NVRTC alone compiles the kernels.
 // A `u32` holds two fp16 values. Shared memory is addressed in 16-byte vectors, from the start of `shared_memory()`.
 // tests/gpu/emulator has a CPU version of this file: keep the two in step.
-#define INLINE static __device__ __forceinline__
+#define INLINE __device__ __forceinline__
 typedef unsigned u32;
 typedef unsigned long long u64;
 

@@ -20,15 +20,11 @@ struct Item {
 
 // A shared map is walked as a matrix whose rows are one vertical tap apart.
 INLINE int walk_step(const Job& job) { return pixel_offset(job, LOAD_SY, 0); }
-INLINE int tiles_across(const Job& job) { return OUT_SHARED ? (walk_step(job) - 1) / (8 * CELLS) + 1 : TILES; }
-INLINE int count_items(const Job& job) {
-  return tiles_across(job) * (OUT_SHARED ? (job.count - 1) / (job.strip * walk_step(job)) + 1 : job.count / 8);
-}
 
 // Items may overlap, and a worker with none left repeats the last. Both only store the same values twice.
 INLINE Item locate(const Job& job, int index) {
-  index = min(index, count_items(job) - 1);
-  int tile = index % tiles_across(job), rest = index / tiles_across(job);
+  index = min(index, job.items - 1);
+  int across = OUT_SHARED ? job.across : TILES, rest = index / across, tile = index - rest * across;
   int site = OUT_SHARED ? rest * job.strip * walk_step(job) + tile * 8 * CELLS : rest * 8;
   return {site, OUT_SHARED ? 0 : min(tile * CELLS, SUM_COLS - CELLS), in_start(job, site)};
 }
@@ -59,6 +55,7 @@ INLINE void multiply(float* sums, const uint4* filters, int at) {
 // Maxout, pool and store for row `y` of an item. `above` carries a pool's earlier rows.
 INLINE void store_row(const Job& job, Item item, int y, int block, const float* sums, u32* above, u32& peak) {
   int start = OUT_SHARED ? item.site + y * walk_step(job) : out_start(item.site);
+  if (!OUT_SHARED) start += out_offset(job, y / POOL_Y, item.col / POOL_X, 0);
 #pragma unroll
   for (int half = 0; half < WARP_CHUNKS; half++) {
     int chunk = chunk_of(block, half);
@@ -71,11 +68,10 @@ INLINE void store_row(const Job& job, Item item, int y, int block, const float* 
         float2 next = unit_of(sums + 4 * (j * POOL_X + dx), half);
         unit = make_float2(fmaxf(unit.x, next.x), fmaxf(unit.y, next.y));
       }
-      int col = item.col / POOL_X + j;
       if (OUT_SHARED) {
-        if (start + 8 * j < job.count) store_cell(job, start + 8 * j, 0, 0, chunk, unit, peak);
+        store_cell(job, start, 8 * j, chunk, unit, 8 * j < job.count - start, peak);
       } else if (POOL_Y == 1) {
-        store_cell(job, start, y, col, chunk, unit, peak);
+        store_cell(job, start, j * BLOCK, chunk, unit, true, peak);
       } else {
         u32 pair = pack(after(unit.x), after(unit.y)), &best = above[j * WARP_CHUNKS + half];
         best = y % POOL_Y ? max2(best, pair) : pair;
@@ -86,7 +82,7 @@ INLINE void store_row(const Job& job, Item item, int y, int block, const float* 
     for (int j = 0; j < CELLS / POOL_X; j++) {
       u32 best = above[j * WARP_CHUNKS + half];
       peak = peak2(peak, best);
-      store_pairs(job, start + out_offset(job, y / POOL_Y, item.col / POOL_X + j, chunk), best);
+      store_pairs(job, start + out_offset(job, 0, 0, chunk), j * BLOCK, best);
     }
   }
 }
@@ -94,31 +90,31 @@ INLINE void store_row(const Job& job, Item item, int y, int block, const float* 
 extern "C" __global__ void __launch_bounds__(256, 1) layer(const Job job) {
   const int me = warpgroup(), worker = blockIdx.x * 2 + me, block = worker % BLOCKS;
   const int first = worker / BLOCKS, stride = gridDim.x * 2 / BLOCKS;
-  const int rounds = (count_items(job) - blockIdx.x * 2 / BLOCKS + stride - 1) / stride;  // Alike for both workers.
+  const int end = job.items + first - blockIdx.x * 2 / BLOCKS;  // Both workers get the same number of items.
   const int rows = OUT_SHARED ? job.strip + KH - 1 : (SUM_ROWS - 1) * SY + KH;
   const int ring = me * WORKER_VECTORS, landing = STAGED ? ring + RING * RING_ROW : ring;
 
   // Copies run AHEAD rows before the products, across the ends of items.
   Item ahead = locate(job, first);
-  int ahead_round = 0, ahead_row = 0, ahead_slot = 0;
+  int ahead_index = first, ahead_row = 0, ahead_slot = 0;
   auto fetch_next = [&] {
-    if (ahead_round < rounds) fetch_row(job, ahead, ahead_row, landing + ahead_slot * LANDING_ROW);
+    if (ahead_index < end) fetch_row(job, ahead, ahead_row, landing + ahead_slot * LANDING_ROW);
     commit_copies();
     if (++ahead_slot == LANDING_SLOTS) ahead_slot = 0;
-    if (++ahead_row == rows) ahead_row = 0, ahead = locate(job, first + ++ahead_round * stride);
+    if (++ahead_row == rows) ahead_row = 0, ahead = locate(job, ahead_index += stride);
   };
 #pragma unroll 1
   for (int i = 0; i < AHEAD; i++) fetch_next();
 
   uint4 filters[STEPS];
 #pragma unroll
-  for (int s = 0; s < STEPS; s++) filters[s] = __ldg(job.weights + (block * STEPS + s) * 128 + threadIdx.x % 128);
+  for (int s = 0; s < STEPS; s++) filters[s] = __ldg(job.weights + threadIdx.x % 128 + block * STEPS * 128 + s * 128);
 
   u32 peak = 0, above[CELLS / POOL_X * WARP_CHUNKS] = {};
   int slot = RING - 1, staged_slot = 0;
   if (TURNS && me) barrier_pass(3, 256);
-  for (int round = 0; round < rounds; round++) {
-    const Item item = locate(job, first + round * stride);
+  for (int index = first; index < end; index += stride) {
+    const Item item = locate(job, index);
 #pragma unroll 1
     for (int row = 0; row < rows; row++) {
       const int y = max(row - KH + 1, 0) / SY;

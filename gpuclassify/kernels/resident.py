@@ -10,10 +10,10 @@ from gpuclassify.kernels.finish import Finish, conv_constants
 from gpuclassify.kernels.maps import Map, ceil_div, map_constants, round_up, take_channels
 from gpuclassify.kernels.packing import bias_pairs, filters_of, to_half
 from gpuclassify.kernels.source import activation, assemble, wgmma_operands
-from gpuclassify.kernels.step import Step, Target
+from gpuclassify.kernels.step import Grid, Step, Target
 from gpuclassify.model.layers import Conv, Pair
 
-REGISTERS = 232
+REGISTERS = 228
 """Of a thread's 255, those that filters, sums and a pool's earlier rows may take."""
 ROW_OVERHEAD = 100
 """What a row costs besides its products, in products of one cell."""
@@ -59,6 +59,7 @@ class Task:
         simple_pool = pool.size == pool.stride and pool.kind == "max" and not any(pool.padding)
         return (
             self.source.format == "half"
+            and (self.blocks == 1 or self.conv.size != (1, 1))  # Each block reads the whole input, for one tap.
             and (load.empty or (simple_load and self.load_taps <= MOST_LOAD_TAPS and (not load.after or self.biased)))
             and (not self.finish.pools or (simple_pool and not self.result.shared and self.result.format == "half"))
         )
@@ -178,14 +179,14 @@ def resident(name: str, tiling: Tiling, target: Target) -> Step:
     unit = math.lcm(2, task.blocks)
     workers = max(2 * target.multiprocessors // unit, 1) * unit // task.blocks
 
-    def grid(count: int, pitch: int) -> tuple[int, int]:
-        items, strip = count // 8 * constants["TILES"], 0
+    def grid(count: int, pitch: int) -> Grid:
+        items, across, strip = count // 8 * constants["TILES"], 0, 0
         if source.spacing and result.shared:
             walk = load.stride[0] * source.spacing[0] * pitch
             rows, across = ceil_div(count, walk), ceil_div(walk, 8 * tiling.cells)
             strip = _strip(rows, across, workers, conv.size[0])
             items = ceil_div(rows, strip) * across
-        return round_up(min(items, workers) * task.blocks, unit) // 2, strip
+        return Grid(round_up(min(items, workers) * task.blocks, unit) // 2, items, across, strip)
 
     taps = [(conv.size[axis] - 1) * load.stride[axis] + load.size[axis] for axis in (0, 1)]
     return Step(

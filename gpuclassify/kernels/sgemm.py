@@ -8,14 +8,14 @@ from gpuclassify.kernels.finish import Finish, conv_constants
 from gpuclassify.kernels.maps import Map, ceil_div, map_constants, natural_order
 from gpuclassify.kernels.packing import conv_flops
 from gpuclassify.kernels.source import assemble
-from gpuclassify.kernels.step import Step
+from gpuclassify.kernels.step import Grid, Step
 from gpuclassify.model.layers import Conv
 
 THREADS = 128
 
 
-def _grid(lines: int) -> Callable[[int, int], tuple[int, int]]:
-    return lambda count, pitch: (ceil_div(count, 4 * THREADS) * lines, 0)
+def _grid(lines: int) -> Callable[[int, int], Grid]:
+    return lambda count, pitch: Grid(ceil_div(count, 4 * THREADS) * lines)
 
 
 def convolution(name: str, conv: Conv, source: Map, result: Map) -> list[Step]:

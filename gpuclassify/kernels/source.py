@@ -41,7 +41,7 @@ def activation(name: str, layers: Sequence[Activation]) -> str:
     for layer in layers:
         expression = "fmaxf(x, 0)" if layer.kind == "relu" and not layer.alpha else _EXPRESSIONS[layer.kind]
         body += f"x = {expression.format(alpha=f'{layer.alpha:.9e}f', beta=f'{layer.beta:.9e}f')}; "
-    return f"static __device__ __forceinline__ float {name}(float x) {{ {body}return x; }}\n"
+    return f"__device__ __forceinline__ float {name}(float x) {{ {body}return x; }}\n"
 
 
 def wgmma_operands(cells: int) -> str:

@@ -2,16 +2,27 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from gpuclassify.kernels.maps import Map
 from gpuclassify.model.layers import Pair
 
+
+class Grid(NamedTuple):
+    """The blocks of a launch, and the last fields of its `Job`."""
+
+    blocks: int
+    items: int = 0
+    across: int = 0
+    strip: int = 0
+
+
 ARRAYS = ("weights", "bias", "load_bias")
 JOB = np.dtype(
     [(name, np.uint64) for name in ("in", "out", *ARRAYS, "overflow")]
-    + [(name, np.int32) for name in ("count", "in_count", "first", "width", "pitch", "strip")]
+    + [(name, np.int32) for name in ("count", "in_count", "first", "width", "pitch", *Grid._fields[1:])]
 )
 """The twin of `Job` in job.cuh."""
 
@@ -28,6 +39,10 @@ class Target:
     shared_bytes: int
     multiprocessors: int
 
+    @property
+    def instructions(self) -> str:
+        return "wgmma" if self.wgmma else "mma.sync"
+
 
 @dataclass(frozen=True, eq=False)
 class Step:
@@ -39,8 +54,8 @@ class Step:
     """How many pixels down and to the right of its own a site reads, in a shared input."""
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     """Some of `ARRAYS`, packed for the kernel."""
-    grid: Callable[[int, int], tuple[int, int]] = lambda count, pitch: (1, 0)
-    """The number of blocks and `Job.strip`, from `Job.count` and `Job.pitch`."""
+    grid: Callable[[int, int], Grid] = lambda count, pitch: Grid(1)
+    """From `Job.count` and `Job.pitch`."""
     threads: int = 256
     shared_bytes: int = 0
     overrun: int = 0

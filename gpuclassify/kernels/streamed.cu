@@ -135,20 +135,17 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer(const Job job) {
     wait_products<0>();
     pin(SPLIT ? low : sums);
 
-    const int site = tile.site + my_site, start = out_start(site);
+    const int site = tile.site + my_site, start = out_start(site) + out_offset(job, tile.row, tile.col, 0);
 #pragma unroll
-    for (int j = 0; j < CELLS; j++) {
-      if (site + 8 * j >= job.count) break;
-      float cell[4];
+    for (int i = 0; i < 4 * CELLS; i++)
+      sums[i] = (SPLIT ? fmaf(low[i], 1.f / LOW_SCALE, sums[i]) : sums[i]) + (i % 4 < 2 ? bias.x : bias.y);
 #pragma unroll
-      for (int i = 0; i < 4; i++) {
-        float sum = SPLIT ? fmaf(low[4 * j + i], 1.f / LOW_SCALE, sums[4 * j + i]) : sums[4 * j + i];
-        cell[i] = sum + (i < 2 ? bias.x : bias.y);
-      }
+    for (int half = 0; half < WARP_CHUNKS; half++) {
+      const int chunk = chunk_of(block, half);
+      if (chunk >= OUT_CHUNKS) break;
 #pragma unroll
-      for (int half = 0; half < WARP_CHUNKS; half++)
-        if (OUT_CHUNKS % (4 * WARP_CHUNKS * GROUP) == 0 || chunk_of(block, half) < OUT_CHUNKS)
-          store_cell(job, start + 8 * j, tile.row, tile.col, chunk_of(block, half), unit_of(cell, half), peak);
+      for (int j = 0; j < CELLS; j++)
+        store_cell(job, start, 8 * j, chunk, unit_of(sums + 4 * j, half), 8 * j < job.count - site, peak);
     }
   }
   report_overflow(job, peak);

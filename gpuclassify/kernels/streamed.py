@@ -4,7 +4,7 @@ from gpuclassify.kernels.finish import Finish, conv_constants
 from gpuclassify.kernels.maps import Map, ceil_div, map_constants
 from gpuclassify.kernels.packing import bias_pairs, conv_flops, filters_of, split, to_half
 from gpuclassify.kernels.source import assemble, wgmma_operands
-from gpuclassify.kernels.step import Step, Target
+from gpuclassify.kernels.step import Grid, Step, Target
 from gpuclassify.model.layers import Conv
 
 FEWEST_STAGES, MOST_STAGES = 4, 8
@@ -23,7 +23,8 @@ def streamed(name: str, conv: Conv, finish: Finish, source: Map, result: Map, ta
     weights, bias = filters_of(conv, source, result, finish.pieces, 64 * group)
     groups = len(weights) // (64 * group)
     halves = split(weights) if parts == 2 else to_half(weights)
-    # (part, group, block, filter, slice, chunk, channel, tap) -> (group, tap, slice, part, block, chunk, filter, channel)
+    # (part, group, block, filter, slice, chunk, channel, tap)
+    # -> (group, tap, slice, part, block, chunk, filter, channel)
     halves = halves.reshape(parts, groups, group, 64, source.chunks // depth, depth, 8, -1)
     arrays = {"weights": halves.transpose(1, 7, 4, 0, 2, 5, 3, 6), "bias": bias_pairs(bias)}
 
@@ -36,7 +37,7 @@ def streamed(name: str, conv: Conv, finish: Finish, source: Map, result: Map, ta
         result,
         source.span(conv.size if result.shared else source.extent),
         arrays,
-        lambda count, pitch: (min(ceil_div(count, sites) * tiles, target.multiprocessors), 0),
+        lambda count, pitch: Grid(min(ceil_div(count, sites) * tiles, target.multiprocessors)),
         shared_bytes=stages * depth * chunk_bytes,
         flops=conv_flops(conv, result),
     )

@@ -11,7 +11,8 @@ INLINE int chunk_of(int block, int half) { return (block * 4 + threadIdx.x / 32 
 
 // The biases of this thread's two filters. They are stored [block][position][filter pair].
 INLINE float2 bias_of(const Job& job, int block, int position, int positions) {
-  return __ldg((const float2*)job.bias + (UNTIED ? block * positions + position : block) * 32 + threadIdx.x % 128 / 4);
+  const float2* mine = (const float2*)job.bias + threadIdx.x % 128 / 4;
+  return __ldg(mine + (UNTIED ? block * positions + position : block) * 32);
 }
 
 // The first activation and maxout, on one cell's sums.
@@ -20,18 +21,24 @@ INLINE float2 unit_of(const float* sums, int half) {
   return make_float2(fmaxf(before(sums[0]), before(sums[2])), fmaxf(before(sums[1]), before(sums[3])));
 }
 
-// A warp stores the cell that starts at `at`.
-INLINE void store_pairs(const Job& job, int at, u32 pair) { ((u32*)(job.out + at))[threadIdx.x % 32] = transpose(pair); }
+// A warp stores one cell. Cells past the last site are not `real`: a branch around them would cost more than this.
+INLINE void store_pairs(const Job& job, int start, int offset, u32 pair, bool real = true) {
+  u32* mine = (u32*)(job.out + start) + threadIdx.x % 32;
+  pair = transpose(pair);
+  if (real) mine[4ll * offset] = pair;
+}
 
-INLINE void store_cell(const Job& job, int start, int row, int col, int chunk, float2 unit, u32& peak) {
+INLINE void store_cell(const Job& job, int start, int offset, int chunk, float2 unit, bool real, u32& peak) {
   float a = after(unit.x), b = after(unit.y);
   if (OUT_SCORES) {
     int channel = chunk * 8 + threadIdx.x % 32 / 4;
-    if (channel < OUT_CHANNELS) ((float2*)job.out)[(channel * job.count + start) / 2 + threadIdx.x % 4] = make_float2(a, b);
+    float* mine = (float*)job.out + channel * job.count + start + threadIdx.x % 4 * 2;
+    if (real && channel < OUT_CHANNELS) *(float2*)(mine + offset) = make_float2(a, b);
     return;
   }
   u32 high = pack(a, b);
-  peak = peak2(peak, high);
-  store_pairs(job, start + out_offset(job, row, col, chunk), high);
-  if (SPLIT) store_pairs(job, start + out_offset(job, row, col, OUT_CHUNKS + chunk), low_parts(a, b, high));
+  peak = peak2(peak, real ? high : 0);
+  start += out_offset(job, 0, 0, chunk);
+  store_pairs(job, start, offset, high, real);
+  if (SPLIT) store_pairs(job, start + out_offset(job, 0, 0, OUT_CHUNKS), offset, low_parts(a, b, high), real);
 }

@@ -14,6 +14,7 @@ from gpuclassify.engines.cpu_activations import activate
 from gpuclassify.engines.cpu_conv import WinogradConvolution
 from gpuclassify.engines.cpu_dense import CpuDense
 from gpuclassify.engines.cpu_sgemm import CpuSgemm
+from gpuclassify.engines.reference import FUNCTIONS
 from gpuclassify.errors import GpuClassifyError
 from gpuclassify.model.layers import ACTIVATIONS, Activation, Maxout, Pool
 from gpuclassify.model.load import load_model
@@ -145,7 +146,7 @@ def test_activations_over_their_whole_range(name):
     values = np.r_[-1e30, -1e4, -100, np.linspace(-20, 20, 801), 100, 1e4, 1e30].astype(np.float32)
     actual = activate(Activation(name, 0.2, 1.1), values)
     assert actual.dtype == np.float32
-    np.testing.assert_allclose(actual, reference.FUNCTIONS[name](values.astype(float), 0.2, 1.1), 1e-6, 5e-7)
+    np.testing.assert_allclose(actual, FUNCTIONS[name](values.astype(float), 0.2, 1.1), 1e-6, 5e-7)
 
 
 def test_rhoanas_published_output(data):

@@ -8,12 +8,15 @@ import ctypes
 import hashlib
 import platform
 import re
+import shutil
 import subprocess
+import sys
 import tempfile
 import threading
 import time
 import weakref
 from contextlib import nullcontext
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 
@@ -25,6 +28,11 @@ from gpuclassify.gpu.driver import Buffer, Driver
 HEADERS = "".join(Path(__file__).with_name(name).read_text() for name in ("threads.h", "ptx.h"))
 FLAGS = ["-O1", "-std=c++20", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-fno-gnu-unique"]
 FLAGS += ["-fvisibility=hidden", *(["-mf16c"] if platform.machine() == "x86_64" else [])]
+PRELUDE = """#include <math.h>
+#define __device__
+#define __forceinline__ inline
+#define __fdividef(a, b) ((a) / (b))
+"""
 ENTRY = """
 extern "C" __attribute__((visibility("default")))
 const char* run_NAME(const void* argument, const int* shape, const char* const* ranges) {
@@ -51,8 +59,16 @@ class Emulator(Driver):
 
     def __init__(self, capability=90, shared_kib=227, memory=1 << 30, multiprocessors=2):
         self.card = Card(0, "emulator", capability, multiprocessors, shared_kib << 10)
-        self.versions = {"emulator": hashlib.sha256((HEADERS + ENTRY).encode()).hexdigest()}
+        self.versions = {"emulator": hashlib.sha256((PRELUDE + HEADERS + ENTRY).encode()).hexdigest()}
         self.memory, self._live = memory, weakref.WeakValueDictionary()
+
+    @staticmethod
+    @cache
+    def compiles():
+        if sys.platform != "linux" or not shutil.which("g++"):
+            return False
+        command = ["g++", *FLAGS, "-fsyntax-only", "-xc++", "-"]
+        return subprocess.run(command, input=b"_Float16 half;", capture_output=True).returncode == 0
 
     def _activate(self):
         return nullcontext()
@@ -62,7 +78,7 @@ class Emulator(Driver):
         assert real in source
         synchronises = "__syncthreads" in source or "transpose(" in source.replace(real, "")
         text = source.replace(real, f"#define SYNCHRONISES {int(synchronises)}\n{HEADERS}")
-        text = "#define __device__\n#define __forceinline__ inline\n#include <cmath>\n" + text
+        text = PRELUDE + text
         text += "".join(ENTRY.replace("NAME", name) for name in re.findall(r"__global__ void .*?\) (\w+)\(", source))
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "kernel.cpp").write_text(text)
@@ -91,7 +107,9 @@ class Emulator(Driver):
 
     def sgemm(self, product, a, b, c, stream):
         m, n, k, batches = product
-        a, b, c = (view(at, 4 * size, np.float32) for at, size in ((a, batches * k * m), (b, n * k), (c, batches * n * m)))
+        a, b, c = (
+            view(at, 4 * size, np.float32) for at, size in ((a, batches * k * m), (b, n * k), (c, batches * n * m))
+        )
         with np.errstate(all="ignore"):
             np.matmul(b.reshape(n, k), a.reshape(batches, k, m), out=c.reshape(batches, n, m))
 

@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
-#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -11,8 +10,6 @@
 #include <vector>
 
 #define __global__
-#define __device__
-#define __forceinline__ inline
 #define __launch_bounds__(...)
 struct uint2 { unsigned x, y; };
 struct alignas(8) float2 { float x, y; };
@@ -25,7 +22,6 @@ inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
-inline float __fdividef(float a, float b) { return a / b; }
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 inline void atomicAdd(unsigned* to, unsigned value) { *to += value; }
 

@@ -1,0 +1,45 @@
+"""`gpuclassify bench`."""
+
+import json
+from pathlib import Path
+
+import click
+
+from gpuclassify.commands.bench_display import draw, lines, require_plotting
+from gpuclassify.commands.options import engine_options
+
+
+@click.command("bench", short_help="Check each engine against the reference, then time it.")
+@click.argument("model", type=click.Path(readable=False))
+@click.option(
+    "--size",
+    type=click.IntRange(8, 8192),
+    help="The side of the synthetic image.  [default: 1024 on a GPU; on a CPU, what ends in seconds]",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
+@click.option("--gemm", is_flag=True, help="Also time the model's matrices as looped, multi-stream and batched cuBLAS.")
+@click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw the results, as PNG, SVG or PDF.")
+@engine_options()
+def command(model: str, size: int | None, as_json: bool, gemm: bool, plot: Path | None, **choices: str) -> None:
+    """Check each engine that can run MODEL against the float64 reference, then time it.
+
+    On a GPU, times are those of the kernels, by device events. The exit status is 1 if an fp32 engine is inaccurate.
+
+    \b
+    Example:
+      gpuclassify bench sem-myelin --size 2048
+    """
+    from gpuclassify.engines.base import EngineOptions
+    from gpuclassify.model.load import load_model
+    from gpuclassify.pipeline.benchmark import benchmark
+
+    if plot:
+        require_plotting(plot)
+    facts = {"model": model, **benchmark(load_model(model), EngineOptions(**choices), size, gemm)}
+    click.echo(json.dumps(facts, indent=2) if as_json else "\n".join(lines(facts)))
+    if not facts["results"]:
+        raise click.ClickException(f"{model}: no engine that these options allow can run it")
+    if plot:
+        draw(facts, plot)
+    if any(result["precision"] == "fp32" and not result["accurate"] for result in facts["results"]):
+        raise click.ClickException(f"{model}: an fp32 engine differs from the reference by more than 1e-5")

@@ -1,0 +1,20 @@
+"""`gpuclassify doctor`."""
+
+import click
+
+from gpuclassify.commands.table import table
+
+
+@click.command("doctor", short_help="Show what this machine can run, and how to mend what it cannot.")
+def command() -> None:
+    """Show the GPUs, drivers, compilers and optional parts found, why one is unusable, and what mends it.
+
+    Each driver is tried on each GPU, with a small model. Having no GPU is not an error.
+
+    \b
+    Example:
+      gpuclassify doctor
+    """
+    from gpuclassify.pipeline.diagnosis import diagnose
+
+    click.echo("\n".join(table(list(diagnose()))))

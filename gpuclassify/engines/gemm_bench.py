@@ -1,0 +1,58 @@
+"""Times a model's matrix shapes in cuBLAS, in the three ways to multiply many windows."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from gpuclassify.gpu.driver import Driver, Product, Stream
+from gpuclassify.model.layers import Conv
+from gpuclassify.model.network import Model
+
+STREAMS, MOST_WINDOWS, MOST_VALUES, REPEATS = 8, 512, 1 << 25, 4
+
+
+def _seconds(
+    driver: Driver, streams: Sequence[Stream], product: Product, calls: int, addresses: Sequence[int]
+) -> float:
+    """For these many products on consecutive matrices, dealt out to the streams."""
+    (m, n, k, _), (a, b, c), start, end = product, addresses, driver.event(), driver.event()
+    driver.record(start, streams[0])
+    for stream in streams[1:]:
+        driver.follow(stream, start)
+    for call in range(calls):
+        driver.sgemm(product, a + 4 * call * m * k, b, c + 4 * call * m * n, streams[call % len(streams)])
+    for stream in streams[1:]:
+        driver.record(done := driver.event(), stream)
+        driver.follow(streams[0], done)
+    driver.record(end, streams[0])
+    driver.finish(end)
+    return driver.seconds(start, end)
+
+
+def _time_shape(driver: Driver, m: int, n: int, k: int) -> dict[str, Any]:
+    streams, windows = (
+        [driver.stream() for _ in range(STREAMS)],
+        max(min(MOST_WINDOWS, MOST_VALUES // (m * (k + n))), 1),
+    )
+    random = np.random.default_rng(0).random
+    buffers = [driver.stage(random(size, np.float32), streams[0]) for size in (windows * m * k, k * n, windows * m * n)]
+    ways = {
+        "looped": (streams[:1], Product(m, n, k, 1), windows),
+        "streams": (streams, Product(m, n, k, 1), windows),
+        "batched": (streams[:1], Product(m, n, k, windows), 1),
+    }
+    addresses, work = [buffer.address for buffer in buffers], 2 * m * n * k * windows / 1e9
+    rates = {name: work / min(_seconds(driver, *way, addresses) for _ in range(REPEATS)) for name, way in ways.items()}
+    return {"m": m, "n": n, "k": k, "windows": windows, "gflops": rates}
+
+
+def time_products(model: Model, driver: Driver) -> Iterator[dict[str, Any]]:
+    """For each convolution: one window's positions (m), filters (n) and taps (k), and the best GFLOP/s of each way."""
+    convs = [
+        (layer, shape) for layer, shape in zip(model.layers, model.shapes[1:], strict=True) if isinstance(layer, Conv)
+    ]
+    for number, (conv, shape) in enumerate(convs):
+        with driver.current():
+            facts = _time_shape(driver, shape.rows * shape.cols, shape.channels, conv.weights[0].size)
+        yield {"name": f"conv {number}", **facts}

@@ -1,0 +1,45 @@
+"""Compile every kernel for every kind of card, with nvcc and with NVRTC. It needs CuPy and nvcc, but no GPU."""
+
+import os
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from gpuclassify.engines.gpu_choose import SHARED_KIB
+from gpuclassify.engines.gpu_plans import plan_sgemm, plan_tensor_cores
+from gpuclassify.gpu.cupy_driver import compile_with_nvrtc
+from gpuclassify.gpu.nvcc import compile_with_nvcc
+from gpuclassify.kernels import pixels
+from gpuclassify.kernels.step import Target
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.networks import maxout_model
+
+ARCHITECTURES = {"sm_75": None, "sm_90a": 227, **SHARED_KIB}
+"""The shared memory of those that take the tensor-core engines."""
+
+
+def sources(architecture: str) -> Iterator[str]:
+    """Each file at least once: in both layouts where it has two, and with split operands."""
+    untied, tied = maxout_model(), maxout_model(untied=False)
+    steps = plan_sgemm(untied)[:3]
+    if kib := ARCHITECTURES[architecture]:
+        target = Target(architecture == "sm_90a", kib << 10, 100)
+        steps += plan_tensor_cores(untied, target, "fp16")
+        steps += plan_tensor_cores(tied, target, "fp16")[2:3] + plan_tensor_cores(untied, target, "fp32")[2:3]
+    yield pixels.source()
+    yield from (step.source for step in steps if step.source)
+
+
+def main() -> None:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for architecture in ARCHITECTURES:
+            compilers = compile_with_nvcc, compile_with_nvrtc
+            jobs = [pool.submit(build, source, architecture) for build in compilers for source in sources(architecture)]
+            size = sum(len(job.result()) for job in jobs)
+            print(f"{architecture}: {len(jobs) // 2} kernels with nvcc and with NVRTC, {size >> 10} KiB", flush=True)
+
+
+if __name__ == "__main__":
+    main()
