@@ -34,6 +34,7 @@ MIDDLES = {
     "training mode": ("d = Dropout(c, p, on)", {"p": 0.5, "on": True}),
     "padding in mode 'reflect'": ('d = Pad<mode="reflect">(c, p)', {"p": [0, 0, 1, 1] * 2}),
     "copies of the edge": ('d = Pad<mode="edge">(c, p)', {"p": [0, 0, 1, 1] * 2}),
+    "ceil_mode is neither 0 nor 1": ("d = MaxPool<kernel_shape=[2,2], ceil_mode=2>(c)", {}),
     "no dilation": ("d = MaxPool<kernel_shape=[2,2], dilations=[2,2]>(c)", {}),
     "mixes channels and positions": ("d = Transpose<perm=[0,1,3,2]>(c)", {}),
     "a scale for each position": ("d = Mul(c, k)", {"k": (5, 5)}),

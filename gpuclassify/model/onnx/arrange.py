@@ -30,7 +30,7 @@ def _target(node: Node) -> list[int]:
 
 def _reshape(node: Node, x: np.ndarray) -> np.ndarray:
     shape = _target(node)
-    if not node.get("allowzero", 0):
+    if not node.flag("allowzero"):
         shape = [side or x.shape[axis] for axis, side in enumerate(shape)]
     if min(shape, default=0) < -1:
         raise InvalidModel(f"the shape {shape} has a negative size")

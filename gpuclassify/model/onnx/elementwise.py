@@ -98,7 +98,7 @@ def evaluate(node: Node, operands: Sequence[np.ndarray]) -> np.ndarray:
     if node.kind in ACTIVATIONS:
         slope, activation, gain = _activation(node)
         return np.asarray(gain * curve(activation, slope * operands[0]), operands[0].dtype)
-    if node.kind == "Mod" and node.get("fmod", 0):
+    if node.kind == "Mod" and node.flag("fmod"):
         return np.asarray(np.fmod(operands[0], operands[1]))
     return np.asarray(ARITHMETIC[node.kind](*operands))
 

@@ -54,6 +54,11 @@ class Node:
             raise InvalidModel(f"its attribute {name} has the wrong type")
         return value
 
+    def flag(self, name: str, default: int = 0) -> bool:
+        if (value := self.get(name, default)) not in (0, 1):
+            raise InvalidModel(f"its attribute {name} is neither 0 nor 1")
+        return bool(value)
+
     def number(self, name: str, position: int, default: float) -> float:
         """What older operator sets hold in an attribute and newer ones in an input."""
         return float(self.constant(position).item()) if self.has(position) else self.get(name, default)

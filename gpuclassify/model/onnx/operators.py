@@ -68,8 +68,8 @@ def conv(node: Node) -> Value:
 
 def gemm(node: Node) -> Value:
     x, weights = node.traced(), node.constant(1)
-    x = x.arranged(x.index.swapaxes(-1, -2)) if node.get("transA", 0) else x
-    result = x.dense(weights.T if node.get("transB", 0) else weights)
+    x = x.arranged(x.index.swapaxes(-1, -2)) if node.flag("transA") else x
+    result = x.dense(weights.T if node.flag("transB") else weights)
     return result.affine(node.get("alpha", 1.0), node.get("beta", 1.0) * node.constant(2) if node.has(2) else 0.0)
 
 
@@ -80,7 +80,7 @@ def matmul(node: Node) -> Value:
 
 
 def batch_normalization(node: Node) -> Value:
-    if node.get("training_mode", 0) or node.outputs > 1:
+    if node.flag("training_mode") or node.outputs > 1:
         raise InvalidModel("it is in training mode; export the network in evaluation mode")
     x, parts = node.traced(), [node.constant(position) for position in range(1, 5)]
     if any(part.shape != x.shape[1:2] for part in parts):
@@ -126,13 +126,13 @@ def pool(node: Node) -> Value:
         _check_unpadded(node, x)
         return Traced.whole(source.then(Pool(kind, size, stride, edges)))
     padding, overhang = _padding(node, source, size, stride), [0, 0]
-    for axis in (0, 1) if node.get("ceil_mode", 0) else ():
+    for axis in (0, 1) if node.flag("ceil_mode") else ():
         before, after = padding[2 * axis : 2 * axis + 2]
         end = before + source.shape[1 + axis]
         cells = ceil_cells(end + after, size[axis], stride[axis])
         cells -= (cells - 1) * stride[axis] >= end
         overhang[axis] = max((cells - 1) * stride[axis] + size[axis] - end - after, 0)
-    counted = kind == "mean" and bool(node.get("count_include_pad", 0)) and any(padding)
+    counted = kind == "mean" and node.flag("count_include_pad") and any(padding)
     if counted and any(overhang):  # The padding counts and the overhang does not, so the padding becomes real zeros.
         source, padding, counted = source.padded(padding), NO_PADDING, False
     padding = padding[0], padding[1] + overhang[0], padding[2], padding[3] + overhang[1]
@@ -142,7 +142,7 @@ def pool(node: Node) -> Value:
 def _check_unpadded(node: Node, x: Traced) -> None:
     size, stride = _steps(node, "kernel_shape", x.ndim - 2), _steps(node, "strides", x.ndim - 2)
     padded = any(node.integers("pads", None, [])) or node.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID")
-    if padded or (node.get("ceil_mode", 0) and (np.subtract(x.shape[2:], size) % stride).any()):
+    if padded or (node.flag("ceil_mode") and (np.subtract(x.shape[2:], size) % stride).any()):
         raise InvalidModel("only a pool over a map's own rows and columns may have padding or overhang")
 
 
@@ -162,8 +162,8 @@ def global_pool(node: Node) -> Value:
 
 
 def reduce(node: Node) -> Value:
-    x, axes, keep = node.value(), node.integers("axes", 1, []), bool(node.get("keepdims", 1))
-    if not axes and node.get("noop_with_empty_axes", 0):
+    x, axes, keep = node.value(), node.integers("axes", 1, []), node.flag("keepdims", 1)
+    if not axes and node.flag("noop_with_empty_axes"):
         return x
     axes = axes or list(range(x.ndim))
     if isinstance(x, Traced):

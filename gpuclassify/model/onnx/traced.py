@@ -119,10 +119,10 @@ class Traced:
         if (channels != self.index // self.area).any():
             raise InvalidModel(SCRAMBLED)
         numbers = np.arange(channels.size, dtype=np.int32).reshape(channels.shape)
-        index = numbers * self.area + pixels
-        if len(np.unique(index)) < index.size:
+        result = Traced(self.map.select(channels.ravel()), numbers * self.area + pixels)
+        if _repeats(result.index):
             raise InvalidModel(SCRAMBLED)
-        return Traced(self.map.select(channels.ravel()), index)
+        return result
 
     def two_slopes(self, above: np.ndarray, below: np.ndarray) -> "Traced":
         """above * x where x is positive, else below * x, with slopes for each channel: the larger or smaller line."""
@@ -147,10 +147,10 @@ class Traced:
                 raise InvalidModel(SCRAMBLED)
         self.map.allowance.array((box.size, outputs))
         filters = np.zeros((box.size, outputs), np.result_type(weights, np.float32))
-        if len(np.unique(places)) == len(places):
-            filters[places] = weights
-        else:
+        if _repeats(places):
             np.add.at(filters, places, weights)
+        else:
+            filters[places] = weights
         result = self.map.convolve(filters.T.reshape(outputs, *box))
         return Traced(result, np.arange(outputs, dtype=np.int32) * (result.shape.size // outputs) + pixels[..., :1])
 
@@ -189,6 +189,10 @@ class Traced:
         result = self.map.then(Pool(kind, size, (down, across)))
         _, rows, cols = result.shape
         return Traced(result, np.asarray((channels * rows + tops // down) * cols + lefts // across))
+
+
+def _repeats(places: np.ndarray) -> bool:
+    return bool(np.bincount(places.ravel()).max() > 1)
 
 
 def on_one_map(parts: Sequence[Traced]) -> list[Traced]:
