@@ -29,6 +29,12 @@ def amount(value: float, unit: str) -> str:
     return f"{value:.3g} {prefix}{unit}"
 
 
+def _shown(path: Path) -> str:
+    from gpuclassify.model.wording import printable
+
+    return printable(str(path))
+
+
 def _status(state: "Progress") -> str:
     left = "" if state.seconds_left is None else f", {timedelta(seconds=round(state.seconds_left))} left"
     return f"{state.ended} of {state.inputs} inputs, {amount(state.pixels_per_second, 'px/s')}{left}"
@@ -72,7 +78,7 @@ def summary(report: dict[str, Any], folder: Path | None = None) -> str:
     total = sum(counts.values())
     lines = [f"{total} input{'' if total == 1 else 's'}: {', '.join(parts)}."]
     if folder and (counts["done"] or counts["skipped"]):
-        lines[0] += f" The results are in {click.format_filename(folder)}"
+        lines[0] += f" The results are in {_shown(folder)}"
     if report["pixels"]:
         workers = f"{len(report['workers'])} workers, " if len(report["workers"]) > 1 else ""
         lines.append(
@@ -99,7 +105,7 @@ def print_plan(previews: Iterable["Preview"]) -> bool:
         part = f"{100 * one.pixels_done // one.pixels}% done" if one.pixels else "done"
         state = {"100% done": "done"}.get(part, part if one.pixels_done or not one.pixels else "to do")
         shape = " x ".join(map(str, one.shape))
-        click.echo(f"{state:<9} {shape:>22} {amount(one.pixels, 'px'):>9}  {click.format_filename(one.path)}")
+        click.echo(f"{state:<9} {shape:>22} {amount(one.pixels, 'px'):>9}  {_shown(one.path)}")
     trouble = f", {failed} cannot be done" if failed else ""
     click.echo(f"Inputs: {inputs}, of which {done} already done{trouble}.")
     click.echo(f"Pixels: {pixels:,}, of which {pixels - pixels_done:,} to do.")

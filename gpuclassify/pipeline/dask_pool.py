@@ -17,6 +17,7 @@ from gpuclassify.pipeline.pool import Pool, Staging, batches
 from gpuclassify.pipeline.units import Breakdown, Emit, Message, Outcome, Unit
 
 log = logging.getLogger(__name__)
+_CLIENT_LOG = logging.getLogger("distributed.client")
 
 RETRIES = 2
 """Of a task that raises. Dask's own `allowed-failures` bounds those of a task whose worker dies."""
@@ -34,6 +35,7 @@ class DaskPool(Pool):
         self._run, self._closed = f"gpuclassify-{secrets.token_hex(8)}", threading.Event()
         self._futures: set[Any] = set()
         self._client = self._connect()
+        _CLIENT_LOG.addFilter(_has_no_traceback)
         self._client.subscribe_topic(self._run, self._relay)
         threads = self._client.nthreads()
         self.width = max(len(threads), 1)
@@ -117,10 +119,16 @@ class DaskPool(Pool):
             self._client.sync(self._end_run, callback_timeout=STOP_SECONDS)
         with suppress(Exception):
             self._client.close(timeout=STOP_SECONDS)
+        _CLIENT_LOG.removeFilter(_has_no_traceback)
 
     async def _end_run(self) -> None:
         await self._client.cancel(list(self._futures))
         await self._client.run(end_run, self._run, on_error="ignore")
+
+
+def _has_no_traceback(record: logging.LogRecord) -> bool:
+    """Dask logs several when its scheduler goes. The run's own error says so in a line."""
+    return not record.exc_info
 
 
 def _unpack_and_run(run: str, staging: Staging, packed: bytes) -> Any:

@@ -56,7 +56,12 @@ def _listing(root: Path) -> Iterator[tuple[str, int, int]]:
     folders = deque([Path()])
     while folders:
         folder = folders.popleft()
-        for name in sorted(entry.name for entry in (root / folder).iterdir()):
+        with os.scandir(root / folder) as entries:
+            names = [entry.name for entry in islice(entries, LISTED_ENTRIES + 1)]
+        if len(names) > LISTED_ENTRIES:  # There may be millions, in no fixed order.
+            yield folder.as_posix(), 0, (root / folder).stat().st_mtime_ns
+            continue
+        for name in sorted(names):
             path = root / folder / name
             status, is_folder = path.stat(), path.is_dir()
             if is_folder:

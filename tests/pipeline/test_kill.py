@@ -17,12 +17,11 @@ KILLS = int(os.environ.get("GPUCLASSIFY_KILLS", "4"))
 
 def test_a_run_killed_at_random_moments_ends_with_the_same_pixels(workload, tmp_path):
     rng, output, kills = random.Random(0), tmp_path / "out", 0
-    for attempt in range(3 * KILLS):
-        if runs.finished_parts(output) > workload.parts - 8 or attempt == 0 or kills < attempt - 1:
-            output = tmp_path / f"out{attempt}"
-        process, goal = runs.start(*workload.arguments(output)), runs.finished_parts(output) + rng.randrange(3)
+    for attempt in range(5 * KILLS):
+        steps = rng.randrange(4)
+        process, goal = runs.start(*workload.arguments(output)), runs.finished_parts(output) + steps
         runs.wait_until(lambda: process.poll() is not None or (output.exists() and runs.finished_parts(output) >= goal))  # noqa: B023
-        time.sleep(rng.uniform(0, 0.02))
+        time.sleep(rng.uniform(0, 0.02 if steps else 0.5))  # Without steps, some time during start-up.
         process.kill()
         messages = process.communicate()[0]
         assert process.returncode in (0, -signal.SIGKILL), messages
@@ -31,6 +30,8 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_pixels(workload, tmp_
             np.testing.assert_array_equal(tifffile.imread(path), workload.undisturbed[path.name])
         if kills == KILLS:
             break
+        if process.returncode == 0 or runs.finished_parts(output) > workload.parts - 8:
+            output = tmp_path / f"out{attempt}"
     assert kills == KILLS
     for output in tmp_path.iterdir():
         runs.finish(runs.start(*workload.arguments(output)))

@@ -142,6 +142,18 @@ def test_a_large_input_is_known_by_its_date_and_samples(tmp_path, monkeypatch):
     assert [seen.index(fingerprint) for fingerprint in seen] == [0, 0, 2, 3]
 
 
+@pytest.mark.parametrize("listed", [2, 100])
+def test_a_store_changes_with_its_chunks(tmp_path, monkeypatch, listed):
+    monkeypatch.setattr(records, "LISTED_ENTRIES", listed)
+    for name in "abc":
+        (tmp_path / name).touch()
+    os.utime(tmp_path, (1, 1))
+    before = records.identify([tmp_path])
+    assert records.identify([tmp_path]) == before
+    (tmp_path / "c").rename(tmp_path / "d")
+    assert records.identify([tmp_path]) != before
+
+
 def test_a_record_of_version_1_is_recognised_and_a_newer_one_refused(classify, tmp_path):
     shutil.copytree(STORED / "version1", tmp_path / "in")
     assert "1 already done" in classify(output="in", model=STORED / "model.h5").stdout
