@@ -69,14 +69,14 @@ def optimisers(network: Network) -> list[torch.optim.Optimizer]:
     ]
 
 
-def fit(network: Network, crops: Crops, recipe: Recipe, deadline: float) -> int:
+def fit(network: Network, crops: Crops, recipe: Recipe) -> int:
     """Train in place, with a rate that warms up and then falls to zero. Returns the number of steps taken."""
     updaters, shown = optimisers(network), 0
     for step, (pixels, labels) in enumerate(batches(crops, recipe)):
         now = time.monotonic()
         if step <= 1:  # The first step tunes the convolutions, which takes seconds.
             start = now
-        progress = max((step + 0.5) / recipe.steps, (now - start) / max(deadline - start, 1))
+        progress = max((step + 0.5) / recipe.steps, (now - start) / recipe.seconds)
         if progress >= 1:
             break
         network.average_over(min(1 + step / 3, AVERAGED_STEPS))
@@ -118,7 +118,6 @@ def check_output(output: Path, overwrite: bool) -> None:
 
 def train(images: Path, labels: Path, options: dict[str, Any]) -> Model:
     recipe = Recipe(**{item.name: options[item.name] for item in fields(Recipe)})
-    deadline = time.monotonic() + recipe.seconds
     names = tuple(name.strip() for name in options["class_names"].split(","))
     torch.manual_seed(recipe.seed)
     network = Network(len(names))
@@ -135,7 +134,7 @@ def train(images: Path, labels: Path, options: dict[str, Any]) -> Model:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     log.info("Training on the %s. Planes: %d", "CPU" if device.type == "cpu" else "GPU", len(examples))
     torch.backends.cudnn.benchmark = True
-    steps = fit(network.to(device), Crops(examples, device), recipe, deadline)
+    steps = fit(network.to(device), Crops(examples, device), recipe)
     provenance = {
         "trained on": ", ".join(pair.name for pair in trained),
         "held out": ", ".join(pair.name for pair in held),
