@@ -22,7 +22,7 @@ from gpuclassify.engines.gpu_program import Layout, Mark, Plan, Program
 from gpuclassify.engines.host import NOT_FINITE, measure, stretch
 from gpuclassify.engines.pieces import in_pieces
 from gpuclassify.errors import DeviceError, UsageError
-from gpuclassify.gpu.driver import NO_BUFFER, Driver
+from gpuclassify.gpu.driver import NO_BUFFER, Driver, Event
 from gpuclassify.kernels.pixels import PixelKernels
 from gpuclassify.model.layers import Pair
 from gpuclassify.model.normalization import Normalization
@@ -53,6 +53,7 @@ class GpuEngine(Engine):
         self._lock = threading.Lock()  # Held while launching, so that one tile's kernels stay together.
         self._lanes: queue.LifoQueue[Lane] = queue.LifoQueue()
         self._buffers = [NO_BUFFER] * 4
+        self._events: list[Event] = []  # Kept between profiles: making one would delay the next launch.
         with driver.current():
             self._stream = driver.stream()
             self._pixels: PixelKernels | None = PixelKernels(driver, self._stream)
@@ -171,16 +172,18 @@ class GpuEngine(Engine):
 
     def profile(self, tile: Tile, request: Request) -> dict[str, float]:
         """The seconds that each kernel takes on a tile, by device events."""
-        marks = []
+        names: list[str] = []
 
         def mark(name: str) -> None:
-            marks.append((name, self.driver.event()))
-            self.driver.record(marks[-1][1], self._stream)
+            if len(self._events) == len(names):
+                self._events.append(self.driver.event())
+            self.driver.record(self._events[len(names)], self._stream)
+            names.append(name)
 
         self.run_plan(self.plan, tile, request, mark)
         seconds: dict[str, float] = {}
         with self.driver.current():
-            for (_, start), (name, end) in pairwise(marks):
+            for name, (start, end) in zip(names[1:], pairwise(self._events), strict=False):
                 if name:
                     seconds[name] = seconds.get(name, 0) + self.driver.seconds(start, end)
         return seconds

@@ -33,9 +33,10 @@ INLINE u32 low_parts(float a, float b, u32 high) {
   return pack((a - rounded.x) * LOW_SCALE, (b - rounded.y) * LOW_SCALE);
 }
 
-// `peak` has seen, through peak2, every value that this thread rounded to fp16.
+// `peak` has seen, through peak2, every value that this thread rounded to fp16. From 32768 on they count as overflows,
+// so that a stored value and a bias can be added in fp16 without a check.
 INLINE void report_overflow(const Job& job, u32 peak) {
-  if ((peak & 0x7c00) == 0x7c00 || (peak & 0x7c000000) == 0x7c000000) *job.overflow = 1;
+  if ((peak & 0x7800) == 0x7800 || (peak & 0x78000000) == 0x78000000) *job.overflow = 1;
 }
 
 // One vector, for kernels in which a thread has a site to itself.

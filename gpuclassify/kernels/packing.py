@@ -6,9 +6,12 @@ from gpuclassify.kernels.maps import LOW_SCALE, Map, order_before_maxout, round_
 from gpuclassify.kernels.step import Unsupported
 from gpuclassify.model.layers import Conv
 
+LARGEST = 32752
+"""Half of fp16's range: see `report_overflow` in maps.cuh."""
+
 
 def to_half(array: np.ndarray) -> np.ndarray:
-    if np.abs(array).max() > np.finfo(np.float16).max:
+    if np.abs(array).max() > LARGEST:
         raise Unsupported("some weights are too large for the fp16 operands of tensor cores")
     return array.astype(np.float16)
 

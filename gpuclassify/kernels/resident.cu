@@ -29,6 +29,10 @@ INLINE Item locate(const Job& job, int index) {
   return {site, OUT_SHARED ? 0 : min(tile * CELLS, SUM_COLS - CELLS), in_start(job, site)};
 }
 
+// Whether an input row is the last that a row of sums needs, and which row that is.
+INLINE bool completes(int row) { return row >= KH - 1 && (row - KH + 1) % SY == 0; }
+INLINE int sum_row(int row) { return (row - KH + 1) / SY; }
+
 #include "resident_load.cuh"
 
 // Adds one row of taps on 16 channels, whose line starts `at`.
@@ -87,18 +91,35 @@ INLINE void store_row(const Job& job, Item item, int y, int block, const float* 
   }
 }
 
+// Starts the sums from their biases, which have landed at `untied` if each position has its own.
+INLINE void start_sums(const Job& job, int block, int untied, float* sums) {
+  const float2* mine = (const float2*)(shared_memory() + untied) + threadIdx.x % 128 / 4;
+#pragma unroll
+  for (int j = 0; j < CELLS; j++) {
+    float2 bias = UNTIED ? mine[32 * j] : bias_of(job, block, 0, 1);
+    sums[4 * j] = sums[4 * j + 1] = bias.x, sums[4 * j + 2] = sums[4 * j + 3] = bias.y;
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(256, 1) layer(const Job job) {
   const int me = warpgroup(), worker = blockIdx.x * 2 + me, block = worker % BLOCKS;
   const int first = worker / BLOCKS, stride = gridDim.x * 2 / BLOCKS;
   const int end = job.items + first - blockIdx.x * 2 / BLOCKS;  // Both workers get the same number of items.
   const int rows = OUT_SHARED ? job.strip + KH - 1 : (SUM_ROWS - 1) * SY + KH;
   const int ring = me * WORKER_VECTORS, landing = STAGED ? ring + RING * RING_ROW : ring;
+  const int biases = landing + LANDING_SLOTS * LANDING_ROW;
 
   // Copies run AHEAD rows before the products, across the ends of items.
   Item ahead = locate(job, first);
   int ahead_index = first, ahead_row = 0, ahead_slot = 0;
   auto fetch_next = [&] {
-    if (ahead_index < end) fetch_row(job, ahead, ahead_row, landing + ahead_slot * LANDING_ROW);
+    if (ahead_index < end) {
+      fetch_row(job, ahead, ahead_row, landing + ahead_slot * LANDING_ROW);
+      if (UNTIED && completes(ahead_row)) {
+        int position = (block * SUM_ROWS + sum_row(ahead_row)) * SUM_COLS + ahead.col;
+        copy_run<ROW_BIAS>(biases + ahead_slot * ROW_BIAS, (const uint4*)job.bias + position * 16);
+      }
+    }
     commit_copies();
     if (++ahead_slot == LANDING_SLOTS) ahead_slot = 0;
     if (++ahead_row == rows) ahead_row = 0, ahead = locate(job, ahead_index += stride);
@@ -107,40 +128,36 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer(const Job job) {
   for (int i = 0; i < AHEAD; i++) fetch_next();
 
   uint4 filters[STEPS];
+  const uint4* my_filters = job.weights + block * STEPS * 128 + threadIdx.x % 128;
 #pragma unroll
-  for (int s = 0; s < STEPS; s++) filters[s] = __ldg(job.weights + threadIdx.x % 128 + block * STEPS * 128 + s * 128);
+  for (int s = 0; s < STEPS; s++) filters[s] = __ldg(my_filters + s * 128);
 
   u32 peak = 0, above[CELLS / POOL_X * WARP_CHUNKS] = {};
-  int slot = RING - 1, staged_slot = 0;
+  int slot = RING - 1;
   if (TURNS && me) barrier_pass(3, 256);
   for (int index = first; index < end; index += stride) {
     const Item item = locate(job, index);
 #pragma unroll 1
     for (int row = 0; row < rows; row++) {
-      const int y = max(row - KH + 1, 0) / SY;
-      float2 bias[UNTIED ? CELLS : 1];
-#pragma unroll
-      for (int j = 0; j < (UNTIED ? CELLS : 1); j++)
-        bias[j] = bias_of(job, block, y * SUM_COLS + item.col + j, SUM_ROWS * SUM_COLS);
-
       wait_copies<AHEAD - 1>();
       if (!STAGED) publish_to_products();
       barrier_wait(1 + me, 128);
-      fetch_next();
       if (++slot == RING) slot = 0;
-      if (STAGED) {
-        finish_row(shared_memory() + landing + staged_slot * LANDING_ROW, shared_memory() + ring + slot * RING_ROW, peak);
-        if (++staged_slot == LANDING_SLOTS) staged_slot = 0;
-        publish_to_products();
-        barrier_wait(1 + me, 128);
+      const int landed = STAGED ? ahead_slot : slot;
+      if (STAGED) finish_row(shared_memory() + landing + landed * LANDING_ROW, shared_memory() + ring + slot * RING_ROW, peak);
+      if (!completes(row)) {
+        if (STAGED) barrier_wait(1 + me, 128);
+        fetch_next();
+        continue;
       }
-      if (row != y * SY + KH - 1) continue;
 
       float sums[4 * CELLS];
-#pragma unroll
-      for (int i = 0; i < 4 * CELLS; i++) sums[i] = i % 4 < 2 ? bias[UNTIED ? i / 4 : 0].x : bias[UNTIED ? i / 4 : 0].y;
+      start_sums(job, block, biases + landed * ROW_BIAS, sums);
       pin(sums);
+      if (STAGED) publish_to_products();
       if (TURNS) barrier_wait(3 + me, 256);
+      else if (STAGED) barrier_wait(1 + me, 128);
+      if (!TURNS) fetch_next();
       begin_products();
 #pragma unroll
       for (int ky = 0; ky < KH; ky++) {
@@ -149,10 +166,10 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer(const Job job) {
         for (int k = 0; k < CHUNKS / 2; k++) multiply(sums, filters + (ky * CHUNKS / 2 + k) * KW, at + 2 * k * LINE);
       }
       commit_products();
-      if (TURNS) barrier_pass(4 - me, 256);
+      if (TURNS) barrier_pass(4 - me, 256), fetch_next();  // Free: wgmma runs in the background.
       wait_products<0>();
       pin(sums);
-      store_row(job, item, y, block, sums, above, peak);
+      store_row(job, item, sum_row(row), block, sums, above, peak);
     }
   }
   if (TURNS && !me) barrier_wait(3, 256);

@@ -18,6 +18,8 @@ REGISTERS = 228
 ROW_OVERHEAD = 100
 """What a row costs besides its products, in products of one cell."""
 MOST_LOAD_TAPS = 18
+STAGED_AHEADS = (2, 1)
+FEWEST_CELLS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +91,8 @@ class Tiling:
         line, raw_line = 8 * ring_cells + staged, round_up(span - 1, 8) + 1
         biases = ring_cells * round_up(task.load_taps, 4) * task.chunks * task.biased
         ring = (kh if staged else kh + self.ahead) * task.chunks * line
-        landing = (self.ahead + 1) * (load_h * task.source.chunks * raw_line + biases) * staged
+        landing = self.ahead * (load_h * task.source.chunks * raw_line + biases) * staged
+        landing += (self.ahead if staged else kh + self.ahead) * 16 * self.cells * (task.conv.bias.ndim == 3)
         common = math.gcd(tap, cell_step)
         return {
             "STAGED": staged, "AHEAD": self.ahead, "CELLS": self.cells, "TILES": ceil_div(task.sums[1], self.cells),
@@ -121,10 +124,10 @@ def choose_tiling(task: Task, target: Target) -> Tiling | None:
         return None
     pool_x, widest = task.finish.pool.size[1], 32 if task.result.shared else min(task.sums[1], 32)
     # Rows are fetched as far ahead as a new item needs before its first product. Finishing a row outlasts a fetch.
-    aheads = range(max(task.conv.size[0], 2), 0, -1) if task.load.empty else (1,)
+    aheads = range(max(task.conv.size[0], 2), 0, -1) if task.load.empty else STAGED_AHEADS
     tilings = [Tiling(task, cells, ahead) for cells in range(pool_x, widest + 1, pool_x) for ahead in aheads]
     fitting = [t for t in tilings if t.registers <= REGISTERS and t.shared_bytes <= target.shared_bytes]
-    wide = [t for t in fitting if t.cells >= 4]  # Below that, the products cannot hide a row's other work.
+    wide = [t for t in fitting if t.cells >= FEWEST_CELLS]  # Below that, the products cannot hide a row's other work.
     return min(wide, key=lambda tiling: tiling.cost, default=None)
 
 

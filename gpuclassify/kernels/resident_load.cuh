@@ -7,8 +7,17 @@
 constexpr int LINES = LOAD_H * IN_CHUNKS, LANDING_LINE = STAGED ? RAW_LINE : LINE;
 constexpr int LOAD_TAPS = LOAD_H * LOAD_PIECES * LOAD_W;
 constexpr int CELL_BIAS = LOAD_BIAS ? (LOAD_TAPS + 3) / 4 * CHUNKS * 4 : 0;  // Vectors.
-constexpr int LANDING_SLOTS = STAGED ? AHEAD + 1 : RING, LANDING_ROW = LINES * LANDING_LINE + RING_CELLS * CELL_BIAS;
-static_assert(WORKER_VECTORS >= LANDING_SLOTS * LANDING_ROW + (STAGED ? RING * RING_ROW : 0), "see resident.py");
+constexpr int LANDING_SLOTS = STAGED ? AHEAD : RING, LANDING_ROW = LINES * LANDING_LINE + RING_CELLS * CELL_BIAS;
+constexpr int ROW_BIAS = UNTIED ? 16 * CELLS : 0;  // The convolution's own, which land with the row that completes its sums.
+static_assert(WORKER_VECTORS >= LANDING_SLOTS * (LANDING_ROW + ROW_BIAS) + (STAGED ? RING * RING_ROW : 0), "see resident.py");
+
+template <int VECTORS> INLINE void copy_run(int to, const uint4* from) {
+  const int t = threadIdx.x % 128;
+  from += t;
+#pragma unroll
+  for (int i = 0; i < VECTORS; i += 128)
+    if (i + 128 <= VECTORS || t < VECTORS - i) copy_async(to + t + i, from + i);
+}
 
 // Starts the copies for row `row` of an item.
 INLINE void fetch_row(const Job& job, Item item, int row, int to) {
@@ -33,11 +42,7 @@ INLINE void fetch_row(const Job& job, Item item, int row, int to) {
       else copy_async(at, from + i / 8 * CELL_GAP);
     }
   }
-  const uint4* bias = job.load_bias + (row * LOAD_COLS + item.col * SX) * CELL_BIAS + t;
-#pragma unroll
-  for (int i = 0; i < RING_CELLS * CELL_BIAS; i += 128)
-    if (i + 128 <= RING_CELLS * CELL_BIAS || i + t < RING_CELLS * CELL_BIAS)
-      copy_async(to + LINES * LANDING_LINE + t + i, bias + i);
+  copy_run<RING_CELLS * CELL_BIAS>(to + LINES * LANDING_LINE, job.load_bias + (row * LOAD_COLS + item.col * SX) * CELL_BIAS);
 }
 
 // Bias, maxout and pool. A thread takes two channels of 4 sites along a quarter of the row. Neighbouring windows and
@@ -68,7 +73,6 @@ INLINE void finish_row(const uint4* __restrict__ staged, uint4* __restrict__ row
       if (first + j < t / 32 * RUN) continue;
 #pragma unroll
       for (int i = 0; i < 4; i++) {
-        if (LOAD_BIAS) peak = peak2(peak, best[i]);
         if (LOAD_ACTIVATION) {
           float2 v = unpack(best[i]);
           peak = peak2(peak, best[i] = pack(after_load(v.x), after_load(v.y)));

@@ -1,5 +1,7 @@
 """Every GPU engine against the float64 reference."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -56,14 +58,26 @@ EMULATED = [("49", "fp16"), ("49", "sm_86 fp16"), ("wide", "fp16"), ("activation
 @pytest.mark.parametrize(
     ("driver", "network", "way"),
     [on("cupy", network, way) for network in NETWORKS for way in WAYS]
-    + [on("pycuda", network, "fp16") for network in NETWORKS]
-    + [on("emulator", *case) for case in EMULATED],
+    + [on("pycuda", network, "fp16") for network in NETWORKS],
     indirect=["driver"],
 )
 def test_named_networks(driver, network, way):
     with make_engine(NETWORKS[network](), driver, *WAYS[way]) as engine:
-        for shape in [(1, 17)] if driver.name == "emulator" else [(1, 1), (1, 300), (257, 263)]:
+        for shape in [(1, 1), (1, 300), (257, 263)]:
             assert error_on(engine, shape, 100) <= BOUNDS[WAYS[way][1]]
+
+
+@pytest.mark.parametrize(
+    ("driver", "network", "way"),
+    [on("cupy", network, way) for network in NETWORKS for way in ("fp16", "fp32", "sm_86 fp16", "sgemm")]
+    + [on("emulator", *case) for case in EMULATED],
+    indirect=["driver"],
+)
+def test_few_blocks_on_an_odd_size(driver, network, way):
+    """Small enough for compute-sanitizer, while each block still takes several pieces of work."""
+    driver.card = replace(driver.card, multiprocessors=1)
+    with make_engine(NETWORKS[network](), driver, *WAYS[way]) as engine:
+        assert error_on(engine, (1, 17) if driver.name == "emulator" else (3, 19)) <= BOUNDS[WAYS[way][1]]
 
 
 @pytest.mark.parametrize(
