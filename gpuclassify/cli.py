@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from gpuclassify import __version__
-from gpuclassify.commands.messages import show_messages
+from gpuclassify.commands.messages import harmless, show_messages
 from gpuclassify.errors import GpuClassifyError, UsageError
 
 COMMANDS = ("classify", "demo", "evaluate", "inspect", "convert", "merge-reports", "bench", "doctor")
@@ -28,9 +28,9 @@ class Commands(click.Group):
             with show_messages():
                 return super().invoke(ctx)
         except UsageError as error:
-            raise click.UsageError(str(error)) from None
+            raise click.UsageError(harmless(str(error))) from None
         except GpuClassifyError as error:
-            raise click.ClickException(str(error)) from None
+            raise click.ClickException(harmless(str(error))) from None
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

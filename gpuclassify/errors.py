@@ -40,6 +40,11 @@ class OutputError(FileError):
     """A result cannot be written."""
 
 
+def printable(text: str) -> str:
+    """With control characters spelled out."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
 def install_command(extra: str) -> str:
     """The command that adds an optional part."""
     return f'pip install ".[{extra}]" (in the gpuclassify checkout)'

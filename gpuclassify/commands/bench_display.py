@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuclassify.commands.table import table
-from gpuclassify.errors import OutputError, UsageError, require
+from gpuclassify.errors import OutputError, UsageError, printable, require
 
 Facts = dict[str, Any]
 CUBLAS_WAYS = {"looped": "cuBLAS, looped", "streams": "cuBLAS, 8 streams", "batched": "cuBLAS, batched"}
@@ -70,7 +70,6 @@ def draw(facts: Facts, path: Path) -> None:
     from matplotlib.figure import Figure
 
     from gpuclassify.images.sink import writing
-    from gpuclassify.model.wording import printable
 
     figure = Figure((8, 7 if "gemm" in facts else 3), layout="constrained")
     figure.suptitle(printable(f"{Path(facts['model']).name} on {facts['device']}"), parse_math=False)

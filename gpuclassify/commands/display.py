@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from gpuclassify.errors import printable
+
 if TYPE_CHECKING:
     from gpuclassify.pipeline.preview import Preview
     from gpuclassify.pipeline.tally import Progress
@@ -30,7 +32,6 @@ def amount(value: float, unit: str) -> str:
 
 
 def _shown(path: Path) -> str:
-    from gpuclassify.model.wording import printable
 
     return printable(str(path))
 

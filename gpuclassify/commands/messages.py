@@ -6,11 +6,18 @@ from contextlib import contextmanager
 
 import click
 
+from gpuclassify.errors import printable
+
+
+def harmless(message: str) -> str:
+    """File names in a message cannot steer the terminal."""
+    return "\n".join(map(printable, message.split("\n")))
+
 
 class _ToStandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = {logging.WARNING: "Notice: ", logging.ERROR: "Error: "}.get(record.levelno, "")
-        click.echo(prefix + record.getMessage(), err=True)
+        click.echo(prefix + harmless(record.getMessage()), err=True)
 
 
 @contextmanager

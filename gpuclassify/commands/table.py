@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from unicodedata import combining, east_asian_width
 
+from gpuclassify.errors import printable
+
 WIDEST = 80
 """One very long cell does not pad every other row."""
 
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> Iterator[str]:
     """The lines, with the columns in `right` flush right. No cell can steer the terminal."""
-    from gpuclassify.model.wording import printable
 
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [min(max(map(_width, column)), WIDEST) for column in zip(*cells, strict=True)]

@@ -3,13 +3,12 @@
 import os
 from pathlib import Path
 
-from gpuclassify.errors import ModelError
+from gpuclassify.errors import ModelError, printable
 from gpuclassify.model import limits
 from gpuclassify.model.chain import Hints
 from gpuclassify.model.detect import Container, detect
 from gpuclassify.model.layers import InvalidModel
 from gpuclassify.model.network import Model
-from gpuclassify.model.wording import printable
 
 NATIVE, RHOANA = "gpuclassify HDF5", "Rhoana HDF5"
 MAX_MESSAGE = 600

@@ -6,11 +6,6 @@ from contextlib import contextmanager
 from gpuclassify.model.layers import InvalidModel
 
 
-def printable(text: str) -> str:
-    """With control characters spelled out."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-
-
 def quote(text: str) -> str:
     return repr(text[:100])
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
+from gpuclassify.errors import printable
 from gpuclassify.model.layers import InvalidModel, Pair
 from gpuclassify.model.network import Model
 from gpuclassify.model.onnx.allowance import Allowance
 from gpuclassify.model.onnx.ends import ONE_SIGMOID, Input, Layout, finish
 from gpuclassify.model.onnx.file import File, text
 from gpuclassify.model.onnx.graph import Walk
-from gpuclassify.model.wording import printable
 
 __all__ = ["announce_scaling", "read"]
 
