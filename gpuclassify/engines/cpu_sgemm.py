@@ -16,6 +16,8 @@ from gpuclassify.model.network import Model
 BATCH_BYTES = 16 << 20
 """What one batch's live rows may take. Larger batches leave the cache, and smaller ones wait for Python."""
 MOST_WINDOWS = 8192
+BATCHES_IN_A_BLOCK = 4
+"""They share the first convolution, whose rows are too short to keep Python out of the way."""
 
 
 class CpuSgemm(BlockEngine):
@@ -36,20 +38,21 @@ class CpuSgemm(BlockEngine):
 
     def block_shape(self, cols: int) -> Pair:
         cols = min(cols, self._batch)
-        return self._batch // cols, cols
+        return self._batch // cols * BATCHES_IN_A_BLOCK, cols
 
     def evaluate_block(self, image: np.ndarray, results: np.ndarray) -> None:
-        batch = results.shape[1], results.shape[2]
+        maps, stride, bias = image, (1, 1), None
         if self._shared:
             maps = np.stack(list(self._convolve(image.transpose(1, 0, 2)[..., None])), 1)[..., 0]
-            rows = _window_rows(maps, batch, self._shared.stride, self._shared.bias)
-            answer = next(run_steps(self._steps, rows))
-        else:
-            answer = next(run_steps(self._steps, _window_rows(image, batch)))
-        results[...] = answer.reshape(results.shape)
+            stride, bias = self._shared.stride, self._shared.bias
+        halo, height = maps.shape[1] - results.shape[1], self._batch // results.shape[2]
+        for top in range(0, results.shape[1], height):
+            part = results[:, top : top + height]
+            rows = _window_rows(maps[:, top : top + height + halo], (part.shape[1], part.shape[2]), stride, bias)
+            part[...] = next(run_steps(self._steps, rows)).reshape(part.shape)
 
 
-def _window_rows(maps: np.ndarray, batch: Pair, stride: Pair = (1, 1), bias: np.ndarray | None = None) -> Rows:
+def _window_rows(maps: np.ndarray, batch: Pair, stride: Pair, bias: np.ndarray | None) -> Rows:
     """Cut each window's own map out of a shared (channel, y, x), and add the bias if it is untied."""
     windows = sliding_window_view(maps, batch, (1, 2))[:, :: stride[0], :: stride[1]]
     for y in range(windows.shape[1]):
