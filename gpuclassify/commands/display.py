@@ -32,7 +32,6 @@ def amount(value: float, unit: str) -> str:
 
 
 def _shown(path: Path) -> str:
-
     return printable(str(path))
 
 

@@ -1,11 +1,8 @@
 """The options that say what to make of each image."""
 
-from collections.abc import Callable
-from typing import TypeVar
-
 import click
 
-Command = TypeVar("Command", bound=Callable[..., object])
+from gpuclassify.commands.options import Command
 
 border_option = click.option(
     "--border",

@@ -11,7 +11,6 @@ WIDEST = 80
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> Iterator[str]:
     """The lines, with the columns in `right` flush right. No cell can steer the terminal."""
-
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [min(max(map(_width, column)), WIDEST) for column in zip(*cells, strict=True)]
     for row in cells:

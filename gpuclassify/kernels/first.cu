@@ -4,7 +4,7 @@
 
 constexpr int FILTERS = 8 * PIECES;
 
-extern "C" __global__ void __launch_bounds__(THREADS) layer(const Job job) {
+extern "C" __global__ void __launch_bounds__(THREADS, 4) layer(const Job job) {
   const int chunk = blockIdx.x % OUT_CHUNKS, row = blockIdx.x / OUT_CHUNKS % OUT_ROWS;
   const int first = blockIdx.x / (OUT_CHUNKS * OUT_ROWS) * RUN * THREADS + threadIdx.x;
   const float* pixels[RUN];
