@@ -17,7 +17,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from gpuclassify.engines.base import EngineInfo
-from gpuclassify.engines.host import HostEngine
+from gpuclassify.engines.host import NOT_FINITE, HostEngine
 from gpuclassify.errors import GpuClassifyError
 from gpuclassify.model.layers import Pair
 from gpuclassify.model.network import Model
@@ -104,7 +104,7 @@ class BlockEngine(HostEngine):
         with _serial_blas:
             list(self._threads.map(work, blocks))
         if not np.isfinite(results).all():
-            raise GpuClassifyError("the network's values overflow float32; scale the pixels with --normalize")
+            raise GpuClassifyError(NOT_FINITE)
         return results
 
     def close(self) -> None:

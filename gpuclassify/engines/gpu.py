@@ -21,7 +21,7 @@ from gpuclassify.engines.gpu_plans import plan_sgemm
 from gpuclassify.engines.gpu_program import Layout, Mark, Plan, Program
 from gpuclassify.engines.host import NOT_FINITE, measure, stretch
 from gpuclassify.engines.pieces import in_pieces
-from gpuclassify.errors import DeviceError, UsageError
+from gpuclassify.errors import DeviceError, GpuClassifyError
 from gpuclassify.gpu.driver import NO_BUFFER, Driver, Event
 from gpuclassify.kernels.pixels import PixelKernels
 from gpuclassify.model.layers import Pair
@@ -120,7 +120,7 @@ class GpuEngine(Engine):
             if state["overflow"]:
                 raise Overflow
             if state["not_finite"]:
-                raise UsageError(NOT_FINITE)
+                raise GpuClassifyError(NOT_FINITE)
             applied = tile.normalization
             if applied.kind == "percentile":
                 applied = Normalization("range", float(state["low"]), float(state["high"]))

@@ -10,7 +10,7 @@ from gpuclassify.images.record import record_in
 from gpuclassify.images.sink import Layout, Sink
 
 MODULES = {"tif": "tiff_sink", "png": "png_sink", "h5": "hdf5_sink", "zarr": "zarr_sink"}
-"""Each has `check(path, layout)`, `create(path, layout)` and `read_document(path)`."""
+"""Each has `check(path, layout)` and `read_document(path)`; those of single files have `create(path, layout)` too."""
 
 
 def _module(format: str, content: str = "") -> ModuleType:
@@ -25,7 +25,7 @@ def check_layout(path: Path, format: str, layout: Layout) -> None:
 
 
 def create_sink(path: Path, format: str, layout: Layout) -> Sink:
-    """Start an output at exactly this path, whatever its suffix."""
+    """Start a single file at exactly this path, whatever its suffix."""
     check_layout(path, format, layout)
     return _module(format, layout.content).create(path, layout)
 

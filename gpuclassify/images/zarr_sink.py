@@ -13,7 +13,6 @@ import json
 import os
 import re
 import shutil
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -48,13 +47,6 @@ def check(path: Path, layout: Layout) -> None:
         raise OutputError(
             path, f"OME-Zarr holds two stack axes, not the {layout.grid.axes} of this one: use --format h5"
         )
-
-
-def create(path: Path, layout: Layout) -> Sink:
-    """A new store for one process."""
-    with writing(path):
-        _write_skeleton(path, layout, BLOCK_SIDE)
-    return ZarrSink(path, layout)
 
 
 def create_store(path: Path, layout: Layout, staging: Path, block_side: int = BLOCK_SIDE) -> None:
@@ -112,7 +104,7 @@ def _write_skeleton(folder: Path, layout: Layout, block_side: int) -> None:
 
 
 class ZarrSink(Sink):
-    """Opens a store that exists. Whole blocks may come from any process, but parts of a block from just one."""
+    """Opens a store that exists. It takes whole blocks, from any process."""
 
     def __init__(self, path: Path, layout: Layout) -> None:
         self._path, self._layout, self._attributes = path, layout, _attributes(path)
@@ -121,8 +113,6 @@ class ZarrSink(Sink):
         self._side: int = self._attributes["block_side"]
         self._roles, self._shapes = time_and_depth(layout.grid) or {}, ome_zarr.level_shapes(layout)
         self._last_block_level = min(ome_zarr.BLOCK_LEVELS, len(self._shapes)) - 1
-        self._pieced: set[tuple[Plane, int, int]] = set()
-        self._piece_lock = threading.Lock()
         with writing(path, ValueError):
             self._files = _tensorstore().KvStore.open(self._folder(path)).result()
             self._levels = [self._open_level(level) for level in range(len(self._shapes))]
@@ -137,26 +127,18 @@ class ZarrSink(Sink):
         return _tensorstore().open(spec, open=True, assume_metadata=True).result()
 
     def write(self, plane: Plane, top: int, left: int, block: np.ndarray) -> None:
-        """A whole block is on the disk when this returns."""
+        """The block is on the disk when this returns."""
         self._layout.check_block(plane, top, left, block)
-        (_, rows, cols), side, (height, width) = block.shape, self._side, self._shapes[0]
-        whole = rows == min(side, height - top) and cols == min(side, width - left)
+        side, (height, width) = self._side, self._shapes[0]
+        if top % side or left % side or block.shape[1:] != (min(side, height - top), min(side, width - left)):
+            raise ValueError(f"{block.shape[1:]} at {top, left} does not fit the store's blocks of {side}")
         with self._writing():
-            if whole and top % side == 0 and left % side == 0:
-                self._write_levels(plane, top, left, block)
-                return
-            with self._piece_lock:  # Two pieces may share a chunk, which each reads, changes and writes.
-                self._region(0, plane, top, left, rows, cols).write(block).result()
-                tops, lefts = range(top - top % side, top + rows, side), range(left - left % side, left + cols, side)
-                self._pieced.update(itertools.product([plane], tops, lefts))
+            self._write_levels(plane, top, left, block)
 
     def finish(self) -> None:
         if is_complete(self._path):
             return
         with self._writing():
-            for plane, top, left in self._pieced:
-                block = self._region(0, plane, top, left, self._side, self._side).read().result()
-                self._write_levels(plane, top, left, block)
             for level in range(self._last_block_level + 1, len(self._levels)):
                 self._fill_from_finer(level)
             attributes = self._attributes | ome_zarr.image_attributes(self._layout) | {"complete": True}

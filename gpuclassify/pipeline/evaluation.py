@@ -5,7 +5,7 @@ import math
 import reprlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -49,7 +49,7 @@ def evaluate(images: Path, labels: Path, model_name: str, **given: Any) -> dict[
     label_options = ReadOptions(dataset=options.take("label_dataset"), axes=label_axes)
     pairing = pair_files(images, labels, options.take("label_suffix", ""), options.take("recursive", False))
     total, scored, failed = Tally.empty(model.classes), [], []
-    with open_engine(model, engine_options) as engine:
+    with open_engine(replace(model, normalization=settings.normalization), engine_options) as engine:
         scorer = _Scorer(engine, settings, label_map, label_options)
         for number, pair in enumerate(pairing.pairs, 1):
             log.info("Scoring %s (%d of %d)", pair.image, number, len(pairing.pairs))

@@ -12,6 +12,7 @@ from PIL import Image
 from gpuclassify.images.sink import Layout
 from gpuclassify.images.source import Grid
 from gpuclassify.images.write import create_sink
+from gpuclassify.images.zarr_sink import BLOCK_SIDE, ZarrSink, create_store
 
 FORMATS = ("tif", "png", "h5", "zarr")
 RECORD = {"model": {"sha256": "ab" * 32}, "settings": {"border": "mirror"}}
@@ -33,14 +34,17 @@ def blocks_of(values, tile):
     return [(plane, y, x, values[plane][:, y : y + tile[0], x : x + tile[1]]) for plane, y, x in places]
 
 
-def open_sink(path, layout):
-    if path.suffix == ".zarr":
-        pytest.importorskip("tensorstore")
-    return create_sink(path, path.suffix[1:], layout)
+def open_sink(path, layout, block_side=BLOCK_SIDE):
+    if path.suffix != ".zarr":
+        return create_sink(path, path.suffix[1:], layout)
+    pytest.importorskip("tensorstore")
+    create_store(path, layout, path.with_name("staging"), block_side)
+    return ZarrSink(path, layout)
 
 
 def write(path, values, tile=None, **details):
-    sink = open_sink(path, layout_of(values, **details))
+    """A store's tiles are its blocks."""
+    sink = open_sink(path, layout_of(values, **details), tile[0] if tile else BLOCK_SIDE)
     for block in blocks_of(values, tile or values.shape[-2:]):
         sink.write(*block)
     sink.finish()

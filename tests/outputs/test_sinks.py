@@ -28,9 +28,10 @@ TYPED = [(f, t) for f in FORMATS for t in ("uint8", "uint16", "float32") if (f, 
 @pytest.mark.parametrize("size", [(1, 1), (1, 300), (257, 263)])
 def test_blocks_from_several_threads_in_any_order(tmp_path, format, dtype, size):
     values, path = noise((1, *size), dtype), tmp_path / f"a.{format}"
-    sink = open_sink(path, layout_of(values))
+    sink = open_sink(path, layout_of(values), 128)
+    tile = (128, 128) if format == "zarr" else (100, 140)
     with ThreadPoolExecutor(4) as threads:
-        list(threads.map(lambda block: sink.write(*block), blocks_of(values, (100, 140))))
+        list(threads.map(lambda block: sink.write(*block), blocks_of(values, tile)))
     sink.finish()
     assert_array_equal(read(path), values[0], strict=True)
 
@@ -38,9 +39,9 @@ def test_blocks_from_several_threads_in_any_order(tmp_path, format, dtype, size)
 @every_format
 def test_pixels_never_written_are_zero(tmp_path, format):
     values, path = np.zeros((1, 40, 50), np.uint8), tmp_path / f"a.{format}"
-    values[:, 3:9, 5:7] = 200
-    sink = open_sink(path, layout_of(values))
-    sink.write((), 3, 5, values[:, 3:9, 5:7])
+    values[:, 8:16, 24:32] = 200
+    sink = open_sink(path, layout_of(values), 8)
+    sink.write((), 8, 24, values[:, 8:16, 24:32])
     sink.finish()
     assert_array_equal(read(path), values[0])
     assert list(tmp_path.iterdir()) == [path]
@@ -118,18 +119,17 @@ FILL_THE_DISK = """
 import json, resource, sys
 from pathlib import Path
 from gpuclassify.errors import OutputError
-from gpuclassify.images.write import create_sink
 from tests.networks import noise
-from tests.outputs.files import blocks_of, layout_of
+from tests.outputs.files import blocks_of, layout_of, open_sink
 
 def attempt(path, limit, from_start):
     values, content = (noise((2, 600, 600)), "overlay") if "overlay" in path.name else (noise((1, 600, 600)), "labels")
     sink, layout = None, layout_of(values, names=tuple(map(str, range(256))), content=content)
     try:
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit if from_start else most, most))
-        sink = create_sink(path, path.suffix[1:], layout)
+        sink = open_sink(path, layout, 512)
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, most))
-        for block in blocks_of(values, (300, 300)):
+        for block in blocks_of(values, (512, 512)):
             sink.write(*block)
         sink.finish()
     except OutputError as error:

@@ -10,7 +10,7 @@ from gpuclassify.images import ome_zarr
 from gpuclassify.images.write import read_record
 from gpuclassify.images.zarr_sink import ZarrSink, create_store, is_complete
 from tests.networks import noise
-from tests.outputs.files import RECORD, blocks_of, layout_of, write, zarr_group
+from tests.outputs.files import RECORD, blocks_of, layout_of, open_sink, write, zarr_group
 
 pytest.importorskip("tensorstore")
 
@@ -35,7 +35,7 @@ def contents(path):
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "float32"])
 def test_each_level_is_the_mean_of_the_one_before(tmp_path, deep, dtype):
     values = noise((1, 67, 45), dtype)
-    group = zarr_group(write(tmp_path / "a.zarr", values, (30, 45)))
+    group = zarr_group(write(tmp_path / "a.zarr", values, (32, 32)))
     levels = [group[dataset["path"]][...] for dataset in group.attrs["multiscales"][0]["datasets"]]
     assert [level.shape for level in levels] == [(67, 45), (34, 23), (17, 12), (9, 6), (5, 3), (3, 2), (2, 1)]
     assert_array_equal(levels[0], values[0])
@@ -103,6 +103,14 @@ def test_blocks_share_no_file_and_may_be_written_twice(tmp_path, deep):
         owned |= chunks
     assert owned.items() <= contents(together).items()
     assert_array_equal(zarr_group(together)["0"][...], values.transpose(1, 0, 2, 3))
+
+
+def test_part_of_a_block_is_refused(tmp_path):
+    values = noise((1, 20, 20))
+    sink = open_sink(tmp_path / "a.zarr", layout_of(values), 16)
+    for top, rows in ((0, 15), (4, 16)):
+        with pytest.raises(ValueError, match="blocks of 16"):
+            sink.write((), top, 0, values[:, :rows, :16])
 
 
 def test_it_is_no_image_until_finished(tmp_path):
