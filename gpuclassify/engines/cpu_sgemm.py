@@ -13,7 +13,7 @@ from gpuclassify.engines.cpu_rows import Rows
 from gpuclassify.model.layers import Conv, Pair, Pool
 from gpuclassify.model.network import Model
 
-BATCH_BYTES = 16 << 20
+BATCH_BYTES = 32 << 20
 """What one batch's live rows may take. Larger batches leave the cache, and smaller ones wait for Python."""
 MOST_WINDOWS = 8192
 BATCHES_IN_A_BLOCK = 4
