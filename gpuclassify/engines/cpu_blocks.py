@@ -6,17 +6,14 @@ makes the results the same, bit for bit, on any number of cores.
 
 import math
 import os
-import threading
 from abc import abstractmethod
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from itertools import pairwise, product
-from typing import Any
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from gpuclassify.engines.base import EngineInfo
+from gpuclassify.engines.cpu_blas import blas, one_thread
 from gpuclassify.engines.host import NOT_FINITE, HostEngine
 from gpuclassify.errors import GpuClassifyError
 from gpuclassify.model.layers import Pair
@@ -35,34 +32,6 @@ def usable_cores() -> int:
     return min(cores, int(wanted) or cores) if wanted.isdecimal() else cores
 
 
-@cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
-
-
-class _SerialBlas:
-    """BLAS's thread count belongs to the whole process: the first caller lowers it, and the last gives it back."""
-
-    def __init__(self) -> None:
-        self.lock, self.users = threading.Lock(), 0
-        self.limit: Any = None
-
-    def __enter__(self) -> None:
-        with self.lock:
-            if not self.users:
-                self.limit = _blas().limit(limits=1)
-            self.users += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self.lock:
-            self.users -= 1
-            if not self.users:
-                self.limit.restore_original_limits()
-
-
-_serial_blas = _SerialBlas()
-
-
 def _split(length: int, most: int) -> list[Pair]:
     """The fewest spans of at most this length, about equal, and where possible of whole vectors of 16."""
     even = length / math.ceil(length / most)
@@ -75,7 +44,7 @@ class BlockEngine(HostEngine):
     def __init__(self, model: Model, name: str, flops_per_pixel: int) -> None:
         self.model = model
         self.concurrency = usable_cores()
-        versions = {pool["internal_api"]: f"{pool['version']}" for pool in _blas().info()}
+        versions = {pool["internal_api"]: f"{pool['version']}" for pool in blas().info()}
         self.info = EngineInfo("cpu", name, "fp32", versions=versions)
         pixels = min(TILE_FLOPS / max(flops_per_pixel, 1), TILE_VALUES / model.classes)
         self.tile_side = min(max(2 ** round(math.log2(pixels) / 2), 16), 1024)
@@ -97,11 +66,12 @@ class BlockEngine(HostEngine):
         def work(block: tuple[Pair, Pair]) -> None:
             (top, bottom), (left, right) = block
             pixels = image[:, top : bottom + halo_rows, left : right + halo_cols]
-            with np.errstate(over="ignore", invalid="ignore"):
+            # Some builds of BLAS keep a count for each thread that calls them.
+            with blas().limit(limits=1), np.errstate(over="ignore", invalid="ignore"):
                 self.evaluate_block(pixels, results[:, top:bottom, left:right])
 
         blocks = product(*map(_split, (rows, cols), self.block_shape(cols)))
-        with _serial_blas:
+        with one_thread:
             list(self._threads.map(work, blocks))
         if not np.isfinite(results).all():
             raise GpuClassifyError(NOT_FINITE)

@@ -6,11 +6,11 @@ import h5py
 import numpy as np
 import pytest
 import tifffile
-from threadpoolctl import threadpool_info
 
 from gpuclassify.engines import cpu_blocks, cpu_dense, cpu_sgemm
 from gpuclassify.engines.base import Request, Tile
 from gpuclassify.engines.cpu_activations import activate
+from gpuclassify.engines.cpu_blas import blas, one_thread
 from gpuclassify.engines.cpu_conv import WinogradConvolution
 from gpuclassify.engines.cpu_dense import CpuDense
 from gpuclassify.engines.cpu_sgemm import CpuSgemm
@@ -23,6 +23,10 @@ from tests import reference
 from tests.networks import Builder, maxout_model, noise, random_model, small_model
 
 ENGINES = pytest.mark.parametrize("kind", [CpuSgemm, CpuDense])
+
+
+def blas_threads():
+    return [pool["num_threads"] for pool in blas().info()]
 
 
 def image_for(model, rows, cols, seed=0):
@@ -97,14 +101,27 @@ def test_bytes_do_not_depend_on_cores_callers_or_earlier_tiles(kind, monkeypatch
     monkeypatch.setattr(cpu_sgemm, "MOST_WINDOWS", 128)
     model = Builder(9).conv(16, 2).conv(16, 3).add(Maxout(2)).finish()
     images = [image_for(model, 20 + seed, 40 - 5 * seed, seed) for seed in range(4)]
-    threads_before = [pool["num_threads"] for pool in threadpool_info()]
+    threads_before = blas_threads()
     monkeypatch.setattr(cpu_blocks, "usable_cores", lambda: 1)
     with kind(model) as engine:
         alone = [engine.evaluate(image).tobytes() for image in images[::-1]][::-1]
     monkeypatch.setattr(cpu_blocks, "usable_cores", lambda: 3)
     with kind(model) as engine, ThreadPoolExecutor(4) as callers:
         assert [result.tobytes() for result in callers.map(engine.evaluate, images * 2)] == alone * 2
-    assert [pool["num_threads"] for pool in threadpool_info()] == threads_before
+    assert blas_threads() == threads_before
+
+
+def test_blas_has_one_thread_whichever_caller_starts_or_ends(monkeypatch):
+    model, counts = small_model(), []
+    image, before = image_for(model, 2, 2), blas_threads()
+    monkeypatch.setattr(CpuSgemm, "evaluate_block", lambda _, __, out: (counts.extend(blas_threads()), out.fill(0)))
+    with CpuSgemm(model) as engine, ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        for starts, ends in [(first, second), (second, first), (second, second)]:
+            starts.submit(one_thread.__enter__).result()
+            ends.submit(engine.evaluate, image).result()
+            ends.submit(one_thread.__exit__).result()
+            assert blas_threads() == before
+    assert set(counts) == {1}
 
 
 @pytest.mark.parametrize(("setting", "cores"), [("", 6), ("2", 2), ("4,2", 4), ("99", 6), ("0", 6), ("many", 6)])
