@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FIRST_LINE_SECONDS, LONGEST_PAUSE_SECONDS = 2.0, 60.0
+STAGES = ("open", "read", "upload", "normalise", "classify", "download", "derive", "write")
 
 
 def amount(value: float, unit: str) -> str:
@@ -86,7 +87,7 @@ def summary(report: dict[str, Any], folder: Path | None = None) -> str:
             f"start-up: {amount(report['pixels_per_second'], 'px/s')} on {report['device']} "
             f"({workers}{report['engine']}, {report['precision']})."
         )
-        stages = ", ".join(f"{stage} {spent:.2f}" for stage, spent in report["stages"].items())
+        stages = ", ".join(f"{stage} {report['stages'][stage]:.2f}" for stage in STAGES if stage in report["stages"])
         lines.append(f"Seconds by stage, summed over threads: {stages}.")
     return "\n".join(lines)
 

@@ -110,8 +110,9 @@ class _Scorer:
             if unknown := self._label_map.describe_unknown(_read(labels, place) for place in self._places(geometry)):
                 raise ImageError(
                     pair.labels,
-                    f"it has values that stand for no class: {unknown}. Give each its class, as in --label-map "
-                    "0=0,255=1, or leave some out with --ignore VALUE or --ignore other",
+                    f"it has values that stand for no class: {unknown}. Give every value its class with "
+                    f"--label-map VALUE=CLASS,... (0 to {model.classes - 1}, or a name), or leave some out with "
+                    "--ignore VALUE or --ignore other",
                 )
             planes = Planes(image, geometry, settings.normalization)
             tally = self._count_all(planes, labels, self._places(geometry))

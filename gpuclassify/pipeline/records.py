@@ -98,7 +98,11 @@ def difference(stored: Record | None, wanted: Record) -> str | None:
     for name in sorted({*old_settings, *new_settings}):
         old, new = old_settings.get(name), new_settings.get(name)
         if old != new:
-            found.append(f"another --{name.replace('_', '-')} (then {_spell(old)}, now {_spell(new)})")
+            option = f"--{name.replace('_', '-')}"
+            if old is True or new is True:
+                found.append(option if old else f"no {option}")
+            else:
+                found.append(f"another {option} (then {_spell(old)}, now {_spell(new)})")
     return "was made with " + " and ".join(found) if found else None
 
 
@@ -117,8 +121,6 @@ def _describe_part(part: str, old: Record, new: Record) -> str:
 
 
 def _spell(value: object) -> str:
-    if value is None or value is False:
+    if value is None:
         return "not given"
-    if value is True:
-        return "given"
     return ",".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -40,7 +40,7 @@ def test_finished_work_is_skipped_unless_overwritten(classify, tmp_path, format)
         ("--dtype=uint16", "another --dtype (then uint8, now uint16)"),
         ("--classes=other", "another --classes (then 0, now 1)"),
         ("--precision=fp32", "another --precision (then auto, now fp32)"),
-        ("--invert", "another --invert (then not given, now given)"),
+        ("--invert", "was made with no --invert;"),
         ("input", "another input (0.tif has changed since)"),
         ("model", "another model"),
         ("stranger", "holds no record"),

@@ -133,3 +133,10 @@ def test_a_report_of_version_1_is_read_and_others_refused(cli, tmp_path, change,
     result = cli("merge-reports", first, tmp_path / "second.json")
     assert result.exit_code == bool(words)
     assert (words or "1 input: 1 done.\n20 px in") in result.output
+
+
+def test_the_summary_lists_stages_in_the_order_of_the_work(cli, tmp_path):
+    report = json.loads((STORED / "report_version1.json").read_text())
+    (tmp_path / "sorted.json").write_text(json.dumps(report, sort_keys=True))
+    summary = cli("merge-reports", tmp_path / "sorted.json").stdout
+    assert "open 0.06, read 0.00, normalise 0.00, classify 0.01, write 0.00." in summary
