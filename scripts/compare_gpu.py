@@ -40,10 +40,10 @@ class Work(NamedTuple):
 
 
 WORKS = {
-    "isbi49": Work("isbi49", "fused", "fp16", 1024, (2, 8)),
-    "isbi49-mma.sync": Work("isbi49", "fused", "fp16", 1024, (2, 8), "sm_80"),
-    "isbi49-fp32": Work("isbi49", "fused", "fp32", 1024, (2, 8)),
-    "isbi49-sgemm": Work("isbi49", "sgemm", "fp32", 1024, (2, 8)),
+    "isbi49": Work("isbi49", "fused", "fp16", 1024, (8, 32)),
+    "isbi49-mma.sync": Work("isbi49", "fused", "fp16", 1024, (8, 32), "sm_80"),
+    "isbi49-fp32": Work("isbi49", "fused", "fp32", 1024, (8, 32)),
+    "isbi49-sgemm": Work("isbi49", "sgemm", "fp32", 1024, (8, 32)),
     "tied": Work("tied", "dense", "fp16", 2048, (1024, 2048)),
     "padded": Work("padded", "fused", "fp16", 1024, (8, 32)),
     "connected": Work("connected", "dense", "fp16", 1024, (64, 256)),
