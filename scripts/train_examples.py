@@ -31,7 +31,7 @@ def read_examples(pair: Pair, label_map: LabelMap) -> Iterator[Example]:
         open_source(pair.image, ReadOptions(), 1) as image,
         open_source(pair.labels, ReadOptions(), 1, labels=True) as labels,
     ):
-        size, label_size = ((*source.grid.stack, source.grid.height, source.grid.width) for source in (image, labels))
+        size, label_size = image.grid.shape, labels.grid.shape
         if size != label_size:
             raise ImageError(pair.labels, f"its shape is {label_size}, but that of {pair.image} is {size}")
         for notice in image.notices:

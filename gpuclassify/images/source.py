@@ -24,6 +24,10 @@ class Grid:
     spacing: dict[str, float] = field(default_factory=dict)
     """Micrometres along X, Y and Z, and seconds along T, for the axes whose file states a valid one."""
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.stack, self.height, self.width
+
 
 @dataclass(frozen=True)
 class ReadOptions:

@@ -98,7 +98,7 @@ class Classifier:
             rows, cols, mirror = geometry.surround(place)
             tile = Tile(pixels[:, rows, cols], normalization, mirror)
             blocks = self._products.compute(self._engine, tile, Place(*place[:3]))
-            result[:, box.top : box.top + box.height, box.left : box.left + box.width] = blocks.arrays[0]
+            result[:, *box.slices] = blocks.arrays[0]
 
         with ThreadPoolExecutor(self._engine.concurrency) as threads:
             list(threads.map(fill, boxes))

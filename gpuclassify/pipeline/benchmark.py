@@ -22,6 +22,7 @@ from gpuclassify.gpu.driver import Driver
 from gpuclassify.kernels.step import Unsupported
 from gpuclassify.model.network import Model
 from gpuclassify.model.normalization import Normalization
+from gpuclassify.pipeline.tiling import window_halo
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +36,7 @@ BATCHES = (64, 256, 1024, 4096)
 
 
 def sample(model: Model, size: int) -> Tile:
-    top, left = (side // 2 for side in model.window)
-    mirror = (top, model.window[0] - 1 - top, left, model.window[1] - 1 - left)
+    mirror = window_halo(model.window)
     return Tile(probe_image(model.channels, (size, size)), model.normalization or Normalization(), mirror)
 
 

@@ -16,7 +16,8 @@ from gpuclassify.engines.base import Engine
 from gpuclassify.engines.choose import open_engine
 from gpuclassify.errors import DeviceError, GpuClassifyError, ImageError, UsageError
 from gpuclassify.images.read import open_source
-from gpuclassify.images.source import Grid, ReadOptions, Source
+from gpuclassify.images.source import ReadOptions, Source
+from gpuclassify.images.stored import spell
 from gpuclassify.model.load import load_model
 from gpuclassify.pipeline.evaluation_labels import LabelMap
 from gpuclassify.pipeline.evaluation_pairs import Pair, pair_files
@@ -144,16 +145,13 @@ class _Scorer:
 
 
 def _read(labels: Source, place: Box) -> np.ndarray:
-    rows, cols = slice(place.top, place.top + place.height), slice(place.left, place.left + place.width)
-    return labels.read(place.plane, rows, cols)[0]
+    return labels.read(place.plane, *place.slices)[0]
 
 
 def _check_sizes(image: Source, labels: Source) -> None:
-    if _size(image.grid) != _size(labels.grid):
-        raise ImageError(labels.path, f"the labels are {_size(labels.grid)}, but {image.path} is {_size(image.grid)}")
+    if image.grid.shape != labels.grid.shape:
+        raise ImageError(
+            labels.path, f"the labels are {spell(labels.grid.shape)}, but {image.path} is {spell(image.grid.shape)}"
+        )
     if image.grid.axes != labels.grid.axes and sorted(image.grid.axes) == sorted(labels.grid.axes):
         raise ImageError(labels.path, f"its stack axes are {labels.grid.axes}, but {image.path} has {image.grid.axes}")
-
-
-def _size(grid: Grid) -> str:
-    return " x ".join(map(str, (*grid.stack, grid.height, grid.width)))

@@ -7,6 +7,7 @@ import numpy as np
 from gpuclassify.errors import ImageError
 from gpuclassify.images.read import open_source
 from gpuclassify.images.source import Grid, ReadOptions
+from gpuclassify.images.stored import spell
 from gpuclassify.pipeline.tiling import Box
 
 
@@ -18,20 +19,15 @@ class Mask:
         own = self.source.grid
         if (own.height, own.width) != (grid.height, grid.width) or own.stack not in ((), grid.stack):
             self.source.close()
-            raise ImageError(image, f"the image is {_size(grid)}, but the mask {path} is {_size(own)}")
+            raise ImageError(image, f"the image is {spell(grid.shape)}, but the mask {path} is {spell(own.shape)}")
 
     def outside(self, place: Box) -> np.ndarray:
         """Whether each of these input pixels is left out."""
         plane = place.plane if self.source.grid.stack else ()
-        rows, cols = slice(place.top, place.top + place.height), slice(place.left, place.left + place.width)
-        return self.source.read(plane, rows, cols)[0] == 0
+        return self.source.read(plane, *place.slices)[0] == 0
 
 
 def mask_files(path: Path) -> list[Path]:
     """Raises `ImageError` if the mask cannot be read: better once than for every input."""
     with open_source(path, ReadOptions(), 1) as source:
         return [file.absolute() for file in source.files]
-
-
-def _size(grid: Grid) -> str:
-    return " x ".join(map(str, (*grid.stack, grid.height, grid.width)))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from gpuclassify.errors import GpuClassifyError, ImageError, OutputError, UsageError
 from gpuclassify.images.find import find_inputs
+from gpuclassify.images.formats import ZARR_MARKERS
 from gpuclassify.images.sink import SUFFIXES
 from gpuclassify.images.write import read_record
 from gpuclassify.pipeline.shards import weights
@@ -30,7 +31,7 @@ def into_folder(
     """`folder/<name>_classified.<format>` for each image among some files and folders."""
     if folder.exists() and not folder.is_dir():
         raise OutputError(folder, "is a file, but OUTPUT is a folder; the order is INPUT... OUTPUT MODEL")
-    if any((folder / name).exists() for name in (".zarray", ".zgroup", "zarr.json")):
+    if any((folder / name).exists() for name in ZARR_MARKERS):
         raise OutputError(folder, "is a Zarr store, but OUTPUT is a plain folder; the order is INPUT... OUTPUT MODEL")
     found = find_inputs(inputs, recursive, folder, overwrite)
     # A pattern such as *.tif takes in the last run's results.

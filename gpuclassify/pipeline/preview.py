@@ -55,11 +55,10 @@ def _preview(unit: Unit, model: Model) -> Preview:
             left = np.zeros_like(own)
             for target in job.unfinished():
                 left |= job.blocks_left(target) if _resumes(target) else own
-            grid, pixels = job.geometry.output, int(sizes[own].sum())
+            pixels = int(sizes[own].sum())
             layouts = [target.layout for target in job.targets if target.layout.content != "overlay"]
             size = pixels * sum(len(layout.bands) * np.dtype(layout.dtype).itemsize for layout in layouts)
-            shape = (*grid.stack, grid.height, grid.width)
-            return Preview(item.path, shape, pixels, pixels - int(sizes[left].sum()), size)
+            return Preview(item.path, job.geometry.output.shape, pixels, pixels - int(sizes[left].sum()), size)
     except Exception as error:
         return Preview(item.path, error=failure(unit, error).error)
 

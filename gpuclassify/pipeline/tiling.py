@@ -10,6 +10,7 @@ import numpy as np
 
 from gpuclassify.errors import UsageError
 from gpuclassify.images.source import Grid
+from gpuclassify.images.stored import spell
 from gpuclassify.model.layers import Padding, Pair
 
 Region = tuple[slice, ...]
@@ -48,6 +49,11 @@ class Box(NamedTuple):
     @property
     def pixels(self) -> int:
         return self.height * self.width
+
+    @property
+    def slices(self) -> tuple[slice, slice]:
+        """Its rows and its columns."""
+        return slice(self.top, self.top + self.height), slice(self.left, self.left + self.width)
 
     def split(self, shape: Pair) -> Iterator["Box"]:
         """Parts of this shape, row by row. Those at the far edges are smaller."""
@@ -94,8 +100,7 @@ class Geometry:
 
     def __init__(self, grid: Grid, halo: Padding, border: str, region: Region = ()) -> None:
         self.input, self.halo = grid, halo
-        sizes = (*grid.stack, grid.height, grid.width)
-        described = " x ".join(map(str, sizes))
+        sizes, described = grid.shape, spell(grid.shape)
         if len(region) > len(sizes):
             raise ValueError(f"--region has {len(region)} axes, but the image is {described}")
         limits = (slice(None),) * (len(sizes) - len(region)) + region
