@@ -193,10 +193,6 @@ def choose_devices(device: str, local_rank: int | None) -> list[str]:
 
 
 def _probe(folder: Path) -> None:
-    probe = Temporary(folder / "probe")
-    try:
-        with writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            probe.path.touch()
-    finally:
-        probe.discard()
+    with Temporary(folder / "probe") as probe, writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        probe.path.touch()

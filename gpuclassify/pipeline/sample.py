@@ -34,10 +34,8 @@ def _is_sample(path: Path) -> bool:
 
 def _save(path: Path, pixels: np.ndarray) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    text, temporary = PngInfo(), Temporary(path)
+    text = PngInfo()
     text.add_text("Description", DESCRIPTION)
-    try:
+    with Temporary(path) as temporary:
         Image.fromarray(pixels).save(temporary.path, "PNG", pnginfo=text)
         temporary.commit()
-    finally:
-        temporary.discard()

@@ -16,6 +16,7 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Self
 
 HEARTBEAT_SECONDS = 60
 STALE_SECONDS = 15 * 60
@@ -50,7 +51,7 @@ def _start_heartbeat() -> None:
 
 
 class Temporary:
-    """A hidden name beside a final one."""
+    """A hidden name beside a final one. Leaving a `with` block removes what is still under it."""
 
     def __init__(self, final: Path) -> None:
         self.final = final
@@ -69,6 +70,12 @@ class Temporary:
         _remove(self.path)
         _live.discard(self.path)
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.discard()
+
 
 def sync(descriptor: int) -> None:
     """Wait until a file is on its disk, where the file system can tell."""
@@ -81,12 +88,9 @@ def sync(descriptor: int) -> None:
 
 def write_whole(path: Path, text: str) -> None:
     """Write a small file so that readers see all of it or none."""
-    temporary = Temporary(path)
-    try:
+    with Temporary(path) as temporary:
         temporary.path.write_text(text, encoding="utf-8")
         temporary.commit()
-    finally:
-        temporary.discard()
 
 
 def _is_running(pid: int) -> bool:

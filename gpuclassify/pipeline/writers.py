@@ -145,11 +145,8 @@ def prepare_store(job: Job, target: Target) -> None:
     with writing(target.path):
         if os.path.lexists(target.path) and job.unit.settings.overwrite:
             _clear(target, even_if_wanted=job.may_replace(target))
-    staging = Temporary(target.path)
-    try:
+    with Temporary(target.path) as staging:
         zarr_sink.create_store(target.path, target.layout, staging.path, job.blocks.shape[0])
-    finally:
-        staging.discard()
 
 
 def _clear(target: Target, even_if_wanted: bool) -> None:
