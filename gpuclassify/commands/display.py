@@ -92,6 +92,12 @@ def summary(report: dict[str, Any], folder: Path | None = None) -> str:
     return "\n".join(lines)
 
 
+def _state(one: "Preview") -> str:
+    if one.pixels_done == one.pixels:
+        return "done"
+    return f"{100 * one.pixels_done // one.pixels}% done" if one.pixels_done else "to do"
+
+
 def print_plan(previews: Iterable["Preview"]) -> bool:
     """A line for each input, then the totals. Returns whether all of them can be done."""
     inputs = failed = done = pixels = pixels_done = size = 0
@@ -103,10 +109,8 @@ def print_plan(previews: Iterable["Preview"]) -> bool:
             continue
         done, pixels_done = done + (one.pixels_done == one.pixels), pixels_done + one.pixels_done
         pixels, size = pixels + one.pixels, size + one.output_bytes
-        part = f"{100 * one.pixels_done // one.pixels}% done" if one.pixels else "done"
-        state = {"100% done": "done"}.get(part, part if one.pixels_done or not one.pixels else "to do")
         shape = " x ".join(map(str, one.shape))
-        click.echo(f"{state:<9} {shape:>22} {amount(one.pixels, 'px'):>9}  {_shown(one.path)}")
+        click.echo(f"{_state(one):<9} {shape:>22} {amount(one.pixels, 'px'):>9}  {_shown(one.path)}")
     trouble = f", {failed} cannot be done" if failed else ""
     click.echo(f"Inputs: {inputs}, of which {done} already done{trouble}.")
     click.echo(f"Pixels: {pixels:,}, of which {pixels - pixels_done:,} to do.")

@@ -1,7 +1,7 @@
 """Options that several commands share."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import click
@@ -25,6 +25,13 @@ class _Device(click.ParamType):
         return [CompletionItem(choice) for choice in self.choices if choice.startswith(incomplete)]
 
 
+def with_options(command: Command, options: Sequence[Callable[[Command], Command]]) -> Command:
+    """The help lists them in this order."""
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
 def _choice(name: str, others: tuple[str, ...], help: str) -> Callable[[Command], Command]:
     return click.option(name, type=click.Choice(("auto", *others)), default="auto", help=help)
 
@@ -45,10 +52,4 @@ def engine_options(several_gpus: bool = False) -> Callable[[Command], Command]:
         _choice("--precision", ("fp16", "fp32"), "auto takes fp16 operands where the engine and the model allow."),
         _choice("--driver", ("pycuda", "cupy"), "The library that talks to the GPU."),
     ]
-
-    def decorate(command: Command) -> Command:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
+    return lambda command: with_options(command, options)

@@ -2,7 +2,7 @@
 
 import click
 
-from gpuclassify.commands.options import Command
+from gpuclassify.commands.options import Command, with_options
 
 border_option = click.option(
     "--border",
@@ -64,6 +64,4 @@ _OPTIONS = (
 
 def product_options(command: Command) -> Command:
     """Add the options that are the fields of `pipeline.products.Products`."""
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+    return with_options(command, _OPTIONS)

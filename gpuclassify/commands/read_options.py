@@ -2,7 +2,7 @@
 
 import click
 
-from gpuclassify.commands.options import Command
+from gpuclassify.commands.options import Command, with_options
 
 _OPTIONS = (
     click.option("--recursive", is_flag=True, help="Also take the images in subfolders, under the same subfolders."),
@@ -27,6 +27,4 @@ _OPTIONS = (
 
 def read_options(command: Command) -> Command:
     """Add the options to a command."""
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+    return with_options(command, _OPTIONS)
