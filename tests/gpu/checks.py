@@ -33,6 +33,7 @@ def error_on(engine, shape, most_points=400):
     """The worst error on noise. Of a large result, it takes seeded points and the corners."""
     model, tile = engine.model, valid_tile(engine.model, shape)
     result = engine.run(tile, every_class(model)).probabilities
+    assert engine.info.precision in BOUNDS, "another engine gave these numbers"
     assert result.shape == (model.classes, *shape)
     assert np.abs(result.sum(0) - 1).max() < 1e-5
     ys, xs = np.unravel_index(np.random.default_rng(0).permutation(result[0].size)[:most_points], shape)

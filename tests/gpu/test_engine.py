@@ -78,6 +78,7 @@ def test_threads_get_their_own_results(driver):
 
 @everywhere
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])
+@pytest.mark.overflows
 def test_an_overflow_is_redone_in_fp32_and_told_once(driver, precision, caplog):
     model = two_layers()
     tile = Tile(np.full((1, 6, 9), 0.5, np.float32), Normalization("none"))
@@ -95,6 +96,7 @@ def test_an_overflow_is_redone_in_fp32_and_told_once(driver, precision, caplog):
 
 
 @everywhere
+@pytest.mark.overflows
 def test_scores_past_float32_are_an_error(driver):
     model = Model((Conv(np.full((2, 1, 3, 3), 100), np.zeros(2)), Softmax()), (3, 3))
     tile = Tile(np.full((1, 4, 4), 1e38, np.float32), Normalization("none"))

@@ -6,11 +6,16 @@ import os
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import tifffile
 
+from gpuclassify.engines.base import EngineOptions
+from gpuclassify.errors import GpuClassifyError
+from gpuclassify.model.normalization import Normalization
 from gpuclassify.pipeline import dask_pool, dask_worker, run
+from gpuclassify.pipeline.pool import Staging
 from tests.pipeline import runs
 from tests.reference import worst_error
 
@@ -110,3 +115,12 @@ def test_two_workers_on_one_device_are_right(classify, request, tmp_path, model,
             worst_error(tifffile.imread(tmp_path / f"out/{number}_classified.tif"), runs.expected(model, image)[0])
             <= 1e-5
         )
+
+
+def test_a_worker_refuses_another_version_and_another_model(model, model_file):
+    staging = Staging(str(model_file), model.digest, Normalization(), EngineOptions("cpu"))
+    staging.start().close()
+    with pytest.raises(GpuClassifyError, match=r"and this command 0\.0\.1"):
+        replace(staging, version="0.0.1").start()
+    with pytest.raises(GpuClassifyError, match="finds another model under this name"):
+        replace(staging, digest="0" * 64).start()

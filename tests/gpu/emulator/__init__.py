@@ -1,7 +1,8 @@
 """A driver that runs the real kernels on the CPU, slowly, so that their index arithmetic is tested without a GPU.
 
-It checks the bounds of reads and writes, and fills fresh memory with NaN. It says nothing on speed, or on whether a
-card's instructions do what `ptx.h` believes.
+It checks the bounds of reads and writes, and fills fresh memory with NaN. A stream's work is put off until something
+waits for it, so a missing wait gives a wrong result. It says nothing on speed, or on whether a card's instructions do
+what `ptx.h` believes.
 """
 
 import ctypes
@@ -15,10 +16,12 @@ import tempfile
 import threading
 import time
 import weakref
+from collections import deque
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -46,11 +49,20 @@ def view(address, size, dtype=np.uint8):
 
 
 class Moment:
-    def record(self, stream):
-        self.time = time.perf_counter()
+    """One recording of an event."""
 
-    def synchronize(self):
-        pass
+    def __init__(self, stream):
+        self.stream, self.time = stream, None
+        stream.append(lambda: setattr(self, "time", time.perf_counter()))
+
+    def reach(self):
+        while self.time is None:
+            self.stream.popleft()()
+
+
+def deferred(method):
+    """Queues the call on the stream, which is its last argument."""
+    return lambda self, *arguments: arguments[-1].append(partial(method, self, *arguments[:-1]))
 
 
 class Emulator(Driver):
@@ -96,16 +108,18 @@ class Emulator(Driver):
 
     def launch(self, kernel, shape, argument, stream):
         assert shape[0] > 0
-        with self._lock:
-            live = list(self._live.items())
-            ranges = np.array([*(end for (start, size), _ in live for end in (start, start + size)), 0], np.uint64)
-            sizes = np.array(shape, np.int32)
-            problem = kernel(argument.ctypes.data, sizes.ctypes.data, ranges.ctypes.data)
+        stream.append(partial(self._run, kernel, np.array(shape, np.int32), argument.copy()))
+
+    def _run(self, kernel, sizes, argument):
+        live = list(self._live.items())
+        ranges = np.array([*(end for (start, size), _ in live for end in (start, start + size)), 0], np.uint64)
+        problem = kernel(argument.ctypes.data, sizes.ctypes.data, ranges.ctypes.data)
         assert not problem, problem
         for (start, size), _ in live:
             assert view(start - GUARD, GUARD).min() == view(start + size, GUARD).min() == 255, "a write out of bounds"
 
-    def sgemm(self, product, a, b, c, stream):
+    @deferred
+    def sgemm(self, product, a, b, c):
         m, n, k, batches = product
         a, b, c = (
             view(at, 4 * size, np.float32) for at, size in ((a, batches * k * m), (b, n * k), (c, batches * n * m))
@@ -128,20 +142,29 @@ class Emulator(Driver):
     def pinned(self, size):
         return np.full(size, 255, np.uint8)
 
-    def upload(self, address, array, stream):
+    @deferred
+    def upload(self, address, array):
         ctypes.memmove(address, array.ctypes.data, array.nbytes)
 
-    def download(self, array, address, stream):
+    @deferred
+    def download(self, array, address):
         ctypes.memmove(array.ctypes.data, address, array.nbytes)
 
     def stream(self):
-        return None
+        return deque()
 
     def event(self):
-        return Moment()
+        return SimpleNamespace()
+
+    def record(self, event, stream):
+        event.moment = Moment(stream)
 
     def follow(self, stream, event):
-        pass
+        stream.append(event.moment.reach)
+
+    def finish(self, event):
+        with self._lock:
+            event.moment.reach()
 
     def seconds(self, start, end):
-        return end.time - start.time
+        return end.moment.time - start.moment.time
