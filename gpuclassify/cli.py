@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from gpuclassify import __version__
-from gpuclassify.commands.messages import harmless, show_messages
+from gpuclassify.commands.common.messages import harmless, show_messages
 from gpuclassify.errors import GpuClassifyError, UsageError
 
 COMMANDS = ("classify", "demo", "evaluate", "inspect", "convert", "merge-reports", "bench", "doctor")

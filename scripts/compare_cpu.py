@@ -19,10 +19,10 @@ from threadpoolctl import threadpool_info
 from torch import Tensor
 from torch.nn import functional
 
-from gpuclassify.engines.cpu_blocks import usable_cores
-from gpuclassify.engines.cpu_dense import CpuDense
-from gpuclassify.engines.cpu_sgemm import CpuSgemm
-from gpuclassify.engines.sharing import dense_obstacle, dilated_layers
+from gpuclassify.engines.base.sharing import dense_obstacle, dilated_layers
+from gpuclassify.engines.cpu.blocks import usable_cores
+from gpuclassify.engines.cpu.dense import CpuDense
+from gpuclassify.engines.cpu.sgemm import CpuSgemm
 from gpuclassify.model.layers import Conv, Layer, Maxout, Pair, Pool
 from gpuclassify.model.load import load_model
 from gpuclassify.model.network import Model

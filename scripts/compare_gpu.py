@@ -18,12 +18,12 @@ import numpy as np
 import torch
 import torch_peers
 
-from gpuclassify.engines.gpu_choose import make_engine
-from gpuclassify.engines.host import measure, stretch
+from gpuclassify.diagnostics.benchmark import SECONDS, measure_engine, sample, worst_error
+from gpuclassify.engines.base.pixels import measure, stretch
+from gpuclassify.engines.cuda.choose import make_engine
 from gpuclassify.gpu.open import find_card, open_driver
 from gpuclassify.model.load import load_model
 from gpuclassify.model.network import Model
-from gpuclassify.pipeline.benchmark import SECONDS, measure_engine, sample, worst_error
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests import networks

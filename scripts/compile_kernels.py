@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from gpuclassify.engines.gpu_choose import SHARED_KIB
-from gpuclassify.engines.gpu_plans import plan_sgemm, plan_tensor_cores
+from gpuclassify.engines.cuda.choose import SHARED_KIB
+from gpuclassify.engines.cuda.plans import plan_sgemm, plan_tensor_cores
 from gpuclassify.gpu.cupy_driver import compile_with_nvrtc
 from gpuclassify.gpu.nvcc import compile_with_nvcc
 from gpuclassify.kernels import pixels

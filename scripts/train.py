@@ -17,15 +17,15 @@ from train_crops import Crops
 from train_examples import read_examples
 from train_network import WINDOW, Network
 
-from gpuclassify.commands.messages import show_messages
+from gpuclassify.analysis.label_map import LabelMap
+from gpuclassify.analysis.pairs import Pair, pair_files
+from gpuclassify.analysis.scores import IGNORED
+from gpuclassify.commands.common.messages import show_messages
 from gpuclassify.errors import GpuClassifyError, OutputError, UsageError
 from gpuclassify.model import limits, native
 from gpuclassify.model.layers import InvalidModel
 from gpuclassify.model.network import Model
 from gpuclassify.model.normalization import Normalization
-from gpuclassify.pipeline.evaluation_labels import LabelMap
-from gpuclassify.pipeline.evaluation_pairs import Pair, pair_files
-from gpuclassify.pipeline.evaluation_scores import IGNORED
 
 log = logging.getLogger("gpuclassify.train")
 

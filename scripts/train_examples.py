@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuclassify.engines.host import measure, stretch
+from gpuclassify.analysis.label_map import LabelMap
+from gpuclassify.analysis.pairs import Pair
+from gpuclassify.analysis.scores import IGNORED
+from gpuclassify.engines.base.pixels import measure, stretch
 from gpuclassify.errors import ImageError
+from gpuclassify.images.base.source import ReadOptions
 from gpuclassify.images.read import open_source
-from gpuclassify.images.source import ReadOptions
 from gpuclassify.model.normalization import Normalization
-from gpuclassify.pipeline.evaluation_labels import LabelMap
-from gpuclassify.pipeline.evaluation_pairs import Pair
-from gpuclassify.pipeline.evaluation_scores import IGNORED
 
 log = logging.getLogger("gpuclassify.train")
 

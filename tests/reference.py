@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpuclassify.engines.reference import forward
+from gpuclassify.engines.base.reference import forward
 
 
 def percentile_stretch(raw):

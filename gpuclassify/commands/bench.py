@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from gpuclassify.commands.bench_display import draw, lines, require_plotting
-from gpuclassify.commands.options import engine_options
+from gpuclassify.commands.common.bench_display import draw, lines, require_plotting
+from gpuclassify.commands.common.engine_options import engine_options
 
 
 @click.command("bench", short_help="Check each engine against the reference, then time it.")
@@ -29,9 +29,9 @@ def command(model: str, size: int | None, as_json: bool, gemm: bool, plot: Path 
     Example:
       gpuclassify bench sem-myelin --size 2048
     """
-    from gpuclassify.engines.base import EngineOptions
+    from gpuclassify.diagnostics.benchmark import benchmark
+    from gpuclassify.engines.base.interface import EngineOptions
     from gpuclassify.model.load import load_model
-    from gpuclassify.pipeline.benchmark import benchmark
 
     if plot:
         require_plotting(plot)

@@ -9,10 +9,10 @@ from typing import Any
 
 import click
 
-from gpuclassify.commands import display
-from gpuclassify.commands.options import engine_options
-from gpuclassify.commands.product_options import border_option, normalize_option, product_options
-from gpuclassify.commands.read_options import read_options
+from gpuclassify.commands.common import run_display
+from gpuclassify.commands.common.engine_options import engine_options
+from gpuclassify.commands.common.product_options import border_option, normalize_option, product_options
+from gpuclassify.commands.common.read_options import read_options
 from gpuclassify.errors import GpuClassifyError
 
 _PATH = click.Path(path_type=Path, readable=False)
@@ -60,10 +60,10 @@ def command(inputs: tuple[Path, ...], output: Path, model: str, dry_run: bool, *
         run = Run(model, options)
         run.plan_folder(inputs, output)
         if dry_run:
-            raise click.exceptions.Exit(0 if display.print_plan(run.preview()) else 1)
-        with display.progress() as show:
+            raise click.exceptions.Exit(0 if run_display.print_plan(run.preview()) else 1)
+        with run_display.progress() as show:
             report = run.execute(show)
-    click.echo(display.summary(report, output))
+    click.echo(run_display.summary(report, output))
     if report["error"]:
         raise GpuClassifyError(f"{report['error']}\nWhat is finished is kept, and the same command does the rest.")
     if not succeeded(report):

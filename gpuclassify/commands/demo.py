@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from gpuclassify.commands import classify
-from gpuclassify.commands.options import engine_options
+from gpuclassify.commands.common.engine_options import engine_options
 
 MODEL = "sem-myelin"
 
@@ -23,8 +23,8 @@ def command(context: click.Context, folder: Path, **options: str) -> None:
     Example:
       gpuclassify demo
     """
-    from gpuclassify.images.sink import SUFFIXES
-    from gpuclassify.pipeline.sample import save_sample
+    from gpuclassify.diagnostics.demo_sample import save_sample
+    from gpuclassify.images.base.sink import SUFFIXES
 
     image, truth = save_sample(folder)
     results = folder / "results"

@@ -2,7 +2,7 @@
 
 import click
 
-from gpuclassify.commands.table import table
+from gpuclassify.commands.common.table import table
 
 
 @click.command("doctor", short_help="Show what this machine can run, and how to mend what it cannot.")
@@ -15,6 +15,6 @@ def command() -> None:
     Example:
       gpuclassify doctor
     """
-    from gpuclassify.pipeline.diagnosis import diagnose
+    from gpuclassify.diagnostics.doctor import diagnose
 
     click.echo("\n".join(table(list(diagnose()))))

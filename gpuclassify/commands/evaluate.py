@@ -7,10 +7,15 @@ from typing import Any
 
 import click
 
-from gpuclassify.commands.options import engine_options
-from gpuclassify.commands.product_options import border_option, normalize_option, symmetries_option, threshold_option
-from gpuclassify.commands.read_options import read_options
-from gpuclassify.commands.table import table
+from gpuclassify.commands.common.engine_options import engine_options
+from gpuclassify.commands.common.product_options import (
+    border_option,
+    normalize_option,
+    symmetries_option,
+    threshold_option,
+)
+from gpuclassify.commands.common.read_options import read_options
+from gpuclassify.commands.common.table import table
 
 FILE_OR_FOLDER = click.Path(readable=False, path_type=Path)
 
@@ -45,7 +50,7 @@ def command(images: Path, labels: Path, model: str, as_json: bool, **options: An
     Example:
       gpuclassify evaluate images/ labels/ sem-myelin --label-map 0=background,127=myelin,255=axon
     """
-    from gpuclassify.pipeline.evaluation import evaluate
+    from gpuclassify.analysis.evaluate import evaluate
 
     report = evaluate(images, labels, model, **options)
     click.echo(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from gpuclassify.commands.table import table
+from gpuclassify.commands.common.table import table
 
 
 @click.command("inspect", short_help="Show a model's layers, and which engine will run it.")

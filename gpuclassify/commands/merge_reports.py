@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from gpuclassify.commands import display
+from gpuclassify.commands.common import run_display
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def command(reports: tuple[Path, ...], as_json: bool) -> None:
     from gpuclassify.pipeline.report import merge_reports
 
     report = merge_reports(reports)
-    click.echo(json.dumps(report, indent=1) if as_json else display.summary(report))
+    click.echo(json.dumps(report, indent=1) if as_json else run_display.summary(report))
     missing = report["missing"]
     if missing["shards"]:
         log.error("no report from shard %s", ", ".join(map(str, missing["shards"])))

@@ -2,8 +2,8 @@
 
 import logging
 
-from gpuclassify.engines.base import Engine, EngineOptions
-from gpuclassify.engines.sharing import dense_obstacle
+from gpuclassify.engines.base.interface import Engine, EngineOptions
+from gpuclassify.engines.base.sharing import dense_obstacle
 from gpuclassify.errors import DeviceError, UsageError
 from gpuclassify.gpu.cards import find_cards
 from gpuclassify.gpu.driver import Driver
@@ -64,7 +64,7 @@ def open_engine(model: Model, options: EngineOptions) -> Engine:
     if not driver:
         return _open_on_cpu(model, options)
 
-    from gpuclassify.engines.gpu_choose import open_on_gpu
+    from gpuclassify.engines.cuda.choose import open_on_gpu
 
     choice = explain(model)["gpu"]
     engine, reason = open_on_gpu(model, driver, options, choice["engine"], choice["reason"])
@@ -72,8 +72,8 @@ def open_engine(model: Model, options: EngineOptions) -> Engine:
 
 
 def _open_on_cpu(model: Model, options: EngineOptions) -> Engine:
-    from gpuclassify.engines.cpu_dense import CpuDense
-    from gpuclassify.engines.cpu_sgemm import CpuSgemm
+    from gpuclassify.engines.cpu.dense import CpuDense
+    from gpuclassify.engines.cpu.sgemm import CpuSgemm
 
     choice = explain(model)["cpu"]
     name, reason = (choice["engine"], choice["reason"]) if options.engine == "auto" else (options.engine, None)

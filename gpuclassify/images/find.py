@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuclassify.errors import ImageError, OutputError
-from gpuclassify.images import formats, ome_xml
-from gpuclassify.images.sink import SUFFIXES
-from gpuclassify.images.stored import Unreadable, list_choices
+from gpuclassify.images.base import formats
+from gpuclassify.images.base.sink import SUFFIXES
+from gpuclassify.images.base.stored import Unreadable, list_choices
+from gpuclassify.images.readers import ome_xml
 from gpuclassify.images.write import MODULES, read_record
 
 log = logging.getLogger(__name__)

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from gpuclassify.errors import GpuClassifyError, ImageError
-from gpuclassify.images import formats
-from gpuclassify.images.axes import choose_axes
-from gpuclassify.images.brightness import Brightness
-from gpuclassify.images.raw import RawFile
-from gpuclassify.images.source import Grid, ReadOptions, Source
-from gpuclassify.images.stored import MAX_PLANES, Stored, Unreadable, check_limits
+from gpuclassify.images.base import formats
+from gpuclassify.images.base.axes import choose_axes
+from gpuclassify.images.base.channels import Brightness
+from gpuclassify.images.base.raw import RawFile
+from gpuclassify.images.base.source import Grid, ReadOptions, Source
+from gpuclassify.images.base.stored import MAX_PLANES, Stored, Unreadable, check_limits
 
 ORIENTATIONS = {
     2: (False, False, True),
@@ -72,7 +72,7 @@ def _open_stored(path: Path, options: ReadOptions, opened: ExitStack) -> Stored:
         raise Unreadable("it is neither a regular file nor a folder")
     if options.series and format not in (formats.TIFF, formats.ZARR):
         raise Unreadable(f"there is no --series {options.series}: a file in {format.name} format has none")
-    stored = importlib.import_module(f"gpuclassify.images.{format.module}").open_stored(file, options, opened)
+    stored = importlib.import_module(f"gpuclassify.images.readers.{format.module}").open_stored(file, options, opened)
     check_limits(stored.header)
     return stored
 

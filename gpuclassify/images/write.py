@@ -6,17 +6,19 @@ from types import ModuleType
 from typing import Any
 
 from gpuclassify.errors import UsageError
-from gpuclassify.images.record import record_in
-from gpuclassify.images.sink import Layout, Sink
+from gpuclassify.images.base.record import record_in
+from gpuclassify.images.base.sink import Layout, Sink
 
-MODULES = {"tif": "tiff_sink", "png": "png_sink", "h5": "hdf5_sink", "zarr": "zarr_sink"}
+MODULES = {"tif": "tiff", "png": "png", "h5": "hdf5", "zarr": "zarr"}
 """Each has `check(path, layout)` and `read_document(path)`; those of single files have `create(path, layout)` too."""
 
 
 def _module(format: str, content: str = "") -> ModuleType:
     if format not in MODULES:
         raise UsageError(f"the format {format!r} is not one of {', '.join(MODULES)}")
-    return importlib.import_module(f"gpuclassify.images.{'overlay_sink' if content == 'overlay' else MODULES[format]}")
+    return importlib.import_module(
+        f"gpuclassify.images.writers.{'overlay' if content == 'overlay' else MODULES[format]}"
+    )
 
 
 def check_layout(path: Path, format: str, layout: Layout) -> None:

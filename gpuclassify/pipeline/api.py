@@ -11,19 +11,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpuclassify.engines import choose
-from gpuclassify.engines.base import Tile
-from gpuclassify.engines.host import measure
+from gpuclassify.engines.base.interface import Tile
+from gpuclassify.engines.base.pixels import measure
 from gpuclassify.errors import GpuClassifyError, UsageError
-from gpuclassify.images.source import Grid
+from gpuclassify.images.base.source import Grid
 from gpuclassify.model.load import load_model
 from gpuclassify.model.network import Model
-from gpuclassify.pipeline.plan import format_of
-from gpuclassify.pipeline.products import Place, Products
+from gpuclassify.pipeline.plan.names import format_of
+from gpuclassify.pipeline.plan.settings import Options
+from gpuclassify.pipeline.progress import INTERRUPTED
 from gpuclassify.pipeline.report import succeeded
 from gpuclassify.pipeline.run import Run
-from gpuclassify.pipeline.settings import Options
-from gpuclassify.pipeline.tally import INTERRUPTED
-from gpuclassify.pipeline.tiling import Box, Geometry, tile_shape
+from gpuclassify.pipeline.tiles.geometry import Box, Geometry, tile_shape
+from gpuclassify.pipeline.tiles.products import Place, Products
 
 Name = str | os.PathLike[str]
 

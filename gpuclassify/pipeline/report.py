@@ -12,9 +12,9 @@ from typing import Any
 
 from gpuclassify import __version__
 from gpuclassify.errors import FileError
-from gpuclassify.images.sink import writing
-from gpuclassify.pipeline.tally import INTERRUPTED, Tally
-from gpuclassify.pipeline.temporary import write_whole
+from gpuclassify.images.base.sink import writing
+from gpuclassify.pipeline.progress import INTERRUPTED, Tally
+from gpuclassify.storage.atomic import write_whole
 
 FORMAT = "gpuclassify-report"
 VERSION = 1

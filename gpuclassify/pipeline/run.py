@@ -14,20 +14,21 @@ from typing import Any
 
 from gpuclassify.engines import choose
 from gpuclassify.errors import OutputError, UsageError, require
-from gpuclassify.images.sink import writing
+from gpuclassify.images.base.sink import writing
 from gpuclassify.model.load import bundled_models, load_model, locate
-from gpuclassify.pipeline import plan, records, split
-from gpuclassify.pipeline.classes import choose_classes
-from gpuclassify.pipeline.mask import mask_files
-from gpuclassify.pipeline.pool import LocalPool, Pool, Staging
-from gpuclassify.pipeline.preview import Preview, load_formats, preview
+from gpuclassify.pipeline.dry_run import Preview, load_formats, preview
+from gpuclassify.pipeline.outputs import provenance, store_parts
+from gpuclassify.pipeline.plan import names
+from gpuclassify.pipeline.plan.settings import Options
+from gpuclassify.pipeline.plan.shards import ALONE, parse_shard
+from gpuclassify.pipeline.plan.work import Advance, Event, Item, Outcome, Unit
+from gpuclassify.pipeline.progress import Progress, Tally
 from gpuclassify.pipeline.report import Report, make_report, write_report
-from gpuclassify.pipeline.settings import Options
-from gpuclassify.pipeline.shards import ALONE, parse_shard
-from gpuclassify.pipeline.tally import Progress, Tally
-from gpuclassify.pipeline.task import failure
-from gpuclassify.pipeline.temporary import Temporary, clear_leftovers
-from gpuclassify.pipeline.units import Advance, Event, Item, Outcome, Unit
+from gpuclassify.pipeline.tiles.classes import choose_classes
+from gpuclassify.pipeline.tiles.mask import mask_files
+from gpuclassify.pipeline.workers.pool import LocalPool, Pool, Staging
+from gpuclassify.pipeline.workers.task import failure
+from gpuclassify.storage.atomic import Temporary, clear_leftovers
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class Run:
         options = Options(given)
         self._engine = options.engine()
         self._settings = options.settings(self._model, self._engine.precision)
-        self._format = options.choice("format", plan.FORMATS) if given.get("format") else options.take("format")
+        self._format = options.choice("format", names.FORMATS) if given.get("format") else options.take("format")
         self._recursive, self._dask = bool(options.take("recursive")), options.take("dask")
         shard = options.take("shard")
         self._shard = ALONE if shard is None else parse_shard(str(shard), os.environ)
@@ -55,20 +56,20 @@ class Run:
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
 
     def plan_folder(self, inputs: Sequence[Path], output: Path) -> None:
-        format, contents = self._format or plan.FORMATS[0], self._settings.products.contents
-        self._adopt(plan.into_folder(inputs, output, format, contents, self._recursive, self._settings.overwrite))
+        format, contents = self._format or names.FORMATS[0], self._settings.products.contents
+        self._adopt(names.into_folder(inputs, output, format, contents, self._recursive, self._settings.overwrite))
 
-    def plan_names(self, images: Sequence[Path], names: Sequence[Path]) -> None:
-        self._adopt(plan.to_names(images, names, self._format, self._settings.products.contents))
+    def plan_names(self, images: Sequence[Path], outputs: Sequence[Path]) -> None:
+        self._adopt(names.to_names(images, outputs, self._format, self._settings.products.contents))
 
     def _adopt(self, items: Sequence[Item]) -> None:
         if any(item.format == "zarr" for item in items):
             require("tensorstore", "zarr", "--format zarr")  # Once, not for every input.
         mask = [] if self._settings.mask is None else mask_files(self._settings.mask)
-        plan.check_names(items, [self._model_path, *mask], self._report_path)
-        self._plan = {"inputs": len(items), "fingerprint": plan.fingerprint(items)}
-        identity = records.identify(mask) if mask else None
-        self._units = [Unit(item, self._settings, identity) for item in split.share(items, self._shard)]
+        names.check_names(items, [self._model_path, *mask], self._report_path)
+        self._plan = {"inputs": len(items), "fingerprint": names.fingerprint(items)}
+        identity = provenance.identify(mask) if mask else None
+        self._units = [Unit(item, self._settings, identity) for item in store_parts.share(items, self._shard)]
         if self._shard.total > 1:
             log.info("Shard %s works on %d of the %d inputs.", self._shard, len(self._units), len(items))
 
@@ -110,14 +111,14 @@ class Run:
         name, normalization = self._model_path.stem if bundled else str(self._model_path), self._settings.normalization
         staging = Staging(name, self._model.digest, normalization, self._engine)
         if self._dask:
-            from gpuclassify.pipeline.dask_pool import DaskPool
+            from gpuclassify.pipeline.workers.dask_pool import DaskPool
 
             return DaskPool(str(self._dask), staging, self._events.put)
         devices = choose_devices(self._engine.device, self._shard.local_rank)
         if len(devices) == 1:
             model = replace(self._model, normalization=normalization)
             return LocalPool(model, replace(self._engine, device=devices[0]), self._events.put)
-        from gpuclassify.pipeline.process_pool import ProcessPool
+        from gpuclassify.pipeline.workers.process_pool import ProcessPool
 
         return ProcessPool(staging, devices, self._events.put)
 
@@ -135,14 +136,14 @@ class Run:
 
     def _divide(self, pool: Pool, tally: Tally) -> tuple[list[Unit], list[Unit]]:
         """The units to do first, and those that then complete the stores which several workers have filled."""
-        large = set() if pool.is_local else split.large_stores([unit.item for unit in self._units], pool.width)
+        large = set() if pool.is_local else store_parts.large_stores([unit.item for unit in self._units], pool.width)
         parts, last = list[Unit](), list[Unit]()
         for unit in self._units:
             if unit.item.number not in large:
                 parts.append(unit)
                 continue
             try:
-                blocks, closing, done = split.split_store(unit, self._model, pool.width)
+                blocks, closing, done = store_parts.split_store(unit, self._model, pool.width)
             except Exception as error:
                 tally.take(failure(unit, error))
                 continue

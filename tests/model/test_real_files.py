@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tifffile
 
-from gpuclassify.engines.base import EngineOptions, Request, Tile
+from gpuclassify.engines.base.interface import EngineOptions, Request, Tile
 from gpuclassify.engines.choose import open_engine
 from gpuclassify.model.load import load_model
 from gpuclassify.model.normalization import Normalization

@@ -8,31 +8,6 @@ from tests.networks import noise, small_model
 from tests.pipeline import runs
 
 
-@pytest.fixture(scope="session")
-def model():
-    return small_model(class_names=("membrane", "other"))
-
-
-@pytest.fixture(scope="session")
-def model_file(model, tmp_path_factory):
-    path = tmp_path_factory.mktemp("model") / "small.h5"
-    native.write(model, path)
-    return path
-
-
-@pytest.fixture
-def classify(cli, tmp_path, model_file):
-    """Runs the command on the CPU, from `in` to `out` unless told otherwise, and checks its exit status."""
-
-    def run(*options, inputs=("in",), output="out", model=model_file, status=0):
-        paths = [tmp_path / name for name in (*inputs, output)]
-        result = cli("classify", *paths, model, "--device", "cpu", *options)
-        assert result.exit_code == status, result.output
-        return result
-
-    return run
-
-
 @pytest.fixture(scope="session", params=["folder", "volume"])
 def workload(request, tmp_path_factory):
     """A run of many parts that is long enough to disturb, and what it gives if left alone."""

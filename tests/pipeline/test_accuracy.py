@@ -7,7 +7,7 @@ import tifffile
 from PIL import Image
 
 from gpuclassify.model import native
-from gpuclassify.pipeline import worker
+from gpuclassify.pipeline.workers import worker
 from tests import reference
 from tests.networks import maxout_model, noise, small_model
 from tests.pipeline.runs import expected, write_images, write_stack

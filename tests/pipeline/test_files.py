@@ -12,9 +12,9 @@ import pytest
 import tifffile
 from PIL import Image
 
-from gpuclassify.engines.host import HostEngine
+from gpuclassify.engines.base.pixels import HostEngine
 from gpuclassify.errors import DeviceError
-from gpuclassify.images.raw_planes import RawPlanes
+from gpuclassify.images.writers.raw_planes import RawPlanes
 from tests import reference
 from tests.networks import noise
 from tests.pipeline import runs
@@ -172,7 +172,7 @@ def test_wrong_usage_exits_with_2(classify, tmp_path, option):
 
 
 def test_a_log_gets_plain_lines(classify, tmp_path, monkeypatch):
-    monkeypatch.setattr("gpuclassify.commands.display.FIRST_LINE_SECONDS", 0)
+    monkeypatch.setattr("gpuclassify.commands.common.run_display.FIRST_LINE_SECONDS", 0)
     write_images(tmp_path / "in", 2)
     messages = classify().stderr
     assert re.search(r"^ *\d+%  \d of 2 inputs, .*px/s", messages, re.MULTILINE)

@@ -1,0 +1,1 @@
+"""Options and displays that several commands share."""

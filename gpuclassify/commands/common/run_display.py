@@ -1,0 +1,118 @@
+"""A run's progress, plan and summary, as text."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from gpuclassify.errors import printable
+
+if TYPE_CHECKING:
+    from gpuclassify.pipeline.dry_run import Preview
+    from gpuclassify.pipeline.progress import Progress
+
+log = logging.getLogger(__name__)
+
+FIRST_LINE_SECONDS, LONGEST_PAUSE_SECONDS = 2.0, 60.0
+STAGES = ("open", "read", "upload", "normalise", "classify", "download", "derive", "write")
+
+
+def amount(value: float, unit: str) -> str:
+    """Three figures with an SI prefix."""
+    for prefix in ("", "k", "M", "G", "T"):
+        if value < 999.5 or prefix == "T":
+            break
+        value /= 1000
+    return f"{value:.3g} {prefix}{unit}"
+
+
+def _shown(path: Path) -> str:
+    return printable(str(path))
+
+
+def _status(state: "Progress") -> str:
+    left = "" if state.seconds_left is None else f", {timedelta(seconds=round(state.seconds_left))} left"
+    return f"{state.ended} of {state.inputs} inputs, {amount(state.pixels_per_second, 'px/s')}{left}"
+
+
+@contextmanager
+def progress() -> Iterator[Callable[["Progress"], None]]:
+    """A bar on a terminal. In a log, plain lines that get rarer."""
+    if not sys.stderr.isatty():
+        yield _lines()
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+    console = Console(stderr=True)
+    if not console.is_interactive:
+        yield _lines()
+        return
+    columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("starting", total=1)
+        yield lambda state: bar.update(task, completed=state.fraction, description=_status(state), refresh=True)
+
+
+def _lines() -> Callable[["Progress"], None]:
+    began, due = time.monotonic(), FIRST_LINE_SECONDS
+
+    def show(state: "Progress") -> None:
+        nonlocal due
+        if (seconds := time.monotonic() - began) >= due:
+            click.echo(f"{state.fraction:4.0%}  {_status(state)}", err=True)
+            due = seconds + min(seconds, LONGEST_PAUSE_SECONDS)
+
+    return show
+
+
+def summary(report: dict[str, Any], folder: Path | None = None) -> str:
+    counts, seconds = report["counts"], report["seconds"]
+    words = {"skipped": "already done", "shared": "waiting for other shards"}
+    parts = [f"{count} {words.get(status, status)}" for status, count in counts.items() if count or status == "done"]
+    total = sum(counts.values())
+    lines = [f"{total} input{'' if total == 1 else 's'}: {', '.join(parts)}."]
+    if folder and (counts["done"] or counts["skipped"]):
+        lines[0] += f" The results are in {_shown(folder)}"
+    if report["pixels"]:
+        workers = f"{len(report['workers'])} workers, " if len(report["workers"]) > 1 else ""
+        lines.append(
+            f"{amount(report['pixels'], 'px')} in {seconds['work']:.2f} s after {seconds['startup']:.2f} s of "
+            f"start-up: {amount(report['pixels_per_second'], 'px/s')} on {report['device']} "
+            f"({workers}{report['engine']}, {report['precision']})."
+        )
+        stages = ", ".join(f"{stage} {report['stages'][stage]:.2f}" for stage in STAGES if stage in report["stages"])
+        lines.append(f"Seconds by stage, summed over threads: {stages}.")
+    return "\n".join(lines)
+
+
+def _state(one: "Preview") -> str:
+    if one.pixels_done == one.pixels:
+        return "done"
+    return f"{100 * one.pixels_done // one.pixels}% done" if one.pixels_done else "to do"
+
+
+def print_plan(previews: Iterable["Preview"]) -> bool:
+    """A line for each input, then the totals. Returns whether all of them can be done."""
+    inputs = failed = done = pixels = pixels_done = size = 0
+    for one in previews:
+        inputs += 1
+        if one.error:
+            log.error("%s", one.error)
+            failed += 1
+            continue
+        done, pixels_done = done + (one.pixels_done == one.pixels), pixels_done + one.pixels_done
+        pixels, size = pixels + one.pixels, size + one.output_bytes
+        shape = " x ".join(map(str, one.shape))
+        click.echo(f"{_state(one):<9} {shape:>22} {amount(one.pixels, 'px'):>9}  {_shown(one.path)}")
+    trouble = f", {failed} cannot be done" if failed else ""
+    click.echo(f"Inputs: {inputs}, of which {done} already done{trouble}.")
+    click.echo(f"Pixels: {pixels:,}, of which {pixels - pixels_done:,} to do.")
+    click.echo(f"Output: {amount(size, 'B')} before compression.")
+    return not failed

@@ -1,0 +1,1 @@
+"""Benchmarks, the doctor and the demo's sample."""

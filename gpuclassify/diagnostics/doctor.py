@@ -1,0 +1,96 @@
+"""What this machine can run. Each finding is a subject and a sentence."""
+
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+
+import numpy as np
+
+from gpuclassify import __version__
+from gpuclassify.diagnostics.benchmark import BOUNDS, sample, worst_error
+from gpuclassify.engines.base.interface import Request
+from gpuclassify.engines.cpu.blocks import usable_cores
+from gpuclassify.engines.cuda.choose import make_engine, target_of
+from gpuclassify.errors import DeviceError, install_command
+from gpuclassify.gpu import cache
+from gpuclassify.gpu.cards import Card, cuda_version, find_cards
+from gpuclassify.gpu.nvcc import nvcc_version
+from gpuclassify.gpu.open import DRIVERS, open_driver, remedy
+from gpuclassify.kernels.step import Unsupported
+from gpuclassify.model.layers import Conv, Softmax
+from gpuclassify.model.network import Model
+
+Finding = tuple[str, str]
+DISTRIBUTIONS = {"cupy": ("cupy-cuda13x", "cupy-cuda12x", "cupy"), "pycuda": ("pycuda",)}
+EXTRAS = {
+    "onnx": ("ONNX models", "onnx"),
+    "mrc": ("MRC images", "mrcfile"),
+    "zarr": ("Zarr", "tensorstore"),
+    "dask": ("--dask", "distributed"),
+    "plot": ("bench --plot", "matplotlib"),
+}
+
+
+def _installed(*names: str) -> str | None:
+    for name in names:
+        try:
+            return f"{name} {metadata.version(name)}"
+        except metadata.PackageNotFoundError:
+            continue
+    return None
+
+
+def _engines(card: Card) -> str:
+    try:
+        return f"all engines, with {target_of(card).instructions}"
+    except Unsupported:
+        return "the sgemm engine alone"
+
+
+def _try_driver(card: Card, name: str) -> str:
+    """Compiles, launches and calls cuBLAS."""
+    model = Model((Conv(np.linspace(-1, 1, 18).reshape(2, 1, 3, 3), np.zeros(2)), Softmax()), (3, 3))
+    tile = sample(model, 16)
+    try:
+        driver = open_driver(card, name)
+    except DeviceError as error:
+        return f"unusable: {error}"
+    try:
+        with make_engine(model, driver, "sgemm", "fp32") as engine:
+            error_found = worst_error(model, tile, engine.run(tile, Request((0, 1))).probabilities)
+    except DeviceError as error:
+        return f"unusable: {' '.join(str(error).split())}. Run: {remedy(name, card)}"
+    versions = ", ".join(f"{part} {version}" for part, version in driver.versions.items())
+    return f"works ({versions})" if error_found <= BOUNDS["fp32"] else f"gives wrong results ({versions})"
+
+
+def _gpus() -> Iterator[Finding]:
+    try:
+        cards = find_cards()
+    except DeviceError as error:
+        yield "GPU", f"none can be used: {error}"
+        yield (
+            "",
+            "Work runs on the CPU. If this machine has an NVIDIA card, install its driver until nvidia-smi lists it",
+        )
+        for name in DRIVERS:
+            yield name, _installed(*DISTRIBUTIONS[name]) or f"not installed. For a GPU, run: {remedy(name, None)}"
+        return
+    yield "NVIDIA driver", "runs CUDA up to {}.{}".format(*cuda_version())
+    for card in cards:
+        yield f"cuda:{card.index}", f"{card.name}, compute capability {card.capability / 10}: {_engines(card)}"
+        for name in DRIVERS:
+            yield f"  {name}", _try_driver(card, name)
+
+
+def diagnose() -> Iterator[Finding]:
+    yield "gpuclassify", f"{__version__}, on Python {platform.python_version()} and NumPy {np.__version__}"
+    yield "CPU", f"{usable_cores()} usable cores"
+    yield from _gpus()
+    try:
+        yield "nvcc", nvcc_version()
+    except DeviceError as error:
+        yield "nvcc", f"{error}. Only the pycuda driver needs it"
+    yield "Compile cache", str(next(cache.folders(), "none: set GPUCLASSIFY_CACHE to a folder"))
+    for extra, (purpose, package) in EXTRAS.items():
+        yield purpose, _installed(package) or f"not installed. Run: {install_command(extra)}"

@@ -1,0 +1,81 @@
+"""Spreads a tile over the cores, in blocks that depend on the model and the tile alone.
+
+Each block's matrix products run on one thread. That keeps every core busy during the copies and maxima too, and it
+makes the results the same, bit for bit, on any number of cores.
+"""
+
+import math
+import os
+from abc import abstractmethod
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise, product
+
+import numpy as np
+
+from gpuclassify.engines.base.interface import EngineInfo
+from gpuclassify.engines.base.pixels import NOT_FINITE, HostEngine
+from gpuclassify.engines.cpu.blas import blas, one_thread
+from gpuclassify.errors import GpuClassifyError
+from gpuclassify.model.layers import Pair
+from gpuclassify.model.network import Model
+
+TILE_FLOPS = 6e10
+"""About a second's work for one core."""
+TILE_VALUES = 1 << 23
+"""The most probabilities in a tile of the suggested size."""
+
+
+def usable_cores() -> int:
+    """The cores that this process is bound to, or fewer if OMP_NUM_THREADS says so."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    wanted = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    return min(cores, int(wanted) or cores) if wanted.isdecimal() else cores
+
+
+def _split(length: int, most: int) -> list[Pair]:
+    """The fewest spans of at most this length, about equal, and where possible of whole vectors of 16."""
+    even = length / math.ceil(length / most)
+    return list(pairwise([*range(0, length, min(16 * math.ceil(even / 16), most)), length]))
+
+
+class BlockEngine(HostEngine):
+    """An engine on the CPU that classifies one block of windows on each core."""
+
+    def __init__(self, model: Model, name: str, flops_per_pixel: int) -> None:
+        self.model = model
+        self.concurrency = usable_cores()
+        versions = {pool["internal_api"]: f"{pool['version']}" for pool in blas().info()}
+        self.info = EngineInfo("cpu", name, "fp32", versions=versions)
+        pixels = min(TILE_FLOPS / max(flops_per_pixel, 1), TILE_VALUES / model.classes)
+        self.tile_side = min(max(2 ** round(math.log2(pixels) / 2), 16), 1024)
+        self._threads = ThreadPoolExecutor(self.concurrency, "gpuclassify-cpu")
+
+    @abstractmethod
+    def block_shape(self, cols: int) -> Pair:
+        """The most rows and columns of results in a block, for a tile with this many columns of them."""
+
+    @abstractmethod
+    def evaluate_block(self, image: np.ndarray, results: np.ndarray) -> None:
+        """Fill (class, y, x) from the (channel, y, x) that holds exactly their windows."""
+
+    def evaluate(self, image: np.ndarray) -> np.ndarray:
+        halo_rows, halo_cols = (side - 1 for side in self.model.window)
+        rows, cols = image.shape[1] - halo_rows, image.shape[2] - halo_cols
+        results = np.empty((self.model.classes, rows, cols), np.float32)
+
+        def work(block: tuple[Pair, Pair]) -> None:
+            (top, bottom), (left, right) = block
+            pixels = image[:, top : bottom + halo_rows, left : right + halo_cols]
+            # Some builds of BLAS keep a count for each thread that calls them.
+            with blas().limit(limits=1), np.errstate(over="ignore", invalid="ignore"):
+                self.evaluate_block(pixels, results[:, top:bottom, left:right])
+
+        blocks = product(*map(_split, (rows, cols), self.block_shape(cols)))
+        with one_thread:
+            list(self._threads.map(work, blocks))
+        if not np.isfinite(results).all():
+            raise GpuClassifyError(NOT_FINITE)
+        return results
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)

@@ -1,0 +1,94 @@
+"""Reads parts of arrays that lie in a file as they would in memory.
+
+Nothing is mapped: mapped pages count against a job's memory, and a file server's hiccup would kill the process.
+"""
+
+import math
+import os
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from gpuclassify.images.base.stored import Header, Index, Stored, Unreadable, check_holds, lengths
+
+GAP_BYTES = 2**14
+"""Reading this much that is not wanted costs less than another system call."""
+BUFFER_BYTES = 2**22
+
+
+class RawFile:
+    """Any number of threads may read at once."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.stream = path, path.open("rb")
+        self.size = os.fstat(self.stream.fileno()).st_size
+        self.lock = threading.Lock()
+        """Held while the stream's position matters."""
+
+    def close(self) -> None:
+        self.stream.close()
+
+    def read(self, offset: int, count: int) -> bytearray:
+        if offset + count > self.size:
+            raise Unreadable("the file is cut off")
+        data = bytearray(count)
+        self._read_into(memoryview(data), offset)
+        return data
+
+    def read_array(self, offset: int, shape: Sequence[int], dtype: np.dtype, index: Index) -> np.ndarray:
+        """Part of the array in C order at `offset`."""
+        strides = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
+        out = np.empty(lengths(index), dtype)
+        self._fill(out, offset + sum(part.start * step for part, step in zip(index, strides, strict=True)), strides)
+        return out
+
+    def _fill(self, out: np.ndarray, offset: int, strides: Sequence[int]) -> None:
+        span = out.itemsize + sum((count - 1) * step for count, step in zip(out.shape, strides, strict=True))
+        if span == out.nbytes:
+            self._read_into(_bytes_of(out), offset)
+            return
+        step = strides[0]
+        item_span, item_bytes = span - (len(out) - 1) * step, out.nbytes // len(out)
+        if len(out) > 1 and step - item_span <= GAP_BYTES and step <= BUFFER_BYTES:
+            count = BUFFER_BYTES // step
+            for first in range(0, len(out), count):
+                part = out[first : first + count]
+                buffer = np.empty((len(part) - 1) * step + item_span, np.uint8)
+                self._read_into(buffer.data, offset + first * step)
+                part[...] = np.ndarray(part.shape, out.dtype, buffer, strides=strides)
+        elif item_span == item_bytes:
+            target = _bytes_of(out)
+            for item in range(len(out)):
+                self._read_into(target[item * item_bytes : (item + 1) * item_bytes], offset + item * step)
+        else:
+            for item, part in enumerate(out):
+                self._fill(part, offset + item * step, strides[1:])
+
+    def _read_into(self, target: memoryview, offset: int) -> None:
+        while target:
+            if hasattr(os, "preadv"):
+                count = os.preadv(self.stream.fileno(), [target], offset)
+            else:
+                with self.lock:
+                    self.stream.seek(offset)
+                    count = self.stream.readinto(target)
+            if not count:
+                raise Unreadable("the file is cut off")
+            target, offset = target[count:], offset + count
+
+
+def _bytes_of(array: np.ndarray) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+class RawArray(Stored):
+    def __init__(self, file: RawFile, offset: int, header: Header, fortran_order: bool = False) -> None:
+        check_holds(header.shape, offset + math.prod(header.shape) * header.dtype.itemsize, file.size)
+        self.header, self._file, self._offset, self._fortran_order = header, file, offset, fortran_order
+
+    def read(self, index: Index) -> np.ndarray:
+        if self._fortran_order:
+            return self._file.read_array(self._offset, self.header.shape[::-1], self.header.dtype, index[::-1]).T
+        return self._file.read_array(self._offset, self.header.shape, self.header.dtype, index)

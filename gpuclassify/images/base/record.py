@@ -1,0 +1,43 @@
+"""The JSON document that every output carries: what it holds and how it was made."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from gpuclassify.errors import OutputError
+from gpuclassify.images.base.sink import Layout
+
+KEY = "gpuclassify"
+"""The name of the attribute or text chunk that holds the document."""
+
+FORMAT = "gpuclassify-result"
+VERSION = 1
+
+
+def describe(layout: Layout) -> str:
+    """The document, in ASCII."""
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "content": layout.content,
+        "bands": layout.bands,
+        "class_names": layout.class_names,
+        "spacing": {axis: float(step) for axis, step in sorted(layout.grid.spacing.items())},
+        "record": layout.record,
+    }
+    return json.dumps(document)
+
+
+def record_in(path: Path, text: object) -> dict[str, Any] | None:
+    """`Layout.record` from a stored document, or None if it is not one of ours."""
+    try:
+        document = json.loads(text) if isinstance(text, str) else None
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        return None
+    version = document.get("version")
+    if version != VERSION:
+        raise OutputError(path, f"is a result of format version {version!r}, newer than {VERSION}: update gpuclassify")
+    record = document.get("record")
+    return record if isinstance(record, dict) else None

@@ -1,0 +1,118 @@
+"""What every output format takes: blocks of results, as they finish."""
+
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpuclassify.errors import OutputError
+from gpuclassify.images.base.source import Grid
+
+SUFFIXES = {
+    "probabilities": "_classified",
+    "labels": "_classified_labels",
+    "top_classes": "_classified_top_classes",
+    "top_probabilities": "_classified_top_probabilities",
+    "sampled": "_classified_sampled",
+    "overlay": "_classified_overlay",
+}
+"""What each content adds to the input's stem. A bare `_labels` would clash with people's own ground truth."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One output. Its axes are the grid's stack axes, band (dropped if there is one), y and x."""
+
+    grid: Grid
+    bands: tuple[str, ...]
+    """A name for each class, rank or other band."""
+    dtype: str
+    record: dict[str, Any]
+    """JSON data on how it was made, stored in the file."""
+    content: str = "probabilities"
+    """One of `SUFFIXES`, and the HDF5 dataset's name."""
+    class_names: tuple[str, ...] = ()
+    """All of the model's, by class number."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        bands = (len(self.bands),) if len(self.bands) > 1 else ()
+        return (*self.grid.stack, *bands, self.grid.height, self.grid.width)
+
+    @property
+    def axes(self) -> str:
+        return self.grid.axes + ("CYX" if len(self.bands) > 1 else "YX")
+
+    @property
+    def holds_classes(self) -> bool:
+        """Whether the values are class numbers, which must never be averaged."""
+        return not self.content.endswith("probabilities")
+
+    @property
+    def largest_value(self) -> int:
+        """The top of the range that a viewer should show."""
+        if self.holds_classes:
+            return max(len(self.class_names) - 1, 1)
+        return 1 if self.dtype == "float32" else int(np.iinfo(self.dtype).max)
+
+    def check_block(self, plane: tuple[int, ...], top: int, left: int, block: np.ndarray) -> None:
+        """A block out of place would silently land on other pixels."""
+        grid, (bands, rows, cols) = self.grid, block.shape
+        in_stack = all(0 <= index < size for index, size in zip(plane, grid.stack, strict=True))
+        in_plane = 0 <= top <= grid.height - rows and 0 <= left <= grid.width - cols
+        if not (in_stack and in_plane and bands == len(self.bands) and block.dtype == self.dtype):
+            place = f"{block.dtype} {block.shape} at {(*plane, top, left)}"
+            raise ValueError(f"a block of {place} does not fit {self.dtype} {self.shape}")
+
+
+def time_and_depth(grid: Grid) -> dict[str, int] | None:
+    """Which stack axis serves as T and which as Z, in that order, in formats that know no others.
+
+    An axis of another kind takes a free role, Z first. None if there are more axes than roles.
+    """
+    axes = [axis for axis, size in enumerate(grid.stack) if size > 1 or len(grid.stack) <= 2]
+    if len(axes) > 2:
+        return None
+    roles = {grid.axes[axis]: axis for axis in axes if grid.axes[axis] in "TZ"}
+    others = [axis for axis in reversed(axes) if axis not in roles.values()]
+    roles.update(zip([role for role in "ZT" if role not in roles], others, strict=False))
+    return dict(sorted(roles.items()))
+
+
+def _error_number(error: BaseException | None) -> int | None:
+    """The system's `errno` behind an error, which tensorstore gives only as text."""
+    stated = re.search(r"\[os_error_code='([0-9]+)'\]", str(error))
+    return getattr(error, "errno", None) or (int(stated[1]) if stated else None)
+
+
+@contextmanager
+def writing(path: Path, *others: type[Exception]) -> Iterator[None]:
+    """Report the system's errors, and a library's `others`, as an `OutputError`."""
+    kinds: tuple[type[Exception], ...] = (OSError, *others)
+    try:
+        yield
+    except kinds as error:
+        number = _error_number(error)
+        raise OutputError(path, f"cannot be written: {os.strerror(number) if number else error}") from error
+
+
+class Sink(ABC):
+    """An output being written. Threads may write different blocks at once, in any order."""
+
+    @abstractmethod
+    def write(self, plane: tuple[int, ...], top: int, left: int, block: np.ndarray) -> None:
+        """Store (band, y, x). Raises `OutputError`."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Complete the file and close it. Pixels never written are 0."""
+
+    @abstractmethod
+    def abandon(self) -> None:
+        """Close without completing. It never raises."""

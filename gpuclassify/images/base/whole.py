@@ -1,0 +1,56 @@
+"""Formats that cannot be decoded in parts: the picture is decoded when first read, and kept until it is closed."""
+
+import struct
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from gpuclassify.images.base.stored import Header, Index, Stored
+
+BAND_PIXELS = 2**22
+
+
+class WholePicture(Stored):
+    def __init__(self, header: Header, decode: Callable[[], np.ndarray], opened: ExitStack) -> None:
+        header.chunks = header.shape
+        self.header, self._decode, self._lock = header, decode, threading.Lock()
+        self._kept: list[np.ndarray | Exception] = []
+        opened.callback(self._kept.clear)
+
+    def read(self, index: Index) -> np.ndarray:
+        with self._lock:
+            if not self._kept:
+                try:
+                    self._kept.append(self._decode())
+                except Exception as error:  # Every waiting thread would otherwise fail as slowly.
+                    self._kept.append(error)
+            pixels = self._kept[0]
+        if isinstance(pixels, Exception):
+            raise pixels
+        return pixels[index].copy()
+
+
+def decode_with_pillow(image: Image.Image, mode: str) -> np.ndarray:
+    """(y, x, sample) in 8 bits. Band by band, because Pillow would make two more copies of the whole."""
+    pixels = np.empty((image.height, image.width, Image.getmodebands(mode)), np.uint8)
+    rows = max(BAND_PIXELS // image.width, 1)
+    for top in range(0, image.height, rows):
+        part = pixels[top : top + rows]
+        band = image.crop((0, top, image.width, top + len(part)))
+        part[...] = np.asarray(band if band.mode == mode else band.convert(mode)).reshape(part.shape)
+    image.close()
+    return pixels
+
+
+def exif_orientation(image: Image.Image) -> int:
+    if not image.info.get("exif"):
+        return 1
+    exif = Image.Exif()
+    try:
+        exif.load(image.info["exif"])
+        return int(exif.get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, TypeError, struct.error):
+        return 1  # Viewers, too, show the picture as stored.

@@ -1,0 +1,18 @@
+"""NumPy's own format. Only the header's literals are parsed, so no pickle is ever loaded."""
+
+from contextlib import ExitStack
+
+from numpy.lib import format as npy
+
+from gpuclassify.images.base.raw import RawArray, RawFile
+from gpuclassify.images.base.source import ReadOptions
+from gpuclassify.images.base.stored import Header, Stored, check_limits
+
+
+def open_stored(file: RawFile, options: ReadOptions, opened: ExitStack) -> Stored:
+    # Version 3 differs from 2 only in how the names of a record's fields are encoded.
+    read_header = npy.read_array_header_1_0 if npy.read_magic(file.stream) == (1, 0) else npy.read_array_header_2_0
+    shape, fortran_order, dtype = read_header(file.stream)
+    header = Header(shape, dtype)
+    check_limits(header)
+    return RawArray(file, file.stream.tell(), header, fortran_order)

@@ -1,0 +1,49 @@
+"""PNG. Pillow reads the header and palettes; libpng decodes the rest, because it keeps 16 bits in every mode."""
+
+import logging
+from contextlib import ExitStack
+
+import imagecodecs
+import numpy as np
+from PIL.PngImagePlugin import PngImageFile
+
+from gpuclassify.images.base.raw import RawFile
+from gpuclassify.images.base.source import ReadOptions
+from gpuclassify.images.base.spacing import from_dpi
+from gpuclassify.images.base.stored import Header, Stored, Unreadable, check_holds, check_limits
+from gpuclassify.images.base.whole import WholePicture, decode_with_pillow, exif_orientation
+
+GREY, RGB, PALETTE, GREY_ALPHA, RGB_ALPHA = 0, 2, 3, 4, 6
+SAMPLES = {GREY: 1, RGB: 3, PALETTE: 1, GREY_ALPHA: 2, RGB_ALPHA: 4}
+DEFLATE_RATIO = 1032
+
+# libpng's warnings are about colour profiles and interlacing, and Python would print them if nobody listened.
+logging.getLogger("imagecodecs").addHandler(logging.NullHandler())
+
+
+def open_stored(file: RawFile, options: ReadOptions, opened: ExitStack) -> Stored:
+    image = PngImageFile(file.stream)  # Image.open would apply Pillow's limit on size, not ours.
+    opened.callback(image.close)
+    if image.n_frames > 1:
+        raise Unreadable(f"it is an animation of {image.n_frames} frames: save them as a TIFF stack")
+    bits, kind = file.read(24, 2)
+    samples = SAMPLES[kind]
+    shape = (image.height, image.width, samples)
+    header = Header(
+        shape,
+        np.dtype(np.uint16 if bits == 16 else np.uint8),
+        "YXS",
+        spacing=from_dpi(*image.info.get("dpi", (0, 0))),
+        rgb=kind in (RGB, RGB_ALPHA),
+        alpha=(samples - 1,) if kind in (GREY_ALPHA, RGB_ALPHA) else (),
+        orientation=exif_orientation(image),
+    )
+    check_limits(header)
+    check_holds(shape[:2], image.height * image.width * samples * bits / 8 / DEFLATE_RATIO, file.size)
+    if kind == PALETTE:
+        if image.palette is None:
+            raise Unreadable("its palette is missing")
+        header.palette = np.frombuffer(bytes(image.palette.palette), np.uint8).reshape(-1, 3).T
+        return WholePicture(header, lambda: decode_with_pillow(image, "P"), opened)
+    # A colour that is declared transparent makes libpng add a sample, which is never asked for.
+    return WholePicture(header, lambda: np.atleast_3d(imagecodecs.png_decode(file.read(0, file.size))), opened)

@@ -1,0 +1,1 @@
+"""Reads TIFF and its dialects."""

@@ -1,0 +1,174 @@
+"""Reads regions of a series of TIFF pages, decoding only the strips or tiles that they touch."""
+
+import itertools
+import math
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+from tifffile import COMPRESSION, PHOTOMETRIC, TiffFrame, TiffPage, TiffPageSeries
+
+from gpuclassify.images.base.raw import RawFile
+from gpuclassify.images.base.stored import Header, Index, Stored, Unreadable, cache_bytes, check_holds, lengths
+from gpuclassify.images.readers.tiff.complaints import complaints
+
+BEST_RATIOS: dict[int, float] = {
+    COMPRESSION.NONE: 1,
+    COMPRESSION.PACKBITS: 64,
+    COMPRESSION.DEFLATE: 1032,
+    COMPRESSION.ADOBE_DEFLATE: 1032,
+    COMPRESSION.LZW: 4096,
+    COMPRESSION.ZSTD: 2**16,
+}
+
+Page = TiffPage | TiffFrame
+
+
+def segment_shape(page: TiffPage) -> tuple[int, ...]:
+    """On the axes of `page.shaped`: separate samples, depth, rows, columns and interleaved samples."""
+    if page.is_tiled:
+        return 1, page.tiledepth, page.tilelength, page.tilewidth, page.shaped[4]
+    return 1, 1, min(page.rowsperstrip, page.imagelength), *page.shaped[3:]
+
+
+class TiffPages(Stored):
+    """The header's axes are some that count pages, then those of `page.shaped` whose numbers are in `page_axes`."""
+
+    def __init__(self, file: RawFile, series: TiffPageSeries, header: Header, page_axes: list[int]) -> None:
+        self.header, self._file, self._series, self._page_axes = header, file, series, page_axes
+        self._path = os.path.realpath(file.path)
+        self._first = first = series.keyframe
+        self._leading = header.shape[: len(header.shape) - len(page_axes)]
+        self._segment = segment_shape(first)
+        self._counts = [-(-side // step) for side, step in zip(first.shaped, self._segment, strict=True)]
+        self._lock = threading.Lock()
+        self._page = lru_cache(maxsize=16)(self._load_page)
+        self._kept: OrderedDict[tuple[int, int], _Segment] = OrderedDict()
+        if not first.is_final:
+            header.chunks = (1,) * len(self._leading) + tuple(self._segment[axis] for axis in page_axes)
+        self._most_kept = cache_bytes(header) // (math.prod(self._segment) * header.dtype.itemsize)
+        for number in {0, math.prod(self._leading) - 1}:
+            if 0 in self._page(number).databytecounts:
+                header.notices.append("some of its strips or tiles were never written, and are read as 0")
+                break
+
+    def release(self) -> None:
+        self._kept.clear()
+
+    def read(self, index: Index) -> np.ndarray:
+        inner = [slice(0, 1)] * 5
+        for axis, part in zip(self._page_axes, index[len(self._leading) :], strict=True):
+            inner[axis] = part
+        pages = itertools.product(*(range(part.start, part.stop) for part in index[: len(self._leading)]))
+        parts = [self._read_page(_flat(position, self._leading), tuple(inner)) for position in pages]
+        return (parts[0] if len(parts) == 1 else np.stack(parts)).reshape(lengths(index))
+
+    @contextmanager
+    def _file_of(self, page: Page) -> Iterator[RawFile]:
+        """The other files of a set are open only while they are read: there may be thousands."""
+        if page.parent.filehandle.path == self._path:
+            yield self._file
+        else:
+            with closing(RawFile(Path(page.parent.filehandle.path))) as file:
+                yield file
+
+    def _load_page(self, number: int) -> Page:
+        """tifffile takes on trust that a page is like the first. This does not."""
+        with self._file.lock, complaints(), ExitStack() as opened:  # It reads some tags only when they are used.
+            page = self._series[number]
+            if page is None:
+                raise Unreadable(f"page {number + 1} is missing")
+            if (handle := page.parent.filehandle).closed:
+                handle.open()
+                opened.callback(handle.close)
+            if isinstance(page, TiffFrame) and not page.is_virtual and self._series.kind != "lsm":
+                page = page.aspage()
+            if page is not self._first and not _is_like(page.keyframe or self._first, self._first):
+                raise Unreadable(f"page {number + 1} differs from the first in size, type, palette or orientation")
+            if not page.is_final:
+                _ = page.decode  # Making the decoder may read from the file; using it does not.
+        self._check_extent(page)
+        return page
+
+    def _check_extent(self, page: Page) -> None:
+        first, offsets, counts = self._first, page.dataoffsets, page.databytecounts
+        least = math.prod(first.shaped) * first.bitspersample / 8 if isinstance(first.bitspersample, int) else 0
+        if not first.is_final:
+            check_holds(first.shape, math.prod(self._counts), min(len(offsets), len(counts)))
+        if first.is_final or 0 not in counts:
+            check_holds(first.shape, least / BEST_RATIOS.get(first.compression, math.inf), sum(counts))
+        if not any(counts) or any(count and not offset for offset, count in zip(offsets, counts, strict=False)):
+            raise Unreadable("the pixels of a page were never written")
+        end = offsets[0] + first.nbytes if first.is_final else max(map(sum, zip(offsets, counts, strict=False)))
+        check_holds(first.shape, end, page.parent.filehandle.size)
+
+    def _read_page(self, number: int, index: Index) -> np.ndarray:
+        page = self._page(number)
+        with self._file_of(page) as file:
+            if page.is_final:
+                dtype = self.header.dtype.newbyteorder(page.parent.byteorder)
+                return file.read_array(page.dataoffsets[0], self._first.shaped, dtype, index)
+            out = np.empty(lengths(index), self.header.dtype)
+            for overlaps in itertools.product(*map(_overlaps, index, self._segment)):
+                position, source, target = zip(*overlaps, strict=True)
+                pixels = self._decoded(file, page, number, _flat(position, self._counts))
+                out[target] = 0 if pixels is None else pixels[source[1:]]
+            return out
+
+    def _decoded(self, file: RawFile, page: Page, number: int, segment: int) -> np.ndarray | None:
+        with self._lock:
+            kept = self._kept.setdefault((number, segment), _Segment())
+            self._kept.move_to_end((number, segment))
+            if len(self._kept) > self._most_kept:
+                self._kept.popitem(last=False)
+        with kept.lock:
+            if kept.pixels is None and page.databytecounts[segment]:
+                data = file.read(page.dataoffsets[segment], page.databytecounts[segment])
+                tables, header = page.jpegtables, self._first.jpegheader
+                with complaints() as heard:
+                    pixels = page.decode(data, segment, jpegtables=tables, jpegheader=header)[0]
+                if heard:
+                    raise Unreadable(f"page {number + 1} is damaged: {heard[0]!r}")
+                kept.pixels = pixels
+            return kept.pixels
+
+
+class _Segment:
+    """Threads that want the same one wait for the first to decode it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.pixels: np.ndarray | None = None
+
+
+def _is_like(page: TiffPage, first: TiffPage) -> bool:
+    turn = first.tags.valueof("Orientation", 1)
+    return _appearance(page) == _appearance(first) and page.tags.valueof("Orientation", turn) == turn
+
+
+def _appearance(page: TiffPage) -> tuple[object, ...]:
+    palette = page.colormap.tobytes() if page.photometric == PHOTOMETRIC.PALETTE and page.colormap is not None else b""
+    layout = page.shaped, segment_shape(page), page.dtype, page.bitspersample, page.compression
+    return *layout, page.photometric, palette
+
+
+def _flat(position: Sequence[int], shape: Sequence[int]) -> int:
+    number = 0
+    for at, side in zip(position, shape, strict=True):
+        number = number * side + at
+    return number
+
+
+def _overlaps(wanted: slice, step: int) -> list[tuple[int, slice, slice]]:
+    """Along one axis: each segment's number, the wanted part of it, and where in the result that goes."""
+    overlaps = []
+    for number in range(wanted.start // step, -(-wanted.stop // step)):
+        start, stop = max(wanted.start, number * step), min(wanted.stop, (number + 1) * step)
+        source = slice(start - number * step, stop - number * step)
+        overlaps.append((number, source, slice(start - wanted.start, stop - wanted.start)))
+    return overlaps

@@ -1,0 +1,189 @@
+"""TIFF in its dialects. tifffile finds the series and decodes; what it would forgive or guess is checked here."""
+
+import json
+import math
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tifffile import TIFF, TiffFile, TiffPageSeries
+
+from gpuclassify.images.base.axes import names_a_plane
+from gpuclassify.images.base.raw import RawArray, RawFile
+from gpuclassify.images.base.source import ReadOptions
+from gpuclassify.images.base.stored import (
+    UNKNOWN,
+    Header,
+    Stored,
+    Unreadable,
+    check_holds,
+    check_limits,
+    list_choices,
+    spell,
+)
+from gpuclassify.images.readers import ome_xml
+from gpuclassify.images.readers.tiff.complaints import complaints
+from gpuclassify.images.readers.tiff.directories import Directories
+from gpuclassify.images.readers.tiff.pages import TiffPages
+from gpuclassify.images.readers.tiff.series import choose_series
+from gpuclassify.images.readers.tiff.tags import describe_colour, resolution
+
+MOST_PAGES_COMPARED = 1000
+"""Up to here, pages of other sizes become series of their own. Past it they are refused when they are reached."""
+
+IN_ONE_PIECE = ("imagej", "shaped", "stk")
+WITHOUT_METADATA: dict[str, Any] = {"is_ome": False, "is_imagej": False, "is_shaped": False}
+NO_SETS: dict[str, Any] = {"is_mmstack": False, "is_ndtiff": False}
+"""By Micro-Manager's own metadata, every file of an acquisition would stand for all of it."""
+
+
+class _TooFewPages(Unreadable):
+    """The metadata list more planes than there are, as after an acquisition that was stopped or split."""
+
+
+def open_stored(file: RawFile, options: ReadOptions, opened: ExitStack) -> Stored:
+    pages = Directories(file).count()
+    if not pages:
+        raise Unreadable("it holds no image: its writer did not finish")
+    with complaints() as heard:
+        try:
+            stored = _open(file, pages, options, opened, by_metadata=True)
+        except _TooFewPages as error:
+            if pages == 1:
+                raise Unreadable(f"{error}: it is cut off or damaged") from None
+            if options.axes is None:
+                raise Unreadable(f"{error}; --axes ZYX reads its {pages} pages as they come") from None
+            heard.clear()
+            stored = _open(file, pages, options, opened, by_metadata=False)
+            stored.header.notices.append(f"{error}; its {pages} pages are read as they come")
+    if heard:
+        stored.header.notices.append(f"some of its metadata are damaged: {heard[0]!r}")
+    return stored
+
+
+def _open(file: RawFile, pages: int, options: ReadOptions, opened: ExitStack, by_metadata: bool) -> Stored:
+    notices: list[str] = []
+    if by_metadata:
+        tiff, ome = _open_set(file.path, ome_xml.parse(Directories(file).description()), notices)
+    else:
+        tiff, ome = TiffFile(file.path, **WITHOUT_METADATA, **NO_SETS), None
+    opened.enter_context(tiff)
+    if 1 < pages <= MOST_PAGES_COMPARED:
+        tiff.is_uniform = False
+    every, here = tiff.series, os.path.realpath(file.path) if ome else tiff.filehandle.path
+    own = [series for series in every if series.kind != "ome" or here in _paths(series)]
+    if not own:
+        raise Unreadable(
+            "its OME metadata describe other files, not this one: was it renamed?" if every else "it is empty"
+        )
+    series = choose_series(every, own, options.series, notices)
+    _check_series(tiff, series, ome, pages, notices)
+    if (claimed := _claimed_pages(tiff, series)) > pages and not _fits_in_one_piece(series, claimed, file.size):
+        raise _TooFewPages(f"the header claims {claimed:,} planes, more than the file holds")
+
+    header, page_axes = _header(series)
+    header.notices = notices
+    check_limits(header)
+    describe_colour(series, header)
+    if series.kind == "ome":
+        header.other_files = tuple(Path(path) for path in _paths(series) if path != here)
+        if ome and len(ome.images) == len(every):
+            image = ome.images[next(number for number, other in enumerate(every) if other is series)]
+            header.spacing, header.channel_names = dict(image.spacing), image.channel_names
+    if "X" not in header.spacing:
+        header.spacing |= resolution(series)
+
+    first = series.keyframe
+    in_one_piece = pages == 1 or series.kind in IN_ONE_PIECE
+    if in_one_piece and series.kind != "ome" and series.dataoffset:
+        check_holds(first.shape, first.nbytes, sum(first.databytecounts))
+        header.dtype = header.dtype.newbyteorder(tiff.byteorder)
+        return RawArray(file, series.dataoffset, header)
+    stored = TiffPages(file, series, header, page_axes)
+    opened.callback(stored.release)
+    return stored
+
+
+def _open_set(path: Path, ome: ome_xml.Ome | None, notices: list[str]) -> tuple[TiffFile, ome_xml.Ome | None]:
+    """A file of an OME set may only point to the one that describes them all."""
+    text = None
+    if ome and ome.metadata_file:
+        holder = path.parent / ome.metadata_file
+        ome = ome_xml.parse(ome_xml.read_description(holder))
+        if ome is None:
+            notices.append(f"its OME metadata should be in {holder.name!r}, which is missing or damaged")
+        elif ome_xml.is_companion(holder):
+            text = ome.text.decode(errors="replace")
+        else:
+            path = holder
+    return TiffFile(path, omexml=text, **NO_SETS), ome
+
+
+def _paths(series: TiffPageSeries) -> dict[str, None]:
+    return {handle.path: None for handle in {page.parent.filehandle: None for page in series if page is not None}}
+
+
+def _check_series(
+    tiff: TiffFile, series: TiffPageSeries, ome: ome_xml.Ome | None, pages: int, notices: list[str]
+) -> None:
+    first = series.keyframe
+    if first.dtype is None or series.transform is not None:
+        raise Unreadable("the way its values are encoded is not supported")
+    if first.compression not in TIFF.DECOMPRESSORS:
+        raise Unreadable(f"its compression, {getattr(first.compression, 'name', first.compression)}, is not supported")
+    listed = sum(level.size // max(level.keyframe.size, 1) for other in tiff.series for level in other.levels)
+    if series.kind in ("generic", "uniform") and listed < pages:
+        raise Unreadable(f"{pages - listed} of its {pages} pages are damaged")
+    if series.kind == "ome" and (lost := sum(page is None for page in series)):
+        folder = Path(tiff.filehandle.dirname)
+        names = {name: None for image in (ome.images if ome else ()) for name in image.files}
+        cause = f"{lost} of the {len(series)} planes that its OME metadata list are missing"
+        if len(names) < 2:
+            raise _TooFewPages(cause)
+        missing = list_choices([repr(name) for name in names if not (folder / name).exists()], ", ", 5)
+        raise Unreadable(cause + (missing and f", with the files {missing}"))
+    if listed < pages:
+        notices.append(f"its metadata list {listed} of its {pages} pages, and only those are read")
+    if series.kind == "generic" and ome:
+        notices.append("its OME metadata do not fit its pages, which are read as they come")
+
+
+def _claimed_pages(tiff: TiffFile, series: TiffPageSeries) -> int:
+    """By metadata that tifffile drops, or believes, when they state more than there is."""
+    first = series.keyframe
+    if series.kind == "shaped" and (text := first.shaped_description or "").startswith("{"):
+        return math.prod(json.loads(text)["shape"]) // first.size
+    if series.kind == "generic" and tiff.is_imagej:
+        stated = tiff.imagej_metadata or {}
+        return math.prod(stated.get(key, 1) for key in ("frames", "slices", "channels")) // first.shaped[0]
+    return 0 if series.kind == "ome" else series.size // first.size
+
+
+def _fits_in_one_piece(series: TiffPageSeries, pages: int, file_bytes: int) -> bool:
+    """Some dialects describe the first page only, and put the pixels of the others behind its own."""
+    if series.kind not in IN_ONE_PIECE or series.dataoffset is None:
+        return False
+    return series.dataoffset + pages * series.keyframe.nbytes <= file_bytes
+
+
+def _header(series: TiffPageSeries) -> tuple[Header, list[int]]:
+    """The header, without axes of length 1 but for Y and X; and which axes of `page.shaped` are its last ones."""
+    page = series.keyframe
+    axes = [(axis, side) for axis, side in zip(series.axes, series.shape, strict=True) if side != 1]
+    page_axes = [axis for axis, side in enumerate(page.shaped) if side != 1 or axis in (2, 3)]
+    inner = []
+    for axis in reversed(page_axes):
+        side = page.shaped[axis]
+        if side != 1 and (not axes or axes[-1][1] != side):
+            raise Unreadable(f"its metadata state {spell(series.shape)} values, but a page has {spell(page.shape)}")
+        inner.append(axes.pop() if side != 1 else ("SZYXS"[axis], 1))
+    letters, shape = zip(*axes, *reversed(inner), strict=True)
+    named = "".join(letters).upper()
+    if not names_a_plane(named):
+        named = UNKNOWN * len(axes) + "".join("SZYXS"[axis] for axis in page_axes)
+    orientation = page.tags.valueof("Orientation", 1)
+    header = Header(tuple(map(int, shape)), np.dtype(page.dtype), named)
+    header.orientation = int(orientation) if isinstance(orientation, int) else 1
+    return header, page_axes

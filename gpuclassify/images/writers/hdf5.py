@@ -1,0 +1,102 @@
+"""HDF5: one chunked dataset, named after its content."""
+
+import contextlib
+import io
+import threading
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from gpuclassify.images.base.record import KEY, describe
+from gpuclassify.images.base.sink import Layout, Sink, writing
+
+CHUNK_SIDE = 256
+
+
+def check(path: Path, layout: Layout) -> None:
+    """HDF5 holds every layout."""
+
+
+def create(path: Path, layout: Layout) -> Sink:
+    return Hdf5Sink(path, layout)
+
+
+def read_document(path: Path) -> object:
+    with h5py.File(path, "r", locking=False) as file:
+        return file.attrs.get(KEY)
+
+
+class _QuietFile(io.FileIO):
+    """Keeps a failure to write for us to raise. The HDF5 library, told of a full disk, later crashes the process."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        whole = left = memoryview(data).cast("B")
+        with self._keeping_failure():
+            while left:  # A write may stop short.
+                left = left[super().write(left) :]
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        with self._keeping_failure():
+            return super().truncate(size)
+        return 0
+
+    @contextlib.contextmanager
+    def _keeping_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.failure = self.failure or OSError(*error.args)  # The traceback would keep the library's buffer.
+
+    def raise_failure(self) -> None:
+        if self.failure:
+            raise self.failure
+
+
+class Hdf5Sink(Sink):
+    """Chunks are not compressed: h5py would do that on one core, while it blocks every other HDF5 reader."""
+
+    def __init__(self, path: Path, layout: Layout) -> None:
+        self._path, self._layout, self._lock = path, layout, threading.Lock()
+        with writing(path, RuntimeError), contextlib.ExitStack() as opened:
+            path.unlink(missing_ok=True)  # Truncating it would damage it for a process that holds it open.
+            self._raw = opened.enter_context(_QuietFile(path, "x+"))
+            file = opened.enter_context(h5py.File(self._raw, "w"))
+            file.attrs[KEY] = describe(layout)
+            self._dataset = _create_dataset(file, layout)
+            # At the latest this runs on exit: the library's own clean-up comes too late to call a Python file.
+            self._close = weakref.finalize(self, opened.pop_all().close)
+
+    def write(self, plane: tuple[int, ...], top: int, left: int, block: np.ndarray) -> None:
+        self._layout.check_block(plane, top, left, block)
+        bands, rows, cols = block.shape
+        with self._lock, writing(self._path, RuntimeError):
+            self._raw.raise_failure()
+            self._dataset[*plane, ..., top : top + rows, left : left + cols] = block if bands > 1 else block[0]
+            self._raw.raise_failure()
+
+    def finish(self) -> None:
+        with self._lock, writing(self._path, RuntimeError):
+            self._close()
+            self._raw.raise_failure()
+
+    def abandon(self) -> None:
+        with self._lock, contextlib.suppress(OSError, RuntimeError):
+            self._close()
+
+
+def _create_dataset(file: h5py.File, layout: Layout) -> h5py.Dataset:
+    shape, spacing = layout.shape, layout.grid.spacing
+    chunks = (1,) * (len(shape) - 2) + tuple(min(side, CHUNK_SIDE) for side in shape[-2:])
+    dataset = file.create_dataset(layout.content, shape, layout.dtype, chunks=chunks)
+    dataset.attrs["DIMENSION_LABELS"] = list(layout.axes.lower())
+    spatial = [axis for axis in "ZYX" if axis in layout.axes]
+    if all(axis in spacing for axis in spatial):
+        dataset.attrs["element_size_um"] = [spacing[axis] for axis in spatial]
+    return dataset

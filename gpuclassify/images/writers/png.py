@@ -1,0 +1,97 @@
+"""Grey PNG, 8 or 16 bits.
+
+PNG is one stream from top to bottom, and the libraries want the whole picture in memory to write it. So blocks
+gather in a nameless file beside the output, which is compressed band by band at the end.
+"""
+
+import contextlib
+import struct
+import tempfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from gpuclassify.errors import OutputError
+from gpuclassify.images.base.record import KEY, describe
+from gpuclassify.images.base.sink import Layout, Sink, writing
+from gpuclassify.images.writers.raw_planes import RawPlanes
+
+SIGNATURE = b"\x89PNG\r\n\x1a\n"
+BAND_BYTES = 2**22
+UP_FILTER = 2
+"""Each byte is stored as its difference from the one above."""
+
+
+def check(path: Path, layout: Layout) -> None:
+    others = "--format tif, h5 or zarr"
+    if layout.dtype == "float32":
+        raise OutputError(path, f"PNG cannot hold float32: use --dtype uint16, or {others}")
+    if any(size > 1 for size in layout.grid.stack):
+        raise OutputError(path, f"PNG cannot hold a stack: use {others}")
+    if len(layout.bands) > 1:
+        remedy = "choose one with --classes, or use" if layout.content == "probabilities" else "use"
+        raise OutputError(path, f"a grey PNG cannot hold {len(layout.bands)} classes: {remedy} {others}")
+
+
+def create(path: Path, layout: Layout) -> Sink:
+    return PngSink(path, layout)
+
+
+def read_document(path: Path) -> object:
+    from PIL.PngImagePlugin import PngImageFile
+
+    with PngImageFile(path) as image:  # `Image.open` would refuse a large picture, though no pixel is read.
+        return image.info.get(KEY)
+
+
+class PngSink(Sink):
+    def __init__(self, path: Path, layout: Layout) -> None:
+        self._path, self._layout = path, layout
+        with writing(path):
+            self._spool = tempfile.TemporaryFile(buffering=0, prefix=".", dir=path.parent)  # noqa: SIM115
+        self._planes = RawPlanes(self._spool, 0, layout.grid.height, layout.grid.width)
+
+    def write(self, plane: tuple[int, ...], top: int, left: int, block: np.ndarray) -> None:
+        self._layout.check_block(plane, top, left, block)
+        with writing(self._path):
+            self._planes.write(0, top, left, block[0])
+
+    def finish(self) -> None:
+        with writing(self._path), contextlib.closing(self._planes), self._path.open("wb") as file:
+            file.write(SIGNATURE)
+            for kind, data in self._chunks():
+                file.write(struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data)))
+
+    def abandon(self) -> None:
+        with contextlib.suppress(OSError):
+            self._planes.close()
+
+    def _chunks(self) -> Iterator[tuple[bytes, bytes]]:
+        grid, bits = self._layout.grid, 8 * np.dtype(self._layout.dtype).itemsize
+        yield b"IHDR", struct.pack(">IIB4x", grid.width, grid.height, bits)
+        yield b"tEXt", f"{KEY}\0{describe(self._layout)}".encode()
+        per_metre = [round(1e6 / grid.spacing[axis]) for axis in "XY" if axis in grid.spacing]
+        if len(per_metre) == 2 and all(1000 <= count < 2**31 for count in per_metre):  # Else too coarse, or too long.
+            yield b"pHYs", struct.pack(">IIB", *per_metre, 1)
+        compressor = zlib.compressobj(1, strategy=zlib.Z_RLE)  # Filtered rows have runs, and few longer matches.
+        for rows in self._filtered_rows():
+            yield b"IDAT", compressor.compress(rows.data)
+        yield b"IDAT", compressor.flush()
+        yield b"IEND", b""
+
+    def _filtered_rows(self) -> Iterator[np.ndarray]:
+        grid, dtype = self._layout.grid, np.dtype(self._layout.dtype)
+        row_bytes = grid.width * dtype.itemsize
+        step, above = max(BAND_BYTES // row_bytes, 1), np.zeros(row_bytes, np.uint8)
+        self._spool.truncate(grid.height * row_bytes)
+        self._spool.seek(0)
+        for top in range(0, grid.height, step):
+            count = min(step, grid.height - top)
+            values = np.fromfile(self._spool, dtype, count * grid.width)
+            rows = values.astype(dtype.newbyteorder(">"), copy=False).view(np.uint8).reshape(count, row_bytes)
+            filtered = np.full((count, 1 + row_bytes), UP_FILTER, np.uint8)
+            filtered[0, 1:], filtered[1:, 1:] = rows[0] - above, rows[1:] - rows[:-1]
+            above = rows[-1]
+            yield filtered

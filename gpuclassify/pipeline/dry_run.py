@@ -1,0 +1,67 @@
+"""What a run would do, found from headers alone."""
+
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from gpuclassify.model.network import Model
+from gpuclassify.pipeline.outputs.open_image import Job, Target
+from gpuclassify.pipeline.plan.shards import own_blocks
+from gpuclassify.pipeline.plan.work import Unit
+from gpuclassify.pipeline.workers.task import failure
+
+THREADS = 4
+
+
+@dataclass(frozen=True)
+class Preview:
+    """Of one input. Where shards share its blocks, the amounts are this shard's."""
+
+    path: Path
+    shape: tuple[int, ...] = ()
+    pixels: int = 0
+    pixels_done: int = 0
+    output_bytes: int = 0
+    """Before compression, without overlays and reduced levels."""
+    error: str | None = None
+
+
+def preview(units: Sequence[Unit], model: Model) -> Iterator[Preview]:
+    threads = ThreadPoolExecutor(THREADS)
+    try:
+        yield from threads.map(partial(_preview, model=model), units)
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
+def load_formats(units: Sequence[Unit], model: Model) -> None:
+    """Import the libraries that the first input needs, so that a device which is ready need not wait for them."""
+    if units:
+        _preview(replace(units[0], identity={"name": ""}), model)
+
+
+def _preview(unit: Unit, model: Model) -> Preview:
+    item = unit.item
+    is_new = not any(map(os.path.lexists, item.outputs))  # Then the input need not be read for its fingerprint.
+    try:
+        with Job(replace(unit, identity={"name": item.path.name}) if is_new else unit, model) as job:
+            sizes = job.blocks.sizes()
+            own = own_blocks(sizes, item.shard, item.number)
+            left = np.zeros_like(own)
+            for target in job.unfinished():
+                left |= job.blocks_left(target) if _resumes(target) else own
+            pixels = int(sizes[own].sum())
+            layouts = [target.layout for target in job.targets if target.layout.content != "overlay"]
+            size = pixels * sum(len(layout.bands) * np.dtype(layout.dtype).itemsize for layout in layouts)
+            return Preview(item.path, job.geometry.output.shape, pixels, pixels - int(sizes[left].sum()), size)
+    except Exception as error:
+        return Preview(item.path, error=failure(unit, error).error)
+
+
+def _resumes(target: Target) -> bool:
+    return target.is_store and not target.is_complete() and not target.difference()

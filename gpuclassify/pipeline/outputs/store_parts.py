@@ -1,0 +1,50 @@
+"""Shares a run's inputs out: among shards, and among the workers of one job.
+
+A file has one writer. So has a Zarr output, unless it is too large a part of the run: then its blocks are shared.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from gpuclassify.model.network import Model
+from gpuclassify.pipeline.outputs.open_image import Job
+from gpuclassify.pipeline.outputs.writers import prepare_store
+from gpuclassify.pipeline.plan.shards import Shard, deal_files
+from gpuclassify.pipeline.plan.work import Item, Unit
+
+UNITS_PER_WORKER = 16
+MOST_BLOCKS = 64
+"""In one unit."""
+
+
+def large_stores(items: Sequence[Item], workers: int) -> set[int]:
+    """The numbers of the inputs whose blocks are shared: each is over an eighth of one worker's part."""
+    total = sum(item.work for item in items)
+    return {item.number for item in items if item.format == "zarr" and 8 * workers * item.work > total}
+
+
+def share(items: Sequence[Item], shard: Shard) -> list[Item]:
+    """This shard's inputs, in their order."""
+    if shard.total == 1:
+        return list(items)
+    shared = large_stores(items, shard.total)
+    whole = [item for item in items if item.number not in shared]
+    owners = deal_files([item.work for item in whole], shard.total)
+    own = [item for item, owner in zip(whole, owners, strict=True) if owner == shard.number]
+    own += [replace(item, shard=shard) for item in items if item.number in shared]
+    return sorted(own, key=lambda item: item.number)
+
+
+def split_store(unit: Unit, model: Model, workers: int) -> tuple[list[Unit], Unit, float]:
+    """Make an input's stores. Return units for the blocks left, one to run after those, and the part done before."""
+    with Job(unit, model) as job:
+        stores = [target for target in job.unfinished() if target.is_store]
+        for store in stores:
+            prepare_store(job, store)
+        left = np.flatnonzero(np.any([job.blocks_left(store) for store in stores], 0))
+        last = replace(unit, identity=job.identity)
+        size = min(max(len(left) // (UNITS_PER_WORKER * workers), 1), MOST_BLOCKS)
+        parts = [replace(last, blocks=left[first : first + size]) for first in range(0, len(left), size)]
+        return parts, last, job.part_done(left)

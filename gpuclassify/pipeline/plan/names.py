@@ -1,0 +1,132 @@
+"""Names each input's outputs, and refuses before any work a plan that would lose a file. It opens no image."""
+
+import functools
+import hashlib
+import os
+import sys
+import unicodedata
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from gpuclassify.errors import GpuClassifyError, ImageError, OutputError, UsageError
+from gpuclassify.images.base.formats import ZARR_MARKERS
+from gpuclassify.images.base.sink import SUFFIXES
+from gpuclassify.images.find import find_inputs
+from gpuclassify.images.write import read_record
+from gpuclassify.pipeline.plan.shards import weights
+from gpuclassify.pipeline.plan.work import Item
+
+FORMATS = ("tif", "png", "h5", "zarr")
+_SPELLINGS = {"tiff": "tif", "hdf5": "h5"}
+_MAIN = SUFFIXES["probabilities"]
+
+STORE_BYTES = 2**30
+"""What an input that is a folder of chunks counts as: to measure it would take long."""
+
+
+def into_folder(
+    inputs: Sequence[Path], folder: Path, format: str, contents: Sequence[str], recursive: bool, overwrite: bool
+) -> list[Item]:
+    """`folder/<name>_classified.<format>` for each image among some files and folders."""
+    if folder.exists() and not folder.is_dir():
+        raise OutputError(folder, "is a file, but OUTPUT is a folder; the order is INPUT... OUTPUT MODEL")
+    if any((folder / name).exists() for name in ZARR_MARKERS):
+        raise OutputError(folder, "is a Zarr store, but OUTPUT is a plain folder; the order is INPUT... OUTPUT MODEL")
+    found = find_inputs(inputs, recursive, folder, overwrite)
+    # A pattern such as *.tif takes in the last run's results.
+    found = [one for one in found if not _is_result(one.path, folder)] or found
+    named = [(one.path, folder / f"{one.name}{_MAIN}.{format}", format) for one in found]
+    return _items(named, contents)
+
+
+def to_names(images: Sequence[Path], names: Sequence[Path], format: str | None, contents: Sequence[str]) -> list[Item]:
+    """The probabilities of each image go to the name beside it."""
+    if len(images) != len(names) or not images:
+        raise UsageError(f"{len(images)} images for {len(names)} output names: give one for each, or one folder")
+    named = []
+    for image, name in zip(images, names, strict=True):
+        own = format_of(name)
+        if not (own or format) or (own and format and own != format):
+            raise UsageError(f"the output name {name} must end in .{format or ', .'.join(FORMATS)}")
+        named.append((image, name, str(own or format)))
+    return _items(named, contents)
+
+
+def format_of(name: Path) -> str | None:
+    suffix = name.suffix.lower().removeprefix(".")
+    return suffix if suffix in FORMATS else _SPELLINGS.get(suffix)
+
+
+def _items(named: Sequence[tuple[Path, Path, str]], contents: Sequence[str]) -> list[Item]:
+    planned = [(path.absolute(), _outputs(main.absolute(), contents), format) for path, main, format in named]
+    work = weights([_size(path) for path, _, _ in planned])
+    return [Item(number, *entry, work[number]) for number, entry in enumerate(planned)]
+
+
+def _is_result(path: Path, folder: Path) -> bool:
+    if not (path.stem.endswith(tuple(SUFFIXES.values())) and path.parent.resolve() == folder.resolve()):
+        return False
+    format = format_of(path)
+    return format is not None and read_record(path, format) is not None
+
+
+def _outputs(main: Path, contents: Sequence[str]) -> tuple[Path, ...]:
+    """The other products' names add to that of the probabilities, which are the first."""
+    others = [
+        main.stem + SUFFIXES[content].removeprefix(_MAIN) + (".png" if content == "overlay" else main.suffix)
+        for content in contents[1:]
+    ]
+    return main, *map(main.with_name, others)
+
+
+def _size(path: Path) -> int:
+    with suppress(OSError):  # It is named when its turn comes.
+        return STORE_BYTES if path.is_dir() else path.stat().st_size
+    return 0
+
+
+def fingerprint(items: Sequence[Item]) -> str:
+    """The same for jobs that split their work alike, wherever each has mounted the files."""
+    names = (f"{item.path.name}/{item.outputs[0].name}/{item.work}/" for item in items)
+    return hashlib.sha256(os.fsencode("".join(names))).hexdigest()
+
+
+def check_names(items: Sequence[Item], also_read: Sequence[Path], report: Path | None) -> None:
+    """No two outputs may share a name, and none may replace, hold or lie in something that is read."""
+    real_folder = functools.cache(os.path.realpath)
+
+    def place(path: Path) -> str:
+        folder, name = os.path.split(path)
+        return _as_compared(os.path.join(real_folder(folder), name))  # noqa: PTH118 (a fifth of the time)
+
+    read = {place(path): path for path in (*(item.path for item in items), *also_read)}
+    read |= {_as_compared(os.path.realpath(path)): path for path in read.values() if path.is_symlink()}
+    holders = {parent: path for name, path in read.items() for parent in _folders_above(name)}
+    written = [(output, item.path) for item in items for output in item.outputs]
+    if report:
+        written.append((Path(os.path.realpath(report)), Path("--report")))
+    makers: dict[str, Path] = {}
+    for output, maker in written:
+        name = place(output)
+        if name in makers:
+            raise GpuClassifyError(
+                f"{makers[name]} and {maker} would both be written to {output}: "
+                "rename one, or classify them into different folders"
+            )
+        makers[name] = maker
+        harmed = read.get(name) or holders.get(name) or next(filter(None, map(read.get, _folders_above(name))), None)
+        if harmed:
+            raise ImageError(harmed, f"is an input, and writing {output} would change it: choose another output")
+
+
+def _as_compared(name: str) -> str:
+    """The usual file systems of macOS and Windows take other spellings for the same name."""
+    return unicodedata.normalize("NFD", name).casefold() if sys.platform in ("darwin", "win32") else name
+
+
+def _folders_above(name: str) -> list[str]:
+    folders = []
+    while name := name.rpartition(os.sep)[0]:
+        folders.append(name)
+    return folders

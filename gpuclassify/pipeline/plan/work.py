@@ -1,0 +1,93 @@
+"""The plain data that pass between a run and its workers. None of it holds pixels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from gpuclassify.engines.base.interface import EngineInfo
+from gpuclassify.pipeline.outputs.provenance import Record
+from gpuclassify.pipeline.plan.settings import Settings
+from gpuclassify.pipeline.plan.shards import ALONE, Shard
+
+
+@dataclass(frozen=True)
+class Item:
+    """One input and where its results go."""
+
+    number: int
+    path: Path
+    outputs: tuple[Path, ...]
+    """A path for each of `Products.outputs`."""
+    format: str
+    work: int
+    """A guess at its share of the run, made without opening it."""
+    shard: Shard = ALONE
+    """Which blocks of its stores are this job's."""
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """Work for one worker. Doing it twice, even at the same time, does no harm."""
+
+    item: Item
+    settings: Settings
+    mask_identity: Record | None = None
+    blocks: np.ndarray | None = None
+    """The numbers of some blocks of stores that exist already, or None for all that is left to do of the input."""
+    identity: Record | None = None
+    """The input's, once the run has made its stores. Then those stores are never replaced."""
+
+
+@dataclass
+class Outcome:
+    """How a unit ended."""
+
+    number: int
+    status: str = "done"
+    """`done`, `skipped` (done before), `shared` (other shards have blocks left), `failed` or `unfinished`."""
+    pixels: int = 0
+    seconds: float = 0.0
+    stages: dict[str, float] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
+    error: str | None = None
+    fatal: bool = False
+    """Whether the error would meet every other input too."""
+
+
+@dataclass(frozen=True)
+class Advance:
+    """Some more of an input is done."""
+
+    number: int
+    pixels: int
+    fraction: float
+    """Of the input."""
+
+
+@dataclass(frozen=True)
+class Ready:
+    """A worker has staged the weights, or its engine has changed since."""
+
+    worker: str
+    info: EngineInfo
+
+
+@dataclass(frozen=True)
+class Message:
+    """What another process logged."""
+
+    level: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """The workers cannot go on."""
+
+    error: Exception
+
+
+Event = Outcome | Advance | Ready | Message | Breakdown
+Emit = Callable[[Event], None]

@@ -1,0 +1,1 @@
+"""From an open image to tiles of results."""

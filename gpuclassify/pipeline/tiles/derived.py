@@ -1,0 +1,78 @@
+"""What the host makes of a tile's probabilities and pixels."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from gpuclassify.engines.base.interface import Tile
+from gpuclassify.engines.base.pixels import label_type, quantise, stretch
+from gpuclassify.model.layers import Padding
+from gpuclassify.model.normalization import Normalization
+
+BAND_PIXELS = 2**16
+"""Working on this many pixels at a time keeps temporary arrays small, and in the cache."""
+
+GOLDEN_STEP = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _bands(height: int, width: int) -> Iterator[slice]:
+    step = max(BAND_PIXELS // width, 1)
+    return (slice(top, top + step) for top in range(0, height, step))
+
+
+def top_k(probabilities: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """The k most probable classes and their probabilities, as (rank, y, x). Of equals, the lower class is first."""
+    count, height, width = probabilities.shape
+    classes, best = np.zeros((k, height, width), label_type(count)), np.empty((k, height, width), np.float32)
+    for rows in _bands(height, width):
+        remaining = probabilities[:, rows].copy()
+        for rank in range(k):  # Whole-plane arithmetic: sorting, or `argmax`, along the first axis is far slower.
+            highest = remaining.max(0, out=best[rank, rows])
+            unfound = np.ones(highest.shape, bool)
+            for share in remaining:
+                wins = unfound & (share == highest)
+                share -= np.float32(2) * wins  # Below every probability.
+                unfound ^= wins
+                classes[rank, rows] += unfound
+    return classes, best
+
+
+def sample(probabilities: np.ndarray, seed: int, plane: tuple[int, ...], top: int, left: int) -> np.ndarray:
+    """A class for each pixel, drawn with a random number that depends on the seed and the pixel's position alone."""
+    count, height, width = probabilities.shape
+    key = np.random.SeedSequence(seed, spawn_key=plane).generate_state(1, np.uint64)
+    row_keys = _scramble(key + np.arange(top, top + height, dtype=np.uint64) * GOLDEN_STEP)
+    column_steps = np.arange(left, left + width, dtype=np.uint64) * GOLDEN_STEP
+    drawn = np.zeros((height, width), label_type(count))
+    for rows in _bands(height, width):
+        uniform = (_scramble(row_keys[rows, None] + column_steps) >> np.uint64(11)) * 2.0**-53
+        # Scaling by the sum, which is 1 only up to rounding, keeps a class of probability 0 from being drawn.
+        target = uniform * probabilities[:, rows].sum(0, np.float64)
+        below = np.zeros_like(target)
+        for share in probabilities[:-1, rows]:
+            below += share
+            drawn[rows] += below <= target
+    return drawn
+
+
+def _scramble(state: np.ndarray) -> np.ndarray:
+    """SplitMix64's output function: states that are `GOLDEN_STEP` apart give independent-looking bits."""
+    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return state ^ (state >> np.uint64(31))
+
+
+def brightness(tile: Tile, halo: Padding, normalization: Normalization) -> np.ndarray:
+    """The pixels under a tile's results as the network saw them, in 8-bit grey.
+
+    Pixels that it saw unscaled are shown over their type's range, or over 0 to 1 if they are floats.
+    """
+    top, bottom, left, right = (whole - mirrored for whole, mirrored in zip(halo, tile.mirror, strict=True))
+    pixels = tile.pixels[:, top : tile.pixels.shape[1] - bottom, left : tile.pixels.shape[2] - right]
+    if normalization.kind == "none":
+        normalization = Normalization("range", 0, np.iinfo(pixels.dtype).max if pixels.dtype.kind in "iu" else 1)
+    _, height, width = pixels.shape
+    grey = np.empty((height, width), np.uint8)
+    for rows in _bands(height, width):
+        grey[rows] = quantise(stretch(pixels[:, rows], normalization).mean(0), "uint8")
+    return grey

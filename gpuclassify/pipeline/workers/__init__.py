@@ -1,0 +1,1 @@
+"""Threads, processes and Dask workers that do units of work."""

@@ -1,0 +1,254 @@
+import json
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
+from gpuclassify.analysis import evaluate
+from gpuclassify.analysis.scores import Tally
+from gpuclassify.commands.common.table import table
+from gpuclassify.model import native
+from gpuclassify.model.layers import Conv
+from tests import reference
+from tests.networks import Builder, noise, small_model
+
+NAMES = ("background", "髄鞘", "[red]axon")
+MODEL = small_model(classes=3, window=(8, 7), class_names=NAMES, seed=3)
+GREYS = np.uint8([0, 127, 255])
+MAP = ("--label-map", "0=background,127=髄鞘, 255=2")
+
+
+def save(path, pixels):
+    path.parent.mkdir(exist_ok=True, parents=True)
+    Image.fromarray(pixels).save(path)
+    return path
+
+
+def answer(image, border="mirror", model=MODEL):
+    return reference.probabilities(model, reference.percentile_stretch(image), border)
+
+
+@pytest.fixture
+def scene(tmp_path, monkeypatch):
+    """Two pairs and a model in the working folder. Gives each image, and its true classes."""
+    monkeypatch.chdir(tmp_path)
+    native.write(MODEL, tmp_path / "model.h5")
+    pairs = [(noise(shape, seed=1), noise(shape, seed=2) % 3) for shape in ((20, 31), (17, 12))]
+    for name, (image, truth) in zip(("a.2", "a.10"), pairs, strict=True):
+        save(tmp_path / f"images/{name}.tif", image)
+        save(tmp_path / f"labels/{name}.png", GREYS[truth])
+    return pairs
+
+
+@pytest.fixture
+def run(cli):
+    def run(*options, on=("images", "labels", "model.h5"), device="cpu"):
+        return cli("evaluate", *on, "--device", device, "--precision", "fp32", *options)
+
+    return run
+
+
+def scores(result, status=0):
+    assert result.exit_code == status, result.output
+    return json.loads(result.stdout)
+
+
+def assert_as_scikit_learn(report, truths, answers):
+    metrics = pytest.importorskip("sklearn.metrics")
+    truth = np.concatenate([one.ravel() for one in truths])
+    chances = np.concatenate([one.reshape(len(one), -1).T for one in answers]).astype(np.float32)
+    assert report["ignored_pixels"] == (truth < 0).sum()
+    truth, chances = truth[truth >= 0], chances[truth >= 0]
+    pair = truth, chances.argmax(1)
+    assert len(np.unique(pair[1])) > 1
+    assert report["confusion"] == metrics.confusion_matrix(*pair).tolist()
+    assert report["accuracy"] == pytest.approx(metrics.accuracy_score(*pair), abs=1e-12)
+    assert report["log_loss"] == pytest.approx(metrics.log_loss(truth, chances), abs=1e-5)
+    precision, recall, dice, pixels = metrics.precision_recall_fscore_support(*pair, zero_division=0)
+    iou = metrics.jaccard_score(*pair, average=None)
+    for key, expected in {"precision": precision, "recall": recall, "dice": dice, "iou": iou, "pixels": pixels}.items():
+        assert [entry[key] or 0 for entry in report["classes"]] == pytest.approx(expected, abs=1e-12)
+    assert (report["mean_dice"], report["mean_iou"]) == pytest.approx((dice.mean(), iou.mean()))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("tile_bytes", [2**27, 12000])
+def test_scores_by_their_definitions(scene, run, monkeypatch, tile_bytes, device):
+    monkeypatch.setattr(evaluate, "TILE_BYTES", tile_bytes)
+    report, (image, truth) = scores(run(*MAP, "--json", device=device)), scene[0]
+    assert [entry["name"] for entry in report["images"]] == ["a.2", "a.10"]
+    assert report["images"][0]["accuracy"] == (answer(image).argmax(0) == truth).mean()
+    loss = -np.log(np.choose(truth, answer(image))).mean()
+    assert report["images"][0]["log_loss"] == pytest.approx(loss, abs=1e-4)
+    assert (report["version"], report["model"]["sha256"], report["pixels"]) == (1, MODEL.digest, 20 * 31 + 17 * 12)
+
+
+def test_agrees_with_scikit_learn(scene, run):
+    report = scores(run(*MAP, "--json"))
+    assert_as_scikit_learn(report, [truth for _, truth in scene], [answer(image) for image, _ in scene])
+
+
+def test_valid_border_scores_the_pixels_under_whole_windows(scene, run):
+    report = scores(run(*MAP, "--json", "--border", "valid"))
+    assert_as_scikit_learn(report, [truth[4:-3, 3:-3] for _, truth in scene], [answer(i, "valid") for i, _ in scene])
+
+
+def test_real_micrographs(scene, run, cli, data):
+    """rat2 has stray values, and some label files have an alpha channel."""
+    pytest.importorskip("sklearn")
+    names = ("rat2-data5", "rat3-data9")
+    for name in names:
+        save(Path(f"real/{name}.tif"), np.array(Image.open(data / f"sem/images/{name}.png").convert("L")))
+    options = ("--label-map", "0=0,127=1,128=1,255=2", "--ignore", "other", "--json")
+    report = scores(run(*options, on=("real", data / "sem/labels", "model.h5")))
+    assert cli("classify", "real", "out", "model.h5", "--dtype", "float32", "--device", "cpu").exit_code == 0
+    classes = np.full(256, -1)
+    classes[[0, 127, 128, 255]] = 0, 1, 1, 2
+    truths = [classes[np.array(Image.open(data / f"sem/labels/{name}.png").convert("L"))] for name in names]
+    assert_as_scikit_learn(report, truths, [tifffile.imread(f"out/{name}_classified.tif") for name in names])
+    assert report["ignored_pixels"] > 0
+    assert len(report["unpaired_labels"]) == 7
+
+
+def test_a_certain_mistake_costs_a_finite_loss_and_an_absent_class_has_no_score():
+    tally = Tally.count(np.array([[0, 1, -1]]), np.uint8([[0, 0, 2]]), np.eye(3, dtype="f4")[:, None, [0, 0, 2]])
+    report = tally.scores("abc")
+    assert report["log_loss"] == pytest.approx(23 * np.log(2) / 2)
+    assert [(entry["dice"], entry["iou"]) for entry in report["classes"]] == [(2 / 3, 0.5), (0, 0), (None, None)]
+    assert (report["mean_dice"], report["ignored_pixels"]) == (1 / 3, 1)
+
+
+def test_the_table_shows_the_same_figures(scene, run):
+    report, text = scores(run(*MAP, "--json")), run(*MAP).stdout
+    rows, myelin = [line.split() for line in text.splitlines()], report["classes"][1]
+    assert ["Accuracy", f"{report['accuracy']:.4f}"] in rows
+    assert [
+        "髄鞘",
+        str(myelin["pixels"]),
+        *(f"{myelin[k]:.4f}" for k in ("dice", "iou", "precision", "recall")),
+    ] in rows
+    assert ["[red]axon", *map(str, report["confusion"][2])] in rows
+
+
+def test_tables_align_wide_letters_and_spell_out_control_characters():
+    assert list(table([("髄鞘", "1"), ("e\u0301\x1b", "22")], right=[1])) == ["髄鞘    1", "e\u0301\\x1b  22"]
+
+
+def test_its_own_labels_score_1_under_the_same_options(scene, run, cli, tmp_path):
+    model = small_model()
+    native.write(model, tmp_path / "two.h5")
+    threshold = np.median(answer(255 - scene[0][0], model=model)[1])
+    options = ("--symmetries", "4", "--threshold", threshold, "--invert", "--normalize", "0:250")
+    assert cli("classify", "images", "out", "two.h5", "--device", "cpu", *options).exit_code == 0
+    on, pairing = ("images", "out", "two.h5"), ("--label-suffix", "_classified_labels", "--json")
+    assert scores(run(*options, *pairing, on=on))["accuracy"] == 1
+    assert scores(run(*pairing, on=on))["accuracy"] < 0.9
+
+
+def test_unpaired_files_are_named_and_left_out(scene, run, tmp_path):
+    save(tmp_path / "images/b.png", scene[0][0])
+    save(tmp_path / "labels/c.png", scene[0][1])
+    result = run(*MAP, "--json")
+    assert (scores(result)["unpaired_images"], scores(result)["unpaired_labels"]) == (
+        ["images/b.png"],
+        ["labels/c.png"],
+    )
+    assert "images/b.png is left out" in result.stderr
+    assert "labels/c.png is left out" in result.stderr
+    assert "left out" not in run(*MAP, on=("images/a.2.tif", "labels", "model.h5")).output
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (np.zeros((12, 17), np.uint8), "the labels are 12 x 17, but images/a.10.tif is 17 x 12"),
+        (np.resize(np.uint8([0, 9, 128, 128]), (17, 12)), "no class: 128 (102 pixels), 9 (51 pixels). Give"),
+        (np.resize(np.float32([0, np.nan, np.nan, 0.5]), (17, 12)), "no class: nan (102 pixels), 0.5 (51 pixels)"),
+        (noise((17, 12, 3)), "colour"),
+    ],
+)
+def test_a_bad_pair_is_named_and_the_rest_are_scored(scene, run, tmp_path, labels, message):
+    (tmp_path / "labels/a.10.png").unlink()
+    save(tmp_path / "labels/a.10.tif", labels)
+    result = run(*MAP, "--json")
+    report = scores(result, 1)
+    assert (report["pixels"], [entry["name"] for entry in report["failed"]]) == (20 * 31, ["a.10"])
+    assert "Error: labels/a.10.tif: " in result.stderr
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize("form", ["palette", "float", "int16", "rgb", "alpha"])
+def test_labels_as_people_save_them(scene, run, form):
+    truth, on = scene[0][1], ("images/a.2.tif", "truth.tif", "model.h5")
+    labels = Image.fromarray(truth)
+    if form == "palette":
+        labels.putpalette([0, 0, 0, 255, 0, 0, 0, 255, 0])
+    if form in ("float", "int16"):
+        tifffile.imwrite("truth.tif", truth.astype(form))
+    else:
+        labels.convert({"palette": "P", "rgb": "RGB", "alpha": "LA"}[form]).save("truth.tif")
+    assert scores(run("--json", on=on))["accuracy"] == (answer(scene[0][0]).argmax(0) == truth).mean()
+
+
+def test_a_volume_and_its_labels_in_one_file(scene, run):
+    volume, truth = noise((2, 14, 15)), noise((2, 14, 15), seed=1).astype(np.int64) % 5 - 1
+    with h5py.File("volume.h5", "w") as file:
+        file["raw"], file["truth"] = volume, truth
+    options = ("--dataset", "raw", "--label-dataset", "truth", "--label-map", "0=0,1=1,other=2", "--ignore", "-1")
+    report = scores(run(*options, "--json", on=("volume.h5", "volume.h5", "model.h5")))
+    assert_as_scikit_learn(report, truth.clip(max=2), [answer(plane) for plane in volume])
+    assert report["settings"]["label_map"] == {"0": 0, "1": 1, "-1": None, "other": 2}
+
+
+def test_one_tree_with_suffixes_and_either_spelling_of_accents(scene, run, tmp_path):
+    for folder, (image, truth) in zip("xy", scene, strict=True):
+        save(tmp_path / f"all/{folder}/\xe9.tif", image)
+        save(tmp_path / f"all/{folder}/e\u0301_mask.PNG", truth)
+    report = scores(run("--label-suffix", "_mask", "--recursive", "--json", on=("all", "all", "model.h5")))
+    assert report["confusion"] == scores(run(*MAP, "--json"))["confusion"]
+    assert report["unpaired_images"] == report["unpaired_labels"] == []
+
+
+def test_two_files_of_one_name_are_not_guessed_between(scene, run, tmp_path):
+    save(tmp_path / "labels/a.2.tif", scene[0][1])
+    result = run(*MAP)
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert "labels/a.2.png and labels/a.2.tif have the same name" in result.stderr
+
+
+def test_an_image_that_the_engine_refuses_is_named(scene, run, tmp_path):
+    model = Builder(3).add(Conv(np.ones((1, 1, 3, 3)), np.zeros(1))).finish(3)
+    native.write(model, tmp_path / "sum.h5")
+    save(tmp_path / "images/a.10.tif", np.full((17, 12), 3e38, np.float32))
+    result = run("--label-map", "other=0", "--normalize", "none", "--json", on=("images", "labels", "sum.h5"))
+    assert scores(result, 1)["pixels"] == 20 * 31
+    assert "images/a.10.tif: the network's values overflow" in result.stderr
+
+
+def test_ignoring_whole_classes_gets_a_notice(scene, run):
+    assert "no pixel is labelled as ['髄鞘', " in run("--ignore", "other").stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ("labels", 1, "nothing was scored"),
+        ("labels --ignore 0,other", 1, "every pixel is ignored"),
+        ("labels --label-suffix _x", 1, "no image has labels of the same name. Images: a.2.tif, a.10.tif"),
+        ("missing", 1, "missing: No such file"),
+        ("images", 2, "one folder"),
+        ("labels --label-map 0", 2, "not VALUE=CLASS"),
+        ("labels --label-map axon=255", 2, "'axon' is not a whole number"),
+        ("labels --label-map 0=3", 2, "no class '3'"),
+        ("labels --label-map 0=0 --ignore 0", 2, "two meanings"),
+        ("labels --threshold 0.5", 2, "two classes"),
+    ],
+)
+def test_runs_that_give_no_scores(scene, run, arguments, status, message):
+    labels, *options = arguments.split()
+    result = run(*options, on=("images", labels, "model.h5"))
+    assert (result.exit_code, result.stdout) == (status, "")
+    assert message in result.stderr

@@ -1,0 +1,168 @@
+"""What a GPU engine does around the network: pixels, memory, threads, overflow and the choice of precision."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from gpuclassify.engines.base import pixels
+from gpuclassify.engines.base.interface import EngineOptions, Request, Tile
+from gpuclassify.engines.cpu.sgemm import CpuSgemm
+from gpuclassify.engines.cuda import fp16_probe
+from gpuclassify.engines.cuda.choose import make_engine, open_on_gpu
+from gpuclassify.errors import DeviceError, GpuClassifyError
+from gpuclassify.model.layers import Conv, Softmax
+from gpuclassify.model.network import Model
+from gpuclassify.model.normalization import Normalization
+from tests import reference
+from tests.engines.cuda.checks import STRETCH, drivers, error_on, every_class, valid_tile
+from tests.networks import Builder, maxout_model, noise, small_model
+
+everywhere = drivers("emulator", "cupy", "pycuda")
+
+
+def two_layers(gain=1.0, offset=0.0):
+    """The same function for any gain and offset, which only change the values between its layers."""
+    first, last, softmax = Builder(3).conv(8, 2).finish().layers
+    bias = last.bias - offset * last.weights.sum((1, 2, 3), np.float64)
+    layers = Conv(first.weights * gain, (first.bias + offset) * gain), Conv(last.weights / gain, bias)
+    return Model((*layers, softmax), (3, 3))
+
+
+def choose(model, driver, **options):
+    return open_on_gpu(model, driver, EngineOptions(**options), "dense", "shared")
+
+
+@everywhere
+def test_stretch_border_rounding_and_labels_are_those_of_the_cpu(driver):
+    model = small_model(classes=3, channels=2)
+    images = [noise((2, 9, 14), dtype) for dtype in (np.uint8, np.uint16, np.int16, np.float64)]
+    images += [np.full((2, 3, 1), 7, np.uint8), noise((2, 40, 30), np.uint16)[:, ::2] // 50]
+    with make_engine(model, driver, "sgemm", "fp32") as engine, CpuSgemm(model) as cpu:
+        for image in images:
+            for normalization in (STRETCH, Normalization("range", 20.5, 200), Normalization("range", 9, 9)):
+                tile = Tile(image, normalization, (4, 4, 11, 0))
+                result, right = (each.run(tile, every_class(model)) for each in (engine, cpu))
+                assert result.normalization == right.normalization
+                assert reference.worst_error(result.probabilities, right.probabilities) <= 2e-6
+            for request in (Request((2, 0), "uint8", True), Request((1,), "uint16"), Request((), labels=True)):
+                encoded = engine.run(replace(tile, normalization=STRETCH), request)
+                exact = engine.run(replace(tile, normalization=STRETCH), every_class(model)).probabilities
+                for actual, expected in zip(
+                    (encoded.probabilities, encoded.labels), pixels.encode(exact, request), strict=True
+                ):
+                    np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+@everywhere
+def test_threshold_and_many_classes(driver):
+    for model, threshold in ((two_layers(), 0.45), (Builder(3).finish(300), None)):
+        with make_engine(model, driver, "sgemm", "fp32") as engine:
+            request = every_class(model, labels=True, threshold=threshold)
+            result = engine.run(valid_tile(model, (9, 11)), request)
+        np.testing.assert_array_equal(result.labels, pixels.encode(result.probabilities, request)[1], strict=True)
+        assert len(np.unique(result.labels)) > 1
+
+
+@everywhere
+def test_threads_get_their_own_results(driver):
+    model = two_layers()
+    tiles = [valid_tile(model, (3 + seed, 30 - seed), seed) for seed in range(12)]
+    with make_engine(model, driver, "dense", "fp16") as engine, ThreadPoolExecutor(6) as pool:
+        together = list(pool.map(lambda tile: engine.run(tile, every_class(model)), tiles))
+        for tile, result in zip(tiles, together, strict=True):
+            np.testing.assert_array_equal(result.probabilities, engine.run(tile, every_class(model)).probabilities)
+            assert set(result.seconds) == {"upload", "normalise", "classify", "download"}
+
+
+@everywhere
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+@pytest.mark.overflows
+def test_an_overflow_is_redone_in_fp32_and_told_once(driver, precision, caplog):
+    model = two_layers()
+    tile = Tile(np.full((1, 6, 9), 0.5, np.float32), Normalization("none"))
+    loud = replace(tile, pixels=noise((1, 6, 9), np.float32))
+    loud.pixels[0, 5, 8] = 3e6
+    with make_engine(model, driver, "dense", precision) as engine:
+        before = engine.run(tile, every_class(model)).probabilities
+        assert not caplog.records
+        for _ in range(2):
+            result = engine.run(loud, every_class(model)).probabilities
+            assert reference.worst_error(result, reference.probabilities(model, loud.pixels, "valid")) <= 1e-5
+        np.testing.assert_array_equal(engine.run(tile, every_class(model)).probabilities, before)
+    assert [(r.levelno, "redone in fp32" in r.message) for r in caplog.records] == [(logging.WARNING, True)]
+    assert "overflow" in engine.info.precision
+
+
+@everywhere
+@pytest.mark.overflows
+def test_scores_past_float32_are_an_error(driver):
+    model = Model((Conv(np.full((2, 1, 3, 3), 100), np.zeros(2)), Softmax()), (3, 3))
+    tile = Tile(np.full((1, 4, 4), 1e38, np.float32), Normalization("none"))
+    with make_engine(model, driver, "dense", "fp16") as engine, pytest.raises(GpuClassifyError, match="overflow"):
+        engine.run(tile, every_class(model))
+
+
+@drivers("emulator", "cupy")
+def test_auto_takes_fp16_only_where_the_probe_allows(driver, monkeypatch):
+    monkeypatch.setattr(fp16_probe, "SIDE", 16)
+    for model, expected in [
+        (two_layers(), ("dense", "fp16")),
+        (two_layers(offset=50), ("dense", "fp32")),
+        (two_layers(gain=1e6), ("sgemm", "fp32")),
+        (two_layers(gain=1e-6), ("sgemm", "fp32")),
+    ]:
+        with choose(model, driver)[0] as engine:
+            assert (engine.info.engine, engine.info.precision) == expected
+    monkeypatch.setattr(fp16_probe, "_measure", lambda *_: pytest.fail("the verdict was not kept"))
+    choose(two_layers(), driver)[0].close()
+    with pytest.raises(DeviceError, match="too large for the fp16 operands"):
+        choose(two_layers(gain=1e-6), driver, precision="fp16")
+
+
+@drivers("emulator")
+def test_an_old_card_gets_sgemm_and_refuses_the_rest(driver):
+    driver.card = replace(driver.card, capability=75)
+    engine, reason = choose(two_layers(), driver)
+    assert engine.info.engine == "sgemm" and "older than Ampere" in reason
+    with pytest.raises(DeviceError, match=r"--engine dense cannot be used: .* older than Ampere"):
+        choose(two_layers(), driver, engine="dense")
+
+
+@drivers("emulator")
+def test_little_memory_means_smaller_tiles_then_an_error(driver):
+    driver.memory = 600_000
+    with make_engine(two_layers(), driver, "sgemm", "fp32") as engine:
+        assert engine.tile_side < 50
+        assert error_on(engine, (70, 101), 7070) <= 1e-5
+    assert driver.free_bytes() == driver.memory
+    driver.memory = 270_000
+    with pytest.raises(DeviceError, match="too little free memory"):
+        make_engine(two_layers(), driver, "sgemm", "fp32")
+
+
+@drivers("cupy")
+@pytest.mark.parametrize(("untied", "engine_name"), [(True, "fused"), (False, "dense"), (True, "sgemm")])
+def test_memory_stays_within_what_is_free(driver, untied, engine_name, monkeypatch):
+    really_free, sizes, allocate = 1 << 30, [], driver.allocate
+    monkeypatch.setattr(driver, "free_bytes", lambda: really_free)
+    monkeypatch.setattr(driver, "allocate", lambda size: sizes.append(size) or allocate(size))
+    precision = "fp32" if engine_name == "sgemm" else "fp16"
+    with make_engine(maxout_model(untied=untied), driver, engine_name, precision) as engine:
+        assert engine.tile_side < 2048
+        assert error_on(engine, (90, 700) if engine_name == "sgemm" else (2100, 2200), 100) <= 4e-3
+    assert sum(sizes) < really_free
+
+
+@drivers("cupy")
+def test_a_plane_of_400_million_pixels_is_right_to_its_end(driver):
+    model, side = maxout_model(untied=False), 20_000
+    pixels = np.resize(noise(1_000_003), (1, side, side))
+    tile = Tile(pixels, Normalization("range", 0, 255), (24,) * 4)
+    with make_engine(model, driver, "dense", "fp16") as engine:
+        result = engine.run(tile, Request((0,), "uint16")).probabilities[0]
+    assert result.shape == (side, side) and result.min() > 0
+    corner = reference.probabilities(model, np.pad(pixels[0, -36:, -36:] / 255, (0, 24), "symmetric"), "valid")[0]
+    assert reference.worst_error(result[-12:, -12:] / 65535, corner) <= 4e-3

@@ -1,0 +1,42 @@
+"""Which kernel each layer gets. It takes no compiler."""
+
+import pytest
+
+from gpuclassify.engines.cuda.choose import SHARED_KIB
+from gpuclassify.engines.cuda.plans import plan_sgemm, plan_tensor_cores
+from gpuclassify.engines.cuda.program import Plan
+from gpuclassify.kernels.step import Target
+from tests.networks import maxout_model, random_model
+
+HOPPER = Target(True, 227 << 10, 132)
+
+
+@pytest.mark.parametrize("window", [49, 65])
+def test_the_first_layers_windows_never_reach_device_memory(window):
+    first, second, *_ = plan_tensor_cores(maxout_model(window), HOPPER, "fp16")
+    assert first.result.shared and not second.result.shared
+    assert second.name == "conv 1 (resident)" and "load_bias" in second.arrays
+
+
+def test_tied_biases_share_every_step():
+    steps = plan_tensor_cores(maxout_model(untied=False), HOPPER, "fp16")
+    assert [step.result.shared for step in steps] == [True] * 4
+
+
+@pytest.mark.parametrize("kib", sorted(set(SHARED_KIB.values())))
+def test_every_geometry_has_a_plan_that_fits_the_card(kib):
+    for seed in range(60):
+        model = random_model(seed, shareable=seed % 3 == 0)
+        for precision in ("fp16", "fp32"):
+            steps = plan_tensor_cores(model, Target(False, kib << 10, 80), precision)
+            assert max(step.shared_bytes for step in steps) <= kib << 10
+            assert steps[-1].result.format == "float" and steps[-1].result.channels == model.classes
+
+
+@pytest.mark.parametrize("room", [20 << 20, 256 << 20, 3 << 30])
+def test_a_batch_fits_its_room(room):
+    model = maxout_model()
+    for steps in (plan_sgemm(model), plan_tensor_cores(model, HOPPER, "fp16")):
+        plan = Plan(model, steps)
+        batch = plan.best_batch(room, HOPPER.multiprocessors)
+        assert batch % 8 == 0 and sum(plan.layout((2048, 2048), batch).sizes[2:]) <= room

@@ -1,0 +1,81 @@
+"""Writes outputs through the sinks, and reads them back with other people's readers."""
+
+import itertools
+import json
+
+import h5py
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
+from gpuclassify.images.base.sink import Layout
+from gpuclassify.images.base.source import Grid
+from gpuclassify.images.write import create_sink
+from gpuclassify.images.writers.zarr import BLOCK_SIDE, ZarrSink, create_store
+
+FORMATS = ("tif", "png", "h5", "zarr")
+RECORD = {"model": {"sha256": "ab" * 32}, "settings": {"border": "mirror"}}
+
+
+def layout_of(values, axes="", spacing=None, names=None, content="probabilities"):
+    """For (stack axes, band, y, x)."""
+    *stack, bands, height, width = values.shape
+    names = names or tuple(f"c{band}" for band in range(bands))
+    grid = Grid(height, width, tuple(stack), axes, spacing or {})
+    return Layout(grid, names[:bands], values.dtype.name, RECORD, content, names)
+
+
+def blocks_of(values, tile):
+    """The arguments of `Sink.write` for every tile, shuffled."""
+    *stack, _, height, width = values.shape
+    places = list(itertools.product(np.ndindex(*stack), range(0, height, tile[0]), range(0, width, tile[1])))
+    np.random.default_rng(0).shuffle(places)
+    return [(plane, y, x, values[plane][:, y : y + tile[0], x : x + tile[1]]) for plane, y, x in places]
+
+
+def open_sink(path, layout, block_side=BLOCK_SIDE):
+    if path.suffix != ".zarr":
+        return create_sink(path, path.suffix[1:], layout)
+    pytest.importorskip("tensorstore")
+    create_store(path, layout, path.with_name("staging"), block_side)
+    return ZarrSink(path, layout)
+
+
+def write(path, values, tile=None, **details):
+    """A store's tiles are its blocks."""
+    sink = open_sink(path, layout_of(values, **details), tile[0] if tile else BLOCK_SIDE)
+    for block in blocks_of(values, tile or values.shape[-2:]):
+        sink.write(*block)
+    sink.finish()
+    return path
+
+
+def zarr_group(path):
+    return pytest.importorskip("zarr").open_group(path, mode="r")
+
+
+def read(path, content="probabilities"):
+    if path.suffix == ".tif":
+        return tifffile.imread(path)
+    if path.suffix == ".zarr":
+        return zarr_group(path)["0"][...]
+    if path.suffix == ".h5":
+        with h5py.File(path, "r") as file:
+            return file[content][...]
+    with Image.open(path) as image:
+        return np.array(image)
+
+
+def document(path):
+    """The stored JSON, found where the manual says it is."""
+    if path.suffix == ".zarr":
+        return json.loads((path / ".zattrs").read_text())["gpuclassify"]
+    if path.suffix == ".h5":
+        with h5py.File(path, "r") as file:
+            return json.loads(file.attrs["gpuclassify"])
+    if path.suffix == ".tif":
+        with tifffile.TiffFile(path) as tiff:
+            return json.loads(tiff.imagej_metadata["Info"])
+    with Image.open(path) as image:
+        return json.loads(image.info["gpuclassify"])

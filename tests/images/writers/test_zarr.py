@@ -1,0 +1,146 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from gpuclassify.errors import OutputError
+from gpuclassify.images.write import read_record
+from gpuclassify.images.writers import ome_zarr
+from gpuclassify.images.writers.zarr import ZarrSink, create_store, is_complete
+from tests.images.writers.files import RECORD, blocks_of, layout_of, open_sink, write, zarr_group
+from tests.networks import noise
+
+pytest.importorskip("tensorstore")
+
+
+@pytest.fixture
+def deep(monkeypatch):
+    """Small images get the many levels and chunks of large ones."""
+    monkeypatch.setattr(ome_zarr, "COARSEST_SIDE", 2)
+    monkeypatch.setattr(ome_zarr, "CHUNK_SIDE", 32)
+
+
+def halved(plane):
+    rows, cols = (range(0, side, 2) for side in plane.shape)
+    means = np.array([[plane[y : y + 2, x : x + 2].mean(dtype=float) for x in cols] for y in rows])
+    return means if plane.dtype.kind == "f" else np.rint(means)
+
+
+def contents(path):
+    return {file.relative_to(path): file.read_bytes() for file in path.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "float32"])
+def test_each_level_is_the_mean_of_the_one_before(tmp_path, deep, dtype):
+    values = noise((1, 67, 45), dtype)
+    group = zarr_group(write(tmp_path / "a.zarr", values, (32, 32)))
+    levels = [group[dataset["path"]][...] for dataset in group.attrs["multiscales"][0]["datasets"]]
+    assert [level.shape for level in levels] == [(67, 45), (34, 23), (17, 12), (9, 6), (5, 3), (3, 2), (2, 1)]
+    assert_array_equal(levels[0], values[0])
+    for number, level in enumerate(levels[1:]):
+        assert_allclose(level, halved(levels[number]), rtol=0, atol=1e-7)
+
+
+def test_class_numbers_are_never_averaged(tmp_path, deep):
+    values = noise((1, 40, 33))
+    group = zarr_group(write(tmp_path / "a.zarr", values, content="labels"))
+    for level in range(6):
+        assert_array_equal(group[str(level)][...], values[0, :: 2**level, :: 2**level])
+
+
+def test_ome_axes_and_scales(tmp_path):
+    values, spacing = noise((2, 4, 3, 5, 300)), {"X": 0.25, "Y": 0.5, "T": 3.0}
+    group = zarr_group(write(tmp_path / "a.zarr", values, axes="ZT", spacing=spacing))
+    assert_array_equal(group["0"][...], values.transpose(1, 2, 0, 3, 4))
+    (image,) = group.attrs["multiscales"]
+    assert image["axes"] == [
+        {"name": "t", "type": "time", "unit": "second"},
+        {"name": "c", "type": "channel"},
+        {"name": "z", "type": "space"},
+        {"name": "y", "type": "space", "unit": "micrometer"},
+        {"name": "x", "type": "space", "unit": "micrometer"},
+    ]
+    assert image["datasets"][1]["coordinateTransformations"] == [
+        {"type": "scale", "scale": [3, 1, 1, 1, 0.5]},
+        {"type": "translation", "translation": [0, 0, 0, 0.25, 0.125]},
+    ]
+    assert [channel["label"] for channel in group.attrs["omero"]["channels"]] == ["c0", "c1", "c2"]
+
+
+@pytest.mark.parametrize(
+    ("axes", "shape", "content"),
+    [("", (1, 1, 1), "labels"), ("", (3, 600, 9), "probabilities"), ("TZ", (2, 2, 2, 9, 300), "top_classes")],
+)
+def test_an_ome_validator_accepts_it(tmp_path, axes, shape, content):
+    validator = pytest.importorskip("ome_zarr_models.v04.image")
+    path = write(tmp_path / "a.zarr", noise(shape), axes=axes, content=content, spacing={"X": 0.1, "Y": 0.1})
+    assert validator.Image.from_zarr(zarr_group(path)).attributes.multiscales[0].name == content
+
+
+def test_three_stack_axes_are_refused(tmp_path):
+    with pytest.raises(OutputError, match=r"two stack axes.*--format h5"):
+        write(tmp_path / "a.zarr", noise((2, 2, 2, 1, 4, 4)), axes="QTZ")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_name_in_another_encoding_is_refused(tmp_path):
+    with pytest.raises(OutputError, match="only paths in UTF-8"):
+        write(tmp_path / "caf\udce9.zarr", noise((1, 4, 4)))
+
+
+def test_blocks_share_no_file_and_may_be_written_twice(tmp_path, deep):
+    values = noise((2, 2, 40, 50))
+    layout, together, owned = layout_of(values, "Z"), tmp_path / "together.zarr", {}
+    for number, block in enumerate(blocks_of(values, (32, 32))):
+        alone = tmp_path / f"{number}.zarr"
+        for path in (alone, together, together):
+            create_store(path, layout, tmp_path / "staging", 32)
+            ZarrSink(path, layout).write(*block)
+        chunks = {name: data for name, data in contents(alone).items() if not name.name.startswith(".")}
+        assert not chunks.keys() & owned.keys()
+        owned |= chunks
+    assert owned.items() <= contents(together).items()
+    assert_array_equal(zarr_group(together)["0"][...], values.transpose(1, 0, 2, 3))
+
+
+def test_part_of_a_block_is_refused(tmp_path):
+    values = noise((1, 20, 20))
+    sink = open_sink(tmp_path / "a.zarr", layout_of(values), 16)
+    for top, rows in ((0, 15), (4, 16)):
+        with pytest.raises(ValueError, match="blocks of 16"):
+            sink.write((), top, 0, values[:, :rows, :16])
+
+
+def test_it_is_no_image_until_finished(tmp_path):
+    values, path = noise((1, 20, 20)), tmp_path / "a.zarr"
+    layout = layout_of(values)
+    create_store(path, layout, tmp_path / "staging")
+    first, twin = ZarrSink(path, layout), ZarrSink(path, layout)
+    first.write((), 0, 0, values)
+    assert (is_complete(path), read_record(path, "zarr")) == (False, RECORD)
+    assert "multiscales" not in json.loads((path / ".zattrs").read_text())
+    (path / "0/0/0.123.__lock").touch()
+    first.finish()
+    finished = contents(path)
+    twin.write((), 0, 0, values)
+    twin.finish()
+    assert is_complete(path)
+    assert contents(path) == finished
+    assert sorted(map(str, finished)) == [".zattrs", ".zgroup", "0/.zarray", "0/0/0"]
+
+
+def test_another_store_is_left_alone(tmp_path):
+    values, path = noise((1, 20, 20)), tmp_path / "a.zarr"
+    before, layout = contents(write(path, values)), layout_of(values)
+    for other in (replace(layout, record={}), replace(layout, dtype="uint16")):
+        with pytest.raises(OutputError, match="--overwrite"):
+            create_store(path, other, tmp_path / "staging")
+    (tmp_path / "mine.zarr").mkdir()
+    (tmp_path / "mine.zarr/notes.txt").write_text("keep")
+    with pytest.raises(OutputError, match="--overwrite"):
+        create_store(tmp_path / "mine.zarr", layout, tmp_path / "staging")
+    assert contents(path) == before
+    assert list(contents(tmp_path / "mine.zarr").values()) == [b"keep"]
+    assert not (tmp_path / "staging").exists()

@@ -1,0 +1,106 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+import tifffile
+
+from gpuclassify.engines.base.pixels import measure
+from gpuclassify.errors import ImageError
+from gpuclassify.images.base.source import Grid, ReadOptions, Source
+from gpuclassify.images.read import open_source
+from gpuclassify.model.normalization import Normalization
+from gpuclassify.pipeline.tiles import percentiles
+from gpuclassify.pipeline.tiles.percentiles import plane_range
+from tests.images.readers.reading import noise
+
+
+class InMemory(Source):
+    def __init__(self, pixels, chunk=(1, 1)):
+        self.pixels, self.chunk, self.reads = pixels, chunk, []
+        self.grid, self.channels, self.dtype = Grid(*pixels.shape[1:]), len(pixels), pixels.dtype
+
+    def read(self, plane, rows, cols):
+        self.reads.append((rows, cols))
+        return self.pixels[:, rows, cols].copy()
+
+    def close(self):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(percentiles, "BLOCK_BYTES", 2**14)
+    monkeypatch.setattr(percentiles, "RUN", 3001)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f4", "f8"])
+def test_equal_to_sorting(dtype):
+    rng, size = np.random.default_rng(0), np.dtype(dtype).itemsize
+    for channels, rows, cols, chunk in ((1, 1, 1, (1, 1)), (1, 70, 83, (16, 32)), (3, 9, 401, (9, 401))):
+        any_bits = rng.integers(0, 256, (channels, rows, cols * size), np.uint8).view(dtype)
+        close = (rng.normal(size=any_bits.shape) * 20 + rng.choice([-60, 0, 60])).astype("i1").astype(dtype)
+        crowded = (any_bits.view(f"u{size}") % 251 + close.view(f"u{size}").flat[0]).view(dtype)
+        for pixels in (any_bits, close, crowded):
+            assert plane_range(InMemory(pixels, chunk), ()) == measure(pixels, Normalization())
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([np.nan, np.inf, -np.inf], (0, 0)),
+        ([np.nan, -2.5, np.inf, 7, -np.inf], (-2.5, 7)),
+        ([-0.0, 0.0], (0, 0)),
+        ([-(2.0**-140), 0.0, -0.0, 2.0**-141], (-(2.0**-140), 2.0**-141)),
+        (np.arange(-1000, 0), (-998, -3)),
+    ],
+)
+def test_odd_floats(dtype, values, expected):
+    assert plane_range(InMemory(np.array([[values]], dtype)), ()) == Normalization("range", *expected)
+
+
+def test_each_tile_is_read_once():
+    source = InMemory(noise(1, 300, 700), (64, 64))
+    plane_range(source, ())
+    assert all(rows.start % 64 == cols.start % 64 == 0 for rows, cols in source.reads)
+    assert sum(source.pixels[0, rows, cols].size for rows, cols in source.reads) == 300 * 700
+
+
+def test_a_failure_in_any_thread_is_raised():
+    class Failing(InMemory):
+        def read(self, plane, rows, cols):
+            if rows.start == 4:
+                raise ImageError("a.tif", "damaged")
+            return super().read(plane, rows, cols)
+
+    with pytest.raises(ImageError, match="damaged"):
+        plane_range(Failing(noise(1, 64, 4096)), ())
+
+
+@pytest.mark.parametrize("options", [{}, {"tile": (128, 128), "compression": "zstd"}], ids=str)
+def test_the_plane_is_never_in_memory(tmp_path, monkeypatch, options):
+    monkeypatch.setattr(percentiles, "BLOCK_BYTES", 2**16)
+    monkeypatch.setattr(percentiles, "MOST_THREADS", 2)
+    pixels = np.tile(noise(100, 100) // 2 + noise(100, 100, seed=1) // 2, (40, 40))
+    tifffile.imwrite(tmp_path / "a.tif", pixels, **options)
+    with open_source(tmp_path / "a.tif", ReadOptions(), 1) as source:
+        tracemalloc.start()
+        found, peak = plane_range(source, ()), tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert found == measure(pixels, Normalization()) and peak < pixels.nbytes / 8
+
+
+@pytest.mark.parametrize("dtype", ["u2", "i4", "f4", "f8"])
+def test_leaving_out_the_middle(monkeypatch, dtype):
+    monkeypatch.setattr(percentiles, "BLOCK_BYTES", 2**11)
+    monkeypatch.setattr(percentiles, "SAMPLE_STEP", 3)
+    pixels = (np.random.default_rng(0).normal(size=(1, 120, 256)) * 900 + 9000).astype(dtype)
+    if pixels.dtype.kind == "f":
+        pixels[0, ::3, ::2], pixels[0, 5], pixels[0, 7] = np.nan, np.inf, -np.inf
+    source = InMemory(pixels)
+    assert plane_range(source, ()) == measure(pixels, Normalization())
+    assert source.reads.count(min(source.reads, key=lambda box: box[0].start)) == pixels.itemsize // 2
+    ordered = np.sort(pixels[np.isfinite(pixels)])
+    for ends in ([0, -1], [0, 999], [-999, -1], [500, 500], [len(ordered) // 400 - 1, -999]):
+        monkeypatch.setattr(percentiles, "_guess_middle", lambda *_, ends=ends: ordered[ends])
+        assert plane_range(source, ()) == measure(pixels, Normalization())

@@ -1,0 +1,127 @@
+"""Several worker processes: one for each device, or those of a real Dask cluster on loopback."""
+
+import json
+import multiprocessing
+import os
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import tifffile
+
+from gpuclassify.engines.base.interface import EngineOptions
+from gpuclassify.errors import GpuClassifyError
+from gpuclassify.model.normalization import Normalization
+from gpuclassify.pipeline import run
+from gpuclassify.pipeline.workers import dask_pool, dask_worker
+from gpuclassify.pipeline.workers.pool import Staging
+from tests.pipeline import runs
+from tests.reference import worst_error
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    distributed = pytest.importorskip("distributed")
+    folder = tmp_path_factory.mktemp("dask")
+    with distributed.LocalCluster(
+        n_workers=2,
+        threads_per_worker=2,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        worker_dashboard_address="127.0.0.1:0",
+        local_directory=str(folder),
+        scheduler_kwargs={"dashboard": False, "scheduler_file": str(folder / "scheduler.json")},
+    ) as cluster:
+        cluster.file = folder / "scheduler.json"
+        yield cluster
+
+
+def kill_one_midway(cli, arguments, output, victim):
+    with ThreadPoolExecutor(1) as thread:
+        killer = thread.submit(
+            lambda: (runs.wait_until(lambda: runs.finished_parts(output)), os.kill(victim(), signal.SIGKILL))
+        )
+        result = cli("classify", *arguments)
+        killer.result()
+    return result
+
+
+def test_dask_survives_a_killed_worker(workload, cluster, cli, tmp_path):
+    output, report = tmp_path / "out", tmp_path / "report.json"
+    cluster.wait_for_workers(2)
+    victim = cluster.workers[0].pid
+    arguments = *workload.arguments(output), "--dask", cluster.file, "--report", report
+    result = kill_one_midway(cli, arguments, output, lambda: victim)
+    assert result.exit_code == 0, result.output
+    runs.assert_same_results(output, workload.undisturbed)
+    assert json.loads(report.read_text())["engine"] == "sgemm"
+    runs.wait_until(lambda: cluster.workers[0].pid not in (None, victim))
+    assert "0 done, " in cli("classify", *arguments).stdout
+
+
+def test_dask_names_a_bad_file_and_workers_let_go_of_the_engine(classify, cluster, tmp_path):
+    runs.write_images(tmp_path / "in", 5)
+    (tmp_path / "in/2.tif").write_text("no image")
+    result = classify("--dask", cluster.scheduler_address, status=1)
+    assert "4 done, 1 failed" in result.stdout
+    assert "2.tif: " in result.stderr
+    with cluster.get_client() as client:
+        assert set(client.run(lambda: len(dask_worker._guests)).values()) == {0}
+
+
+def test_a_worker_that_cannot_stage_the_model_stops_the_run(classify, cluster, tmp_path):
+    runs.write_images(tmp_path / "in", 2)
+    result = classify("--dask", cluster.scheduler_address, "--device=cuda:999", status=1)
+    assert "2 unfinished" in result.stdout
+    assert not list((tmp_path / "out").iterdir())
+
+
+def test_a_scheduler_that_is_not_there_is_an_error(classify, tmp_path, monkeypatch):
+    pytest.importorskip("distributed")
+    monkeypatch.setattr(dask_pool, "CONNECT_SECONDS", 0.2)
+    runs.write_images(tmp_path / "in", 1)
+    assert "neither a scheduler file nor HOST:PORT" in classify("--dask", tmp_path / "none.json", status=1).stderr
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        assert "cannot reach" in classify("--dask", f"127.0.0.1:{deaf.getsockname()[1]}", status=1).stderr
+
+
+def test_a_process_for_each_device_and_the_death_of_one(workload, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "choose_devices", lambda *_: ["cpu", "cpu"])
+    output, others = tmp_path / "out", set(multiprocessing.active_children())
+    arguments = workload.arguments(output)
+    result = kill_one_midway(
+        cli, arguments, output, lambda: (set(multiprocessing.active_children()) - others).pop().pid
+    )
+    assert result.exit_code == 1
+    assert "the worker process for cpu died" in result.stderr
+    assert "2 workers" in cli("classify", *arguments).stdout
+    runs.assert_same_results(output, workload.undisturbed)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("pool", ["processes", "dask"])
+def test_two_workers_on_one_device_are_right(classify, request, tmp_path, model, monkeypatch, device, pool):
+    images = runs.write_images(tmp_path / "in", 12)
+    if pool == "dask":
+        options = "--dask", request.getfixturevalue("cluster").scheduler_address, "--device", device
+    else:
+        monkeypatch.setattr(run, "choose_devices", lambda *_: [device, device])
+        options = "--device", "all"
+    classify(*options, "--dtype=float32", "--precision=fp32")
+    for number, image in enumerate(images):
+        assert (
+            worst_error(tifffile.imread(tmp_path / f"out/{number}_classified.tif"), runs.expected(model, image)[0])
+            <= 1e-5
+        )
+
+
+def test_a_worker_refuses_another_version_and_another_model(model, model_file):
+    staging = Staging(str(model_file), model.digest, Normalization(), EngineOptions("cpu"))
+    staging.start().close()
+    with pytest.raises(GpuClassifyError, match=r"and this command 0\.0\.1"):
+        replace(staging, version="0.0.1").start()
+    with pytest.raises(GpuClassifyError, match="finds another model under this name"):
+        replace(staging, digest="0" * 64).start()
