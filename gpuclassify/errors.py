@@ -20,9 +20,9 @@ class DeviceError(GpuClassifyError):
 class FileError(GpuClassifyError):
     """A failure that belongs to one file."""
 
-    def __init__(self, path: str | os.PathLike[str], cause: str) -> None:
+    def __init__(self, path: str | os.PathLike[str], cause: str, errno: int | None = None) -> None:
         super().__init__(os.fspath(path), cause)  # Both in args, so that it survives pickling.
-        self.path, self.cause = os.fspath(path), cause
+        self.path, self.cause, self.errno = os.fspath(path), cause, errno
 
     def __str__(self) -> str:
         return f"{self.path}: {self.cause}"

@@ -5,7 +5,7 @@ import math
 import reprlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -74,7 +74,7 @@ def evaluate(images: Path, labels: Path, model_name: str, **given: Any) -> dict[
         "format": "gpuclassify-evaluation",
         "version": VERSION,
         "model": {"name": model_name, "sha256": model.digest},
-        "engine": asdict(engine.info),
+        "engine": engine.info.recorded(),
         "settings": scorer.recorded(),
         **total.scores(model.names),
         "confusion": total.confusion.tolist(),

@@ -9,7 +9,6 @@ import json
 import logging
 import os
 import tempfile
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -17,6 +16,7 @@ from functools import cache
 from pathlib import Path
 
 from gpuclassify.gpu.driver import Driver
+from gpuclassify.storage.atomic import write_whole
 
 log = logging.getLogger(__name__)
 
@@ -45,15 +45,11 @@ def _read(path: Path) -> bytes | None:
 
 
 def _write(path: Path, content: bytes) -> bool:
-    temporary = path.with_name(f".{uuid.uuid4().hex}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        temporary.write_bytes(hashlib.sha256(content).digest() + content)
-        temporary.replace(path)
+        write_whole(path, hashlib.sha256(content).digest() + content)
     except OSError as error:
         _tell_once(f"the cache in {path.parent} cannot be written ({error.strerror}). GPUCLASSIFY_CACHE names another")
-        with suppress(OSError):
-            temporary.unlink()
         return False
     return True
 

@@ -152,3 +152,12 @@ class Softmax:
 
 
 Layer = Conv | Activation | Maxout | Pool | Softmax
+
+STORED_FIELDS: dict[type, tuple[str, ...]] = {
+    Conv: ("weights", "bias", "stride", "padding"),
+    Activation: ("kind", "alpha", "beta"),
+    Maxout: ("pieces",),
+    Pool: ("kind", "size", "stride", "padding", "count_padding"),
+    Softmax: (),
+}
+"""What model files store and `Model.digest` covers. A new field may count only where it differs from its default."""

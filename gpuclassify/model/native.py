@@ -3,8 +3,6 @@
 import io
 import json
 import os
-import secrets
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +12,11 @@ import numpy as np
 from gpuclassify.errors import OutputError, UsageError
 from gpuclassify.model import limits
 from gpuclassify.model.hdf5 import Hdf5File
-from gpuclassify.model.layers import Activation, Conv, InvalidModel, Layer, Maxout, Pool, Softmax
+from gpuclassify.model.layers import STORED_FIELDS, Activation, Conv, InvalidModel, Layer, Maxout, Pool, Softmax
 from gpuclassify.model.network import Model
 from gpuclassify.model.normalization import Normalization
 from gpuclassify.model.wording import in_layer, quote
+from gpuclassify.storage.atomic import write_whole
 
 VERSION = 1
 VERSION_DATASET = "gpuclassify_model_version"
@@ -26,24 +25,16 @@ LAYER_NAMES = {Conv: "conv", Activation: "activation", Maxout: "maxout", Pool: "
 
 def describe_layer(layer: Layer) -> dict[str, Any]:
     """A layer's type and settings, without its arrays, ready for JSON."""
-    settings = {item.name: getattr(layer, item.name) for item in fields(layer) if item.type is not np.ndarray}
+    settings = {name: getattr(layer, name) for name in STORED_FIELDS[type(layer)] if name not in ("weights", "bias")}
     return {"type": LAYER_NAMES[type(layer)]} | {name: np.asarray(value).tolist() for name, value in settings.items()}
 
 
 def write(model: Model, path: str | os.PathLike[str]) -> None:
     """Save a model, replacing any file of that name. The name never holds a partial file."""
     content, target = _encode(model), Path(path)
-    temporary = target.parent / f".gpuclassify-model-{secrets.token_hex(8)}"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with temporary.open("xb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            temporary.replace(target)
-        finally:
-            temporary.unlink(missing_ok=True)
+        write_whole(target, content)
     except OSError as error:
         raise OutputError(path, f"cannot write the model ({error.strerror})") from None
 

@@ -3,12 +3,12 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
-from gpuclassify.model.layers import Conv, InvalidModel, Layer, Pair, Shape, Softmax
+from gpuclassify.model.layers import STORED_FIELDS, Conv, InvalidModel, Layer, Pair, Shape, Softmax
 from gpuclassify.model.normalization import Normalization
 
 
@@ -71,8 +71,8 @@ class Model:
         digest = hashlib.sha256(json.dumps([int(n) for n in self.shapes[0]]).encode())
         for layer in self.layers:
             digest.update(type(layer).__name__.encode())
-            for item in fields(layer):
-                value = getattr(layer, item.name)
+            for name in STORED_FIELDS[type(layer)]:
+                value = getattr(layer, name)
                 if isinstance(value, str):
                     digest.update(value.encode())
                 else:

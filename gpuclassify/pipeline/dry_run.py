@@ -39,12 +39,6 @@ def preview(units: Sequence[Unit], model: Model) -> Iterator[Preview]:
         threads.shutdown(cancel_futures=True)
 
 
-def load_formats(units: Sequence[Unit], model: Model) -> None:
-    """Import the libraries that the first input needs, so that a device which is ready need not wait for them."""
-    if units:
-        _preview(replace(units[0], identity={"name": ""}), model)
-
-
 def _preview(unit: Unit, model: Model) -> Preview:
     item = unit.item
     is_new = not any(map(os.path.lexists, item.outputs))  # Then the input need not be read for its fingerprint.

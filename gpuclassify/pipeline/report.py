@@ -6,7 +6,6 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ FORMAT = "gpuclassify-report"
 VERSION = 1
 STATUSES = ("done", "skipped", "failed", "unfinished", "shared")
 """Of an input. Where shards differ, the first of these holds."""
+IMAGE_KEYS = ("status", "pixels", "seconds", "stages", "notices", "error")
 
 Report = dict[str, Any]
 
@@ -31,7 +31,7 @@ def make_report(tally: Tally, about: Report, interrupted: bool) -> Report:
             "number": number,
             "input": str(item.path),
             "outputs": [str(path) for path in item.outputs],
-            **{name: value for name, value in vars(tally.outcomes[number]).items() if name not in ("number", "fatal")},
+            **{key: getattr(tally.outcomes[number], key) for key in IMAGE_KEYS},
         }
         for number, item in tally.items.items()
     ]
@@ -45,7 +45,7 @@ def make_report(tally: Tally, about: Report, interrupted: bool) -> Report:
         versions |= {name: sys.modules[name].__version__} if name in sys.modules else {}
     for info in tally.workers.values():
         versions |= info.versions
-    workers = [{"name": name, **asdict(info)} for name, info in tally.workers.items()]
+    workers = [{"name": name, **info.recorded()} for name, info in tally.workers.items()]
     error = INTERRUPTED if interrupted else tally.error and str(tally.error)
     return _assemble({**about, "versions": versions, "error": error}, workers, seconds, images)
 
@@ -84,7 +84,7 @@ def write_report(report: Report, path: Path) -> None:
         if path.is_symlink() or (path.exists() and not path.is_file()):  # Such as /dev/stdout.
             path.write_text(text)
         else:
-            write_whole(path, text)
+            write_whole(path, text.encode())
 
 
 def read_report(path: Path) -> Report:

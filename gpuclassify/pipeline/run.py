@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import queue
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -16,7 +15,7 @@ from gpuclassify.engines import choose
 from gpuclassify.errors import OutputError, UsageError, require
 from gpuclassify.images.base.sink import writing
 from gpuclassify.model.load import bundled_models, load_model, locate
-from gpuclassify.pipeline.dry_run import Preview, load_formats, preview
+from gpuclassify.pipeline.dry_run import Preview, preview
 from gpuclassify.pipeline.outputs import provenance, store_parts
 from gpuclassify.pipeline.plan import names
 from gpuclassify.pipeline.plan.settings import Options
@@ -24,7 +23,6 @@ from gpuclassify.pipeline.plan.shards import ALONE, parse_shard
 from gpuclassify.pipeline.plan.work import Advance, Event, Item, Outcome, Unit
 from gpuclassify.pipeline.progress import Progress, Tally
 from gpuclassify.pipeline.report import Report, make_report, write_report
-from gpuclassify.pipeline.tiles.classes import choose_classes
 from gpuclassify.pipeline.tiles.mask import mask_files
 from gpuclassify.pipeline.workers.pool import LocalPool, Pool, Staging
 from gpuclassify.pipeline.workers.task import failure
@@ -81,7 +79,6 @@ class Run:
         tally, interrupted = Tally([unit.item for unit in self._units], self._began), False
         pool, folders = None, {unit.item.outputs[0].parent for unit in self._units}
         try:
-            threading.Thread(target=load_formats, args=(self._units, self._model), daemon=True).start()
             pool = self._open_pool()
             self._prepare(folders)
             parts, last = self._divide(pool, tally)
@@ -166,7 +163,7 @@ class Run:
 
     def _describe(self) -> Report:
         settings = self._settings
-        products = {**vars(settings.products), "classes": choose_classes(settings.products.classes, self._model)}
+        products = settings.products.recorded(self._model)
         described = {**settings.recorded(), **products, "mask": settings.mask and settings.mask.name}
         return {
             "model": {"path": str(self._model_path), "sha256": self._model.digest},

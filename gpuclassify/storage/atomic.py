@@ -86,10 +86,10 @@ def sync(descriptor: int) -> None:
             raise
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, content: bytes) -> None:
     """Write a small file so that readers see all of it or none."""
     with Temporary(path) as temporary:
-        temporary.path.write_text(text, encoding="utf-8")
+        temporary.path.write_bytes(content)
         temporary.commit()
 
 

@@ -72,6 +72,9 @@ class EngineInfo:
     driver: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
 
+    def recorded(self) -> dict[str, object]:
+        return {key: getattr(self, key) for key in ("device", "engine", "precision", "driver", "versions")}
+
 
 class Engine(ABC):
     """Holds one model's staged weights.

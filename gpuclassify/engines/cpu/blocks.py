@@ -66,8 +66,7 @@ class BlockEngine(HostEngine):
         def work(block: tuple[Pair, Pair]) -> None:
             (top, bottom), (left, right) = block
             pixels = image[:, top : bottom + halo_rows, left : right + halo_cols]
-            # Some builds of BLAS keep a count for each thread that calls them.
-            with blas().limit(limits=1), np.errstate(over="ignore", invalid="ignore"):
+            with np.errstate(over="ignore", invalid="ignore"):
                 self.evaluate_block(pixels, results[:, top:bottom, left:right])
 
         blocks = product(*map(_split, (rows, cols), self.block_shape(cols)))

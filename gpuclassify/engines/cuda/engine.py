@@ -20,7 +20,7 @@ from gpuclassify.engines.base.pixels import NOT_FINITE, measure, stretch
 from gpuclassify.engines.cuda.lane import Lane, Parcel, parts_of
 from gpuclassify.engines.cuda.pieces import in_pieces
 from gpuclassify.engines.cuda.plans import plan_sgemm
-from gpuclassify.engines.cuda.program import Layout, Mark, Plan, Program
+from gpuclassify.engines.cuda.program import Mark, Plan, Program, Schedule
 from gpuclassify.errors import DeviceError, GpuClassifyError
 from gpuclassify.gpu.driver import NO_BUFFER, Driver, Event
 from gpuclassify.kernels.pixels import PixelKernels
@@ -68,9 +68,9 @@ class GpuEngine(Engine):
         """Windows for each launch."""
         self.tile_side = self._largest_side(plan)
 
-    def _layout(self, plan: Plan, shape: Pair) -> Layout:
+    def _schedule(self, plan: Plan, shape: Pair) -> Schedule:
         batch = self.batch if plan is self.plan else plan.best_batch(self._room // 2, self.driver.card.multiprocessors)
-        return plan.layout(shape, batch)
+        return plan.schedule(shape, batch)
 
     def _largest_side(self, plan: Plan) -> int:
         model = self.model
@@ -78,7 +78,7 @@ class GpuEngine(Engine):
         for side in SIDES:
             halo = (side + model.window[0]) * (side + model.window[1])
             lane = 4 * model.channels * halo + (4 * model.classes + 2) * side**2
-            needed = sum(self._layout(plan, (side, side)).sizes)
+            needed = sum(self._schedule(plan, (side, side)).sizes)
             if needed <= self._room and lane <= self._lane_room and (side <= 64 or side**2 * plan.flops <= flops):
                 return side
         raise DeviceError(
@@ -106,16 +106,16 @@ class GpuEngine(Engine):
 
     def run_plan(self, plan: Plan, tile: Tile, request: Request, mark: Mark = _ignore) -> Result:
         """Run any plan of this model on uint8, uint16 or normalised float32. Raises `Overflow`."""
-        layout = self._layout(plan, tile.result_shape(self.model.window))
+        schedule = self._schedule(plan, tile.result_shape(self.model.window))
         carried = sum(math.prod(shape) * dtype.itemsize for shape, dtype in parts_of(tile, request, self.model))
-        if sum(layout.sizes) > self._room or carried > self._lane_room:
+        if sum(schedule.sizes) > self._room or carried > self._lane_room:
             side = self._largest_side(plan)
             return in_pieces(tile, self.model.window, side, lambda piece: self.run_plan(plan, piece, request, mark))
         with self._lane() as lane:
             parcel = lane.pack(tile, request, self.model)
             lane.upload(parcel)
             with self._lock:
-                self._launch(plan, layout, lane, parcel, mark)
+                self._launch(plan, schedule, lane, parcel, mark)
             seconds, state = lane.download(parcel), parcel.state
             if state["overflow"]:
                 raise Overflow
@@ -137,22 +137,22 @@ class GpuEngine(Engine):
         finally:
             self._lanes.put(lane)
 
-    def _launch(self, plan: Plan, layout: Layout, lane: Lane, parcel: Parcel, mark: Mark) -> None:
+    def _launch(self, plan: Plan, schedule: Schedule, lane: Lane, parcel: Parcel, mark: Mark) -> None:
         driver, source, result = self.driver, parcel.input, parcel.output
         if not self._pixels:
             raise DeviceError(f"{self.info.device} has been closed")
         if plan not in self._programs:
             self._programs[plan] = Program(driver, plan, self._stream)
-        buffers = self._reserve(layout.sizes)
+        buffers = self._reserve(schedule.sizes)
         driver.follow(self._stream, lane.uploaded)
         driver.record(lane.begun, self._stream)
         mark("")
-        source["image"], source["pitch"], source["count"] = buffers[0], layout.pitch, layout.counts[0]
+        source["image"], source["pitch"], source["count"] = buffers[0], schedule.pitch, schedule.counts[0]
         self._pixels.prepare(source)
         driver.record(lane.prepared, self._stream)
         mark("stretch and border")
-        for scores, first, count in self._programs[plan].scores(layout, buffers, int(source["state"]), mark):
-            result["scores"], result["first"], result["count"], result["across"] = scores, first, count, layout.across
+        for scores, first, count in self._programs[plan].scores(schedule, buffers, int(source["state"]), mark):
+            result["scores"], result["first"], result["count"], result["across"] = scores, first, count, schedule.across
             self._pixels.softmax(result)
             mark("softmax")
         driver.record(lane.computed, self._stream)

@@ -19,7 +19,7 @@ Mark = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Layout:
+class Schedule:
     """How a tile of results is computed. Shared steps run once; the others run for each batch of windows."""
 
     pitch: int
@@ -46,7 +46,7 @@ class Plan:
         """The buffer of a step's result. That of the image, step -1, is 0."""
         return (index + 1) % 2 + 2 * (index >= self.shared)
 
-    def layout(self, shape: Pair, batch: int) -> Layout:
+    def schedule(self, shape: Pair, batch: int) -> Schedule:
         rows, cols = shape[0], round_up(shape[1], 8)
         pitch = round_up(cols + self.model.window[1] - 1, 8)
         dense = self.shared == len(self.steps)
@@ -60,11 +60,11 @@ class Plan:
             size = step.result.size(counts[index + 1] if index < self.shared else batch)
             overrun = sum(reader.overrun for reader in self.steps[index + 1 : index + 2])
             sizes[self.slot(index)] = max(sizes[self.slot(index)], size + overrun)
-        return Layout(pitch, across, sites, batch, tuple(counts[: self.shared + 1]), tuple(sizes))
+        return Schedule(pitch, across, sites, batch, tuple(counts[: self.shared + 1]), tuple(sizes))
 
     def best_batch(self, room: int, multiprocessors: int) -> int:
         """The most windows worth taking at once that fit in `room` bytes. It may be too many if none does."""
-        each = max(sum(self.layout((1, BLOCK), BLOCK).sizes[2:]) // BLOCK, 1)
+        each = max(sum(self.schedule((1, BLOCK), BLOCK).sizes[2:]) // BLOCK, 1)
         if any(step.source is None for step in self.steps):
             wanted = max(SGEMM_BATCH, (256 << 20) // each)
             fitting = min(wanted, room // each)
@@ -83,10 +83,10 @@ class Program:
         self._arrays = [{name: driver.stage(array, stream) for name, array in s.arrays.items()} for s in plan.steps]
 
     def scores(
-        self, layout: Layout, buffers: Sequence[int], overflow: int, mark: Mark
+        self, schedule: Schedule, buffers: Sequence[int], overflow: int, mark: Mark
     ) -> Iterator[tuple[int, int, int]]:
         """Launch all steps on the image in buffer 0. Yields each batch's scores: address, first site and count."""
-        plan, counts = self.plan, layout.counts
+        plan, counts = self.plan, schedule.counts
 
         def launch(index: int, count: int, in_count: int, first: int) -> None:
             step, arrays = plan.steps[index], self._arrays[index]
@@ -96,17 +96,17 @@ class Program:
                 product = Product(count, filters, taps, rows * cols)
                 self._driver.sgemm(product, source, arrays["weights"].address, result, self._stream)
             else:
-                blocks, *shares = step.grid(count, layout.pitch)
+                blocks, *shares = step.grid(count, schedule.pitch)
                 constants = (arrays[name].address if name in arrays else 0 for name in ARRAYS)
-                job = (source, result, *constants, overflow, count, in_count, first, layout.across, layout.pitch)
+                job = (source, result, *constants, overflow, count, in_count, first, schedule.across, schedule.pitch)
                 shape = (blocks, step.threads, step.shared_bytes)
                 self._driver.launch(self._kernels[index], shape, np.array((*job, *shares), JOB), self._stream)
             mark(step.name)
 
         for index in range(plan.shared):
             launch(index, counts[index + 1], counts[index], 0)
-        for first in range(0, layout.sites, layout.batch):
-            count = min(layout.batch, layout.sites - first)
+        for first in range(0, schedule.sites, schedule.batch):
+            count = min(schedule.batch, schedule.sites - first)
             for index in range(plan.shared, len(plan.steps)):
                 launch(index, count, counts[-1], first)
             yield buffers[plan.slot(len(plan.steps) - 1)], first, count

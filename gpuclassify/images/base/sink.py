@@ -99,7 +99,7 @@ def writing(path: Path, *others: type[Exception]) -> Iterator[None]:
         yield
     except kinds as error:
         number = _error_number(error)
-        raise OutputError(path, f"cannot be written: {os.strerror(number) if number else error}") from error
+        raise OutputError(path, f"cannot be written: {os.strerror(number) if number else error}", number) from error
 
 
 class Sink(ABC):

@@ -57,7 +57,7 @@ class Journal:
 
     def keep_range(self, plane: tuple[int, ...], found: Normalization) -> None:
         with suppress(OSError):  # It only saves time.
-            write_whole(self._range_file(plane), json.dumps([found.low, found.high]))
+            write_whole(self._range_file(plane), json.dumps([found.low, found.high]).encode())
 
     def _range_file(self, plane: tuple[int, ...]) -> Path:
         return self._folder / ("-".join(map(str, ("plane", *plane))) + ".range")

@@ -75,7 +75,7 @@ class FileWriter(Writer):
             with writing(self._final):
                 yield
         except OutputError as error:
-            raise OutputError(self._final, error.cause) from error.__cause__
+            raise OutputError(self._final, error.cause, error.errno) from error.__cause__
 
 
 @dataclass

@@ -35,13 +35,16 @@ class Settings:
     """As asked for. What `auto` came to does not count, so that a run may be resumed on another device."""
 
     def recorded(self) -> dict[str, Any]:
-        """Those that change the pixels of every output, by their options' names."""
+        """Those that change the pixels of every output, by their options' names.
+
+        A new one is listed only where it differs from its default, or it would disown finished work.
+        """
         return {
             "border": self.border,
             "normalize": str(self.normalization),
             "precision": self.precision,
             "region": format_region(self.region) or None,
-            **vars(self.read),
+            **{key: getattr(self.read, key) for key in ("dataset", "series", "channel", "axes", "invert")},
         }
 
 

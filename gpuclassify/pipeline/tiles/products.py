@@ -96,6 +96,11 @@ class Products:
         }
         return tuple(content for content in wanted if wanted[content])
 
+    def recorded(self, model: Model) -> dict[str, Any]:
+        """For the report."""
+        keys = "dtype", "labels", "threshold", "top_k", "sample", "overlay", "symmetries"
+        return {"classes": choose_classes(self.classes, model)} | {key: getattr(self, key) for key in keys}
+
     def outputs(self, model: Model, grid: Grid, record: dict[str, Any]) -> tuple[Output, ...]:
         """The files for a result on this grid, the probabilities first.
 

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from gpuclassify.pipeline.dry_run import load_formats
 from gpuclassify.pipeline.plan.work import Advance, Event, Outcome, Unit
 from gpuclassify.pipeline.workers.pool import Forward, Staging
 from gpuclassify.pipeline.workers.worker import Worker
@@ -51,7 +50,6 @@ def run_batch(run: str, staging: Staging, units: Sequence[Unit]) -> list[Event]:
             for other in [name for name, old in _guests.items() if time.monotonic() - old.last_used > IDLE_SECONDS]:
                 _guests.pop(other).close()
             _guests[run] = _Guest(staging)
-            load_formats(units, _guests[run].worker.engine.model)
             _send(run, [_guests[run].worker.ready(), *_drain(_guests[run].messages)])
         guest = _guests[run]
         guest.last_used = sent = time.monotonic()

@@ -2,7 +2,6 @@
 
 import errno
 import math
-import os
 import threading
 import time
 from collections import Counter
@@ -13,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from gpuclassify.engines.base.interface import Engine
-from gpuclassify.errors import DeviceError, GpuClassifyError
+from gpuclassify.errors import DeviceError, GpuClassifyError, OutputError
 from gpuclassify.images.base.sink import writing
 from gpuclassify.images.writers.overlay import shown_plane
 from gpuclassify.model.layers import Pair
@@ -24,7 +23,7 @@ from gpuclassify.pipeline.tiles.geometry import BlockGrid, Box, tile_shape
 from gpuclassify.pipeline.tiles.products import Place
 from gpuclassify.pipeline.tiles.reader import Planes, Stopped
 
-_NO_ROOM = [os.strerror(getattr(errno, name)) for name in ("ENOSPC", "EDQUOT", "EROFS") if hasattr(errno, name)]
+_NO_ROOM = [getattr(errno, name) for name in ("ENOSPC", "EDQUOT", "EROFS") if hasattr(errno, name)]
 
 ROWS_PER_WINDOW = 16
 """Tiles are at least this many windows tall, where memory allows, so that little of them is halo."""
@@ -41,8 +40,7 @@ def failure(unit: Unit, error: Exception) -> Outcome:
         text = f"{unit.item.path}: out of memory; try a smaller --tile"
     else:
         text = f"{unit.item.path}: unexpected {type(error).__name__}: {error}"
-    cause = getattr(error, "cause", "")
-    fatal = isinstance(error, DeviceError) or any(words in cause for words in _NO_ROOM)
+    fatal = isinstance(error, DeviceError) or (isinstance(error, OutputError) and error.errno in _NO_ROOM)
     return Outcome(unit.item.number, "failed", error=text, fatal=fatal)
 
 

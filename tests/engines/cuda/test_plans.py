@@ -39,4 +39,4 @@ def test_a_batch_fits_its_room(room):
     for steps in (plan_sgemm(model), plan_tensor_cores(model, HOPPER, "fp16")):
         plan = Plan(model, steps)
         batch = plan.best_batch(room, HOPPER.multiprocessors)
-        assert batch % 8 == 0 and sum(plan.layout((2048, 2048), batch).sizes[2:]) <= room
+        assert batch % 8 == 0 and sum(plan.schedule((2048, 2048), batch).sizes[2:]) <= room

@@ -20,6 +20,7 @@ from collections import deque
 from contextlib import nullcontext
 from functools import cache, partial
 from importlib.resources import files
+from itertools import takewhile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -53,9 +54,17 @@ class Moment:
 
     def __init__(self, stream):
         self.stream, self.time = stream, None
-        stream.append(lambda: setattr(self, "time", time.perf_counter()))
+        stream.append(self.happen)
 
-    def reach(self):
+    def happen(self):
+        self.time = time.perf_counter()
+
+    def __call__(self):
+        """Wait for it. What its stream waits for comes first, and so overtakes any work that it does not follow."""
+        if self.time is None:
+            for awaited in list(takewhile(lambda work: work != self.happen, self.stream.copy())):
+                if isinstance(awaited, Moment):
+                    awaited()
         while self.time is None:
             self.stream.popleft()()
 
@@ -160,11 +169,11 @@ class Emulator(Driver):
         event.moment = Moment(stream)
 
     def follow(self, stream, event):
-        stream.append(event.moment.reach)
+        stream.append(event.moment)
 
     def finish(self, event):
         with self._lock:
-            event.moment.reach()
+            event.moment()
 
     def seconds(self, start, end):
         return end.moment.time - start.moment.time
