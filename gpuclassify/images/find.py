@@ -23,7 +23,7 @@ OTHER_IMAGES = {
     *(".bmp", ".gif", ".webp", ".jp2", ".pgm", ".nii", ".nrrd", ".dcm", ".n5", ".npz"),
 }
 MOST_TIFFS_OPENED = 256
-"""Among more than this many, only files with `.ome.` in their names are taken for members of an OME set."""
+"""The most TIFFs that are searched for OME sets. Among more, only those with `.ome.` in their names are."""
 
 
 class Found(NamedTuple):
@@ -126,7 +126,7 @@ def _suffix(name: str) -> str:
 
 
 def _once_for_each_set(inputs: list[Found]) -> list[Found]:
-    """Of the files that an OME image is spread over, the first stands for all."""
+    """The inputs, with only the first of the files that an OME image is spread over, which stands for all."""
     tiffs = [one for one in inputs if _suffix(one.path.name) in formats.TIFF.suffixes]
     if len(tiffs) > MOST_TIFFS_OPENED:
         tiffs = [one for one in tiffs if ".ome." in one.path.name.lower()]

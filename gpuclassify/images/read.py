@@ -29,7 +29,7 @@ ORIENTATIONS = {
 """Whether stored rows are shown as columns, whether they run backwards, and whether stored columns do."""
 
 RAW_RUN = 4096
-"""Of pixels that are not encoded, this many in a row cost about as much as one."""
+"""How many unencoded pixels in a row cost about as much to read as one."""
 
 
 def open_source(path: Path, options: ReadOptions, channels: int, labels: bool = False) -> Source:
@@ -122,9 +122,8 @@ class _Planes(Source):
                 raise IndexError(f"there is no plane {plane} in a stack of {self.grid.stack}")
             index[at] = slice(position, position + 1)
         spans = rows.indices(self.grid.height)[:2], cols.indices(self.grid.width)[:2]
-        for axis, (start, stop), backwards in zip(
-            "YX", spans[:: -1 if self._turned else 1], self._backwards, strict=True
-        ):
+        stored_spans = spans[::-1] if self._turned else spans
+        for axis, (start, stop), backwards in zip("YX", stored_spans, self._backwards, strict=True):
             at = self._axes.index(axis)
             index[at] = slice(shape[at] - stop, shape[at] - start) if backwards else slice(start, stop)
         with _reading(self.path):
@@ -139,11 +138,11 @@ class _Planes(Source):
         if "S" in axes:
             index[axes.index("S")] = slice(min(samples), max(samples) + 1)
         order = sorted(range(len(axes)), key=lambda at: "YX".find(axes[at]))
-        blocks = {}
+        parts = {}
         for channel in {component.channel for component in components}:
             if "C" in axes:
                 index[axes.index("C")] = slice(channel, channel + 1)
-            block = self._stored.read(tuple(index)).transpose(order)
-            blocks[channel] = block.reshape(-1, *block.shape[-2:])
-        planes = [blocks[component.channel][component.sample - min(samples)] for component in components]
+            part = self._stored.read(tuple(index)).transpose(order)
+            parts[channel] = part.reshape(-1, *part.shape[-2:])
+        planes = [parts[component.channel][component.sample - min(samples)] for component in components]
         return planes[0][np.newaxis] if len(planes) == 1 else np.stack(planes)

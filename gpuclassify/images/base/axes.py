@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from gpuclassify.images.base.stored import UNKNOWN, Header, Unreadable, spell
 
 MOST_SAMPLES = 4
-"""A last axis no longer than this is more likely a pixel's channels than an image's width."""
+"""The longest last axis that is more likely a pixel's channels than an image's width."""
 
 _LETTERS = {
     **dict.fromkeys(("t", "time", "frame", "frames"), "T"),

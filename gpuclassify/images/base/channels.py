@@ -84,7 +84,7 @@ class Brightness:
 
 
 def _components(header: Header, axes: str) -> tuple[list[Component], bool]:
-    """All that is not transparency, and whether that is red, green and blue."""
+    """The components that are not transparency, and whether they are red, green and blue."""
     count, samples = (header.shape[axes.index(axis)] if axis in axes else 1 for axis in "CS")
     if count * samples > MOST_CHANNELS:
         raise Unreadable(f"it has {count * samples:,} channels, past the limit of {MOST_CHANNELS:,}")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 class Format(NamedTuple):
     name: str
     module: str
-    """It has `open_stored(file, options, opened) -> Stored`; a folder's gets a path for the file."""
+    """The reader, which has `open_stored(file, options, opened) -> Stored`. A folder's gets a path for the file."""
     suffixes: tuple[str, ...]
     signatures: tuple[bytes, ...] = ()
 
@@ -38,7 +38,7 @@ ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 
 
 def identify(path: Path, start: bytes) -> Format | None:
-    """By content, whatever the name. Only old MRC files, and HDF5 behind a user block, go by their suffix."""
+    """A file's format, by its content. Only old MRC files, and HDF5 behind a user's header, go by their suffix."""
     for format in FORMATS:
         if start.startswith(format.signatures):
             return format

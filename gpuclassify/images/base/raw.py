@@ -14,12 +14,12 @@ import numpy as np
 from gpuclassify.images.base.stored import Header, Index, Stored, Unreadable, check_holds, lengths
 
 GAP_BYTES = 2**14
-"""Reading this much that is not wanted costs less than another system call."""
+"""The widest gap that is read across, since that costs less than another system call."""
 BUFFER_BYTES = 2**22
 
 
 class RawFile:
-    """Any number of threads may read at once."""
+    """An open file that is read by position. Thread-safe."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.stream = path, path.open("rb")

@@ -1,4 +1,4 @@
-"""What every output format takes: blocks of results, as they finish."""
+"""What every output format takes: tiles of results, as they finish."""
 
 import os
 import re
@@ -61,14 +61,14 @@ class Layout:
             return max(len(self.class_names) - 1, 1)
         return 1 if self.dtype == "float32" else int(np.iinfo(self.dtype).max)
 
-    def check_block(self, plane: tuple[int, ...], top: int, left: int, block: np.ndarray) -> None:
-        """A block out of place would silently land on other pixels."""
-        grid, (bands, rows, cols) = self.grid, block.shape
+    def check_block(self, plane: tuple[int, ...], top: int, left: int, tile: np.ndarray) -> None:
+        """Refuse a tile that is out of place, which would silently land on other pixels."""
+        grid, (bands, rows, cols) = self.grid, tile.shape
         in_stack = all(0 <= index < size for index, size in zip(plane, grid.stack, strict=True))
         in_plane = 0 <= top <= grid.height - rows and 0 <= left <= grid.width - cols
-        if not (in_stack and in_plane and bands == len(self.bands) and block.dtype == self.dtype):
-            place = f"{block.dtype} {block.shape} at {(*plane, top, left)}"
-            raise ValueError(f"a block of {place} does not fit {self.dtype} {self.shape}")
+        if not (in_stack and in_plane and bands == len(self.bands) and tile.dtype == self.dtype):
+            place = f"{tile.dtype} {tile.shape} at {(*plane, top, left)}"
+            raise ValueError(f"a tile of {place} does not fit {self.dtype} {self.shape}")
 
 
 def time_and_depth(grid: Grid) -> dict[str, int] | None:
@@ -103,10 +103,10 @@ def writing(path: Path, *others: type[Exception]) -> Iterator[None]:
 
 
 class Sink(ABC):
-    """An output being written. Threads may write different blocks at once, in any order."""
+    """An output being written. Threads may write different tiles at once, in any order."""
 
     @abstractmethod
-    def write(self, plane: tuple[int, ...], top: int, left: int, block: np.ndarray) -> None:
+    def write(self, plane: tuple[int, ...], top: int, left: int, tile: np.ndarray) -> None:
         """Store (band, y, x). Raises `OutputError`."""
 
     @abstractmethod

@@ -56,7 +56,7 @@ class ReadOptions:
 
 
 class Source(ABC):
-    """An open image, with brightness as its values. Any number of threads may read at once."""
+    """An open image, with brightness as its values. Thread-safe."""
 
     path: Path
     files: tuple[Path, ...]

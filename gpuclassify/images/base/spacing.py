@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 PRINTER_DPI = 2500
-"""Programs write resolutions below this for screens and printers, unasked."""
+"""The highest resolution that programs write for screens and printers, unasked."""
 
 _PREFIXES = {"": 1.0, "c": 1e-2, "m": 1e-3, "u": 1e-6, "n": 1e-9, "p": 1e-12}
 _PREFIXES |= {"centi": 1e-2, "milli": 1e-3, "micro": 1e-6, "nano": 1e-9, "pico": 1e-12}

@@ -13,11 +13,10 @@ MAX_SIDE = 2**24
 MAX_PLANES = 2**24
 MAX_VALUES = 2**50
 MAX_PIECE_BYTES = 2**31
-"""Of what can only be decoded whole: a PNG, a JPEG, a compressed strip, tile or chunk."""
+"""The limit on what can only be decoded whole: a PNG, a JPEG, a compressed strip, tile or chunk."""
 
 CACHE_BYTES = 2**29
-BAND_ROWS = 4096
-"""More than a tile has."""
+MOST_TILE_ROWS = 4096
 
 UNKNOWN = "Q"
 """The letter of an axis that the file does not name."""
@@ -47,12 +46,12 @@ class Header:
     alpha: tuple[int, ...] = ()
     """The positions along S that are no part of the picture."""
     palette: np.ndarray | None = None
-    """(3, entries), if the values are indices."""
+    """The colours, as (3, entries), if the values are indices."""
     bits: int | None = None
-    """Of an unsigned value that does not fill its type."""
+    """The width of an unsigned value that does not fill its type."""
     min_is_white: bool = False
     orientation: int = 1
-    """As TIFF and Exif number it."""
+    """How the picture is turned for display, as TIFF and Exif number it."""
     notices: list[str] = field(default_factory=list)
     doubt: str | None = None
     """A notice about `axes`, for a user who has not given them."""
@@ -60,7 +59,7 @@ class Header:
 
 
 class Stored(ABC):
-    """Any number of threads may read at once. What it holds open is closed by the `ExitStack` that its module got."""
+    """An array in a file. Thread-safe. What it holds open is closed by the `ExitStack` that its module got."""
 
     header: Header
 
@@ -118,8 +117,8 @@ def cache_bytes(header: Header) -> int:
     one = math.prod(header.chunks) * header.dtype.itemsize
     if math.prod(header.chunks) > rows * cols * samples:
         count = down * across  # The next planes are in the same chunks.
-    elif across == 1 or cols > BAND_ROWS // 4:
-        count = min(across, 3) * min(down, BAND_ROWS // rows + 2)  # So are the next tiles.
+    elif across == 1 or cols > MOST_TILE_ROWS // 4:
+        count = min(across, 3) * min(down, MOST_TILE_ROWS // rows + 2)  # So are the next tiles.
     else:
         return 0
     if count > 3 and count * one > CACHE_BYTES:

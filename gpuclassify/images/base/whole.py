@@ -10,7 +10,7 @@ from PIL import ExifTags, Image
 
 from gpuclassify.images.base.stored import Header, Index, Stored
 
-BAND_PIXELS = 2**22
+PART_PIXELS = 2**22
 
 
 class WholePicture(Stored):
@@ -34,13 +34,12 @@ class WholePicture(Stored):
 
 
 def decode_with_pillow(image: Image.Image, mode: str) -> np.ndarray:
-    """(y, x, sample) in 8 bits. Band by band, because Pillow would make two more copies of the whole."""
+    """(y, x, sample) in 8 bits. Part by part, because Pillow would make two more copies of the whole."""
     pixels = np.empty((image.height, image.width, Image.getmodebands(mode)), np.uint8)
-    rows = max(BAND_PIXELS // image.width, 1)
+    rows = max(PART_PIXELS // image.width, 1)
     for top in range(0, image.height, rows):
         part = pixels[top : top + rows]
-        band = image.crop((0, top, image.width, top + len(part)))
-        part[...] = np.asarray(band if band.mode == mode else band.convert(mode)).reshape(part.shape)
+        part[...] = np.asarray(image.crop((0, top, image.width, top + len(part))).convert(mode)).reshape(part.shape)
     image.close()
     return pixels
 

@@ -115,7 +115,7 @@ def _check_filters(dataset: h5py.Dataset) -> None:
 
 
 def _virtual_sources(dataset: h5py.Dataset, path: Path) -> tuple[Path, ...]:
-    """The library would read a missing one as zeros."""
+    """The files that a virtual dataset draws on. The library would read a missing one as zeros."""
     files: dict[Path, None] = {}
     for name, inner in {(source.file_name, source.dset_name): None for source in dataset.virtual_sources()}:
         if name == ".":

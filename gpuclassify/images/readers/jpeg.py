@@ -12,7 +12,7 @@ from gpuclassify.images.base.stored import Header, Stored, check_holds
 from gpuclassify.images.base.whole import WholePicture, decode_with_pillow, exif_orientation
 
 MOST_PIXELS_PER_BYTE = 512
-"""Each block of 8 x 8 takes at least a bit."""
+"""JPEG's best ratio: each square of 8 x 8 takes at least a bit."""
 
 
 def open_stored(file: RawFile, options: ReadOptions, opened: ExitStack) -> Stored:

@@ -47,7 +47,7 @@ def open_stored(file: RawFile, options: ReadOptions, opened: ExitStack) -> Store
 
 
 def _spacing(fields: SimpleNamespace) -> dict[str, float]:
-    """Exactly 1 angstrom is what programs write when they do not know. A stack of images has no depth."""
+    """`Grid.spacing`. Programs write exactly 1 angstrom when they do not know, and a stack of images has no depth."""
     cell = zip(
         "XY" if fields.ispg == 0 else "XYZ", fields.cella.item(), (fields.mx, fields.my, fields.mz), strict=False
     )

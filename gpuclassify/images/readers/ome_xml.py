@@ -16,7 +16,7 @@ from gpuclassify.images.readers.tiff.directories import Directories
 @dataclass(frozen=True)
 class OmeImage:
     files: tuple[str, ...]
-    """The names of those that hold its planes, if it gives any."""
+    """The names of the files that hold its planes, if it gives any."""
     spacing: dict[str, float]
     channel_names: tuple[str, ...]
 
@@ -31,7 +31,7 @@ class Ome:
 
 @lru_cache(maxsize=2)  # Every file of a set repeats the whole description.
 def parse(text: bytes) -> Ome | None:
-    """None if this is no OME-XML."""
+    """The description in a text, or None if it is no OME-XML."""
     if not text.endswith(b"OME>"):
         return None
     try:

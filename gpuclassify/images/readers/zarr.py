@@ -63,7 +63,7 @@ def _document(path: Path) -> dict[str, Any]:
 
 
 def _attributes(node: Path) -> dict[str, Any]:
-    """OME-Zarr 0.5 keeps under `ome` what earlier versions have at the top."""
+    """A node's attributes. OME-Zarr 0.5 keeps under `ome` what earlier versions have at the top."""
     attributes = _document(node / "zarr.json").get("attributes") or _document(node / ".zattrs")
     return attributes | attributes.get("ome", {})
 
@@ -79,7 +79,7 @@ def _is_image(node: Path) -> bool:
 
 
 def _choose_image(root: Path, options: ReadOptions) -> Path:
-    """bioformats2raw stores each series as a group named by its number."""
+    """The node that the options mean. bioformats2raw stores each series as a group named by its number."""
     node = root / (options.dataset or "").strip("/")
     if _is_image(node):
         if options.series:

@@ -20,7 +20,7 @@ GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 def class_colour(number: int) -> Colour:
-    """Past the first eight, hues step round the circle so that neighbouring numbers differ most."""
+    """A class's colour. Past the first eight, hues step round the circle so that neighbouring numbers differ most."""
     if number < len(FIRST):
         return FIRST[number]
     shares = colorsys.hsv_to_rgb(number * GOLDEN_RATIO % 1, (0.9, 0.55)[number % 2], (1.0, 0.6, 0.8)[number % 3])

@@ -31,7 +31,7 @@ def read_document(path: Path) -> object:
 
 
 class _QuietFile(io.FileIO):
-    """Keeps a failure to write for us to raise. The HDF5 library, told of a full disk, later crashes the process."""
+    """A file that keeps a failure to write for us to raise: HDF5, told of a full disk, later crashes the process."""
 
     failure: OSError | None = None
 
@@ -60,7 +60,7 @@ class _QuietFile(io.FileIO):
 
 
 class Hdf5Sink(Sink):
-    """Chunks are not compressed: h5py would do that on one core, while it blocks every other HDF5 reader."""
+    """Writes one dataset, uncompressed: h5py would compress on one core, and hold up every other HDF5 reader."""
 
     def __init__(self, path: Path, layout: Layout) -> None:
         self._path, self._layout, self._lock = path, layout, threading.Lock()
@@ -73,12 +73,12 @@ class Hdf5Sink(Sink):
             # At the latest this runs on exit: the library's own clean-up comes too late to call a Python file.
             self._close = weakref.finalize(self, opened.pop_all().close)
 
-    def write(self, plane: tuple[int, ...], top: int, left: int, block: np.ndarray) -> None:
-        self._layout.check_block(plane, top, left, block)
-        bands, rows, cols = block.shape
+    def write(self, plane: tuple[int, ...], top: int, left: int, tile: np.ndarray) -> None:
+        self._layout.check_block(plane, top, left, tile)
+        bands, rows, cols = tile.shape
         with self._lock, writing(self._path, RuntimeError):
             self._raw.raise_failure()
-            self._dataset[*plane, ..., top : top + rows, left : left + cols] = block if bands > 1 else block[0]
+            self._dataset[*plane, ..., top : top + rows, left : left + cols] = tile if bands > 1 else tile[0]
             self._raw.raise_failure()
 
     def finish(self) -> None:

@@ -25,7 +25,7 @@ SYSTEM_FONTS = (
     "msyh.ttc",
     "malgun.ttf",
 )
-"""Those of Linux, macOS and Windows, for names that Pillow's own font cannot spell."""
+"""Fonts of Linux, macOS and Windows, for names that Pillow's own font cannot spell."""
 
 NO_CHARACTER = "\uffff"
 
@@ -58,7 +58,7 @@ def with_legend(picture: Image.Image, names: Sequence[str], counts: np.ndarray, 
 
 
 def _entries(names: Sequence[str], counts: np.ndarray) -> list[Entry]:
-    """Of very many classes, the commonest."""
+    """An entry for each class or, of very many, for the commonest."""
     shown = sorted(np.argsort(-counts, kind="stable")[:MOST_ENTRIES].tolist())
     shares = counts / max(counts.sum(), 1)
     entries = [_class_entry(number, names[number], shares[number]) for number in shown]
@@ -77,7 +77,7 @@ def _class_entry(number: int, name: str, share: float) -> Entry:
 
 @functools.cache
 def _font_that_spells(text: str) -> str | None:
-    """A font draws the same box for every letter that it lacks."""
+    """The first font that has all the letters. A font draws the same box for every letter that it lacks."""
     if text.isascii():
         return ""
     for name in SYSTEM_FONTS:

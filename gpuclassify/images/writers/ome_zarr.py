@@ -89,16 +89,17 @@ def _channels(layout: Layout) -> list[dict[str, Any]]:
     ]
 
 
-def halve(block: np.ndarray, holds_classes: bool) -> np.ndarray:
+def halve(pixels: np.ndarray, holds_classes: bool) -> np.ndarray:
     """(band, y, x) one level coarser: the mean of each 2 x 2 pixels, or for class numbers the first of them."""
     if holds_classes:
-        return block[:, ::2, ::2]
-    _, rows, cols = block.shape
+        return pixels[:, ::2, ::2]
+    _, rows, cols = pixels.shape
     if rows % 2 or cols % 2:
-        block = np.pad(block, ((0, 0), (0, rows % 2), (0, cols % 2)), "edge")
-    wide = {"uint8": np.uint16, "uint16": np.uint32, "float32": np.float32}[block.dtype.name]
-    pairs = np.add(block[:, ::2], block[:, 1::2], dtype=wide)
+        pixels = np.pad(pixels, ((0, 0), (0, rows % 2), (0, cols % 2)), "edge")
+    wide = {"uint8": np.uint16, "uint16": np.uint32, "float32": np.float32}[pixels.dtype.name]
+    pairs = np.add(pixels[:, ::2], pixels[:, 1::2], dtype=wide)
     sums = pairs[:, :, ::2] + pairs[:, :, 1::2]
-    if block.dtype.kind == "f":
+    if pixels.dtype.kind == "f":
         return sums / 4
-    return ((sums + 1 + (sums >> 2 & 1)) >> 2).astype(block.dtype)  # Halves go to even, or each level would brighten.
+    is_odd = sums >> 2 & 1  # Halves go to even, or each level would brighten.
+    return ((sums + 1 + is_odd) >> 2).astype(pixels.dtype)

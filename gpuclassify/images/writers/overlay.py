@@ -1,7 +1,7 @@
 """A picture to look at: the labels in colour over the image, with a legend.
 
-Blocks hold two bands, brightness and class. Each is tinted and added into the reduced picture as it arrives, in
-integers, so memory does not grow with the plane and the order of blocks does not matter.
+Tiles hold two bands, brightness and class. Each is tinted and added into the reduced picture as it arrives, in
+integers, so memory does not grow with the plane and the order of tiles does not matter.
 """
 
 import threading
@@ -18,11 +18,11 @@ from gpuclassify.images.writers.legend import with_legend
 
 LONGEST_SIDE = 2048
 OPACITY = 0.5
-BAND_PIXELS = 2**18
+PART_PIXELS = 2**18
 
 
 def shown_plane(grid: Grid) -> tuple[int, ...]:
-    """The middle of a stack: its ends are often empty."""
+    """The plane that an overlay shows: the middle one, since a stack's ends are often empty."""
     return tuple(size // 2 for size in grid.stack)
 
 
@@ -47,13 +47,13 @@ class OverlaySink(Sink):
         self._tints = _tints(len(layout.class_names))
         self._counts = np.zeros(len(layout.class_names), np.int64)
 
-    def write(self, plane: tuple[int, ...], top: int, left: int, block: np.ndarray) -> None:
-        self._layout.check_block(plane, top, left, block)
+    def write(self, plane: tuple[int, ...], top: int, left: int, tile: np.ndarray) -> None:
+        self._layout.check_block(plane, top, left, tile)
         if plane != shown_plane(self._layout.grid):
             return
-        step = max(BAND_PIXELS // block.shape[2], 1)
-        for first in range(0, block.shape[1], step):
-            self._add(top + first, left, *block[:, first : first + step])
+        step = max(PART_PIXELS // tile.shape[2], 1)
+        for first in range(0, tile.shape[1], step):
+            self._add(top + first, left, *tile[:, first : first + step])
 
     def _add(self, top: int, left: int, brightness: np.ndarray, labels: np.ndarray) -> None:
         sums = self._tints.take(labels.astype(np.intp) * 256 + brightness, 0)

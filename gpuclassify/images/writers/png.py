@@ -1,7 +1,7 @@
 """Grey PNG, 8 or 16 bits.
 
-PNG is one stream from top to bottom, and the libraries want the whole picture in memory to write it. So blocks
-gather in a nameless file beside the output, which is compressed band by band at the end.
+PNG is one stream from top to bottom, and the libraries want the whole picture in memory to write it. So tiles
+gather in a nameless file beside the output, which is compressed part by part at the end.
 """
 
 import contextlib
@@ -19,9 +19,9 @@ from gpuclassify.images.base.sink import Layout, Sink, writing
 from gpuclassify.images.writers.raw_planes import RawPlanes
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
-BAND_BYTES = 2**22
+PART_BYTES = 2**22
 UP_FILTER = 2
-"""Each byte is stored as its difference from the one above."""
+"""The PNG filter that stores each byte as its difference from the one above."""
 
 
 def check(path: Path, layout: Layout) -> None:
@@ -53,10 +53,10 @@ class PngSink(Sink):
             self._spool = tempfile.TemporaryFile(buffering=0, prefix=".", dir=path.parent)  # noqa: SIM115
         self._planes = RawPlanes(self._spool, 0, layout.grid.height, layout.grid.width)
 
-    def write(self, plane: tuple[int, ...], top: int, left: int, block: np.ndarray) -> None:
-        self._layout.check_block(plane, top, left, block)
+    def write(self, plane: tuple[int, ...], top: int, left: int, tile: np.ndarray) -> None:
+        self._layout.check_block(plane, top, left, tile)
         with writing(self._path):
-            self._planes.write(0, top, left, block[0])
+            self._planes.write(0, top, left, tile[0])
 
     def finish(self) -> None:
         with writing(self._path), contextlib.closing(self._planes), self._path.open("wb") as file:
@@ -84,7 +84,7 @@ class PngSink(Sink):
     def _filtered_rows(self) -> Iterator[np.ndarray]:
         grid, dtype = self._layout.grid, np.dtype(self._layout.dtype)
         row_bytes = grid.width * dtype.itemsize
-        step, above = max(BAND_BYTES // row_bytes, 1), np.zeros(row_bytes, np.uint8)
+        step, above = max(PART_BYTES // row_bytes, 1), np.zeros(row_bytes, np.uint8)
         self._spool.truncate(grid.height * row_bytes)
         self._spool.seek(0)
         for top in range(0, grid.height, step):

@@ -1,4 +1,4 @@
-"""Uncompressed planes in a file, written block by block.
+"""Uncompressed planes in a file, written tile by tile.
 
 A memory map would count towards resident memory and turn a full disk into SIGBUS, so these are plain writes.
 """

@@ -1,6 +1,6 @@
 """Uncompressed TIFF with ImageJ's hyperstack metadata.
 
-tifffile writes the directories around a hole for the pixels, and blocks then go straight to their place in it.
+tifffile writes the directories around a hole for the pixels, and tiles then go straight to their place in it.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ CLASSIC_LIMIT = 2**32 - 2**25
 """The most bytes that get 32-bit offsets. ImageJ without Bio-Formats reads no BigTIFF, so it is the last resort."""
 
 STRIP_BYTES = 2**22
-"""Readers that decode whole strips can still take a large plane in parts."""
+"""The size of a strip, so that readers that decode whole strips can still take a large plane in parts."""
 
 DIRECTORY_BYTES = 512
 
@@ -51,14 +51,14 @@ class TiffSink(Sink):
             offset = _write_directories(path, layout, roles)
             self._planes = RawPlanes(path.open("r+b", buffering=0), offset, grid.height, grid.width)
 
-    def write(self, plane: tuple[int, ...], top: int, left: int, block: np.ndarray) -> None:
-        self._layout.check_block(plane, top, left, block)
+    def write(self, plane: tuple[int, ...], top: int, left: int, tile: np.ndarray) -> None:
+        self._layout.check_block(plane, top, left, tile)
         index = 0
         for axis in self._order:
             index = index * self._layout.grid.stack[axis] + plane[axis]
         with writing(self._path):
-            for band, pixels in enumerate(block):
-                self._planes.write(index * len(block) + band, top, left, pixels)
+            for band, pixels in enumerate(tile):
+                self._planes.write(index * len(tile) + band, top, left, pixels)
 
     def finish(self) -> None:
         with writing(self._path):
@@ -99,7 +99,7 @@ def _write_directories(path: Path, layout: Layout, roles: dict[str, int] | None)
 
 
 def _page_labels(layout: Layout) -> list[str]:
-    """ImageJ shows these above the picture."""
+    """The name of each page, which ImageJ shows above the picture."""
     names = [name.encode(errors="replace").decode() for name in layout.bands]
     return names * math.prod(layout.grid.stack)
 

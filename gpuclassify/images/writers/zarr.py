@@ -27,7 +27,7 @@ from gpuclassify.images.writers import ome_zarr
 BLOCK_SIDE = 2048
 
 CONTEXT = {"file_io_locking": {"mode": "none"}}
-"""Network file systems often have no locks."""
+"""tensorstore's settings. Network file systems often have no locks."""
 
 TEMPORARY_SUFFIX = ".__lock"
 """What tensorstore calls a file until it is whole."""
@@ -104,7 +104,7 @@ def _write_skeleton(folder: Path, layout: Layout, block_side: int) -> None:
 
 
 class ZarrSink(Sink):
-    """Opens a store that exists. It takes whole blocks, from any process."""
+    """A writer to a store that exists. It takes whole blocks, from any process."""
 
     def __init__(self, path: Path, layout: Layout) -> None:
         self._path, self._layout, self._attributes = path, layout, _attributes(path)
@@ -127,7 +127,7 @@ class ZarrSink(Sink):
         return _tensorstore().open(spec, open=True, assume_metadata=True).result()
 
     def write(self, plane: Plane, top: int, left: int, block: np.ndarray) -> None:
-        """The block is on the disk when this returns."""
+        """Store one block, which is on the disk when this returns."""
         self._layout.check_block(plane, top, left, block)
         side, (height, width) = self._side, self._shapes[0]
         if top % side or left % side or block.shape[1:] != (min(side, height - top), min(side, width - left)):
@@ -189,7 +189,7 @@ def _wait(writes: list[Any]) -> None:
 
 
 def _remove_temporary_files(path: Path) -> None:
-    """Those of killed writers."""
+    """Remove the files that killed writers left."""
     for folder, _, names in os.walk(path):
         for name in names:
             if name.endswith(TEMPORARY_SUFFIX):

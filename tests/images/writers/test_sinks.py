@@ -103,7 +103,7 @@ def test_other_files_have_no_record(tmp_path, format):
 
 @pytest.mark.parametrize("format", ["tif", "png", "h5"])
 def test_memory_does_not_grow_with_the_plane(tmp_path, format, monkeypatch):
-    monkeypatch.setattr(png_sink, "BAND_BYTES", 2**16)
+    monkeypatch.setattr(png_sink, "PART_BYTES", 2**16)
     values = np.broadcast_to(noise((1, 1, 4000)), (1, 4000, 4000))
     write(tmp_path / f"imports.{format}", values[:, :1])
     tracemalloc.start()

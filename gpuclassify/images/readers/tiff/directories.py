@@ -22,11 +22,11 @@ class Directories:
         return kind.unpack(self._file.read(position, kind.size))[0]
 
     def _entries(self, directory: int) -> tuple[int, int]:
-        """Where they start, and their bytes."""
+        """The position and the length in bytes of a directory's entries."""
         return directory + self._count.size, self._number(self._count, directory) * self._entry.size
 
     def count(self) -> int:
-        """Refuses a chain that breaks off, of which tifffile would give the first pages as if they were all."""
+        """The number of pages. It refuses a chain that breaks off, whose first pages tifffile would take for all."""
         seen, directory = set[int](), self._first
         while directory:
             if directory in seen:
@@ -40,7 +40,7 @@ class Directories:
         return len(seen)
 
     def description(self) -> bytes:
-        """The first page's, unless it has only a few characters."""
+        """The first page's description, unless it has only a few characters."""
         for tag, _, length, position in self._entry.iter_unpack(self._file.read(*self._entries(self._first))):
             if tag == DESCRIPTION and length > self._offset.size:
                 return bytes(self._file.read(position, length)).rstrip(b"\0 \r\n")

@@ -30,14 +30,14 @@ Page = TiffPage | TiffFrame
 
 
 def segment_shape(page: TiffPage) -> tuple[int, ...]:
-    """On the axes of `page.shaped`: separate samples, depth, rows, columns and interleaved samples."""
+    """A strip's or tile's shape, like `page.shaped`: separate samples, depth, rows, columns, interleaved samples."""
     if page.is_tiled:
         return 1, page.tiledepth, page.tilelength, page.tilewidth, page.shaped[4]
     return 1, 1, min(page.rowsperstrip, page.imagelength), *page.shaped[3:]
 
 
 class TiffPages(Stored):
-    """The header's axes are some that count pages, then those of `page.shaped` whose numbers are in `page_axes`."""
+    """A series of pages. Its axes are some that count pages, then those of `page.shaped` that `page_axes` lists."""
 
     def __init__(self, file: RawFile, series: TiffPageSeries, header: Header, page_axes: list[int]) -> None:
         self.header, self._file, self._series, self._page_axes = header, file, series, page_axes
@@ -70,7 +70,7 @@ class TiffPages(Stored):
 
     @contextmanager
     def _file_of(self, page: Page) -> Iterator[RawFile]:
-        """The other files of a set are open only while they are read: there may be thousands."""
+        """A page's file. The other files of a set are open only while they are read: there may be thousands."""
         if page.parent.filehandle.path == self._path:
             yield self._file
         else:
@@ -78,7 +78,7 @@ class TiffPages(Stored):
                 yield file
 
     def _load_page(self, number: int) -> Page:
-        """tifffile takes on trust that a page is like the first. This does not."""
+        """A page, checked to be like the first, which tifffile takes on trust."""
         with self._file.lock, complaints(), ExitStack() as opened:  # It reads some tags only when they are used.
             page = self._series[number]
             if page is None:
@@ -139,7 +139,7 @@ class TiffPages(Stored):
 
 
 class _Segment:
-    """Threads that want the same one wait for the first to decode it."""
+    """A decoded strip or tile. Threads that want the same one wait for the first to decode it."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()

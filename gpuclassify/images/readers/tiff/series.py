@@ -15,7 +15,7 @@ LEAST_HIDDEN_BYTES = 2**13
 def choose_series(
     every: Sequence[TiffPageSeries], own: Sequence[TiffPageSeries], wanted: int | None, notices: list[str]
 ) -> TiffPageSeries:
-    """`own` are those with pages in this very file. A choice that is more than reading flags adds a notice."""
+    """The image, among the `own` series, which have pages in this very file. A guess adds a notice."""
     if wanted is not None:
         if wanted >= len(every):
             raise Unreadable(f"there is no --series {wanted}: choose from {_listing(every)}")

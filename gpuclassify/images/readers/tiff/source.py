@@ -31,12 +31,12 @@ from gpuclassify.images.readers.tiff.series import choose_series
 from gpuclassify.images.readers.tiff.tags import describe_colour, resolution
 
 MOST_PAGES_COMPARED = 1000
-"""Up to here, pages of other sizes become series of their own. Past it they are refused when they are reached."""
+"""The most pages that are sorted into series by size. Among more, an odd one is refused when it is reached."""
 
 IN_ONE_PIECE = ("imagej", "shaped", "stk")
 WITHOUT_METADATA: dict[str, Any] = {"is_ome": False, "is_imagej": False, "is_shaped": False}
 NO_SETS: dict[str, Any] = {"is_mmstack": False, "is_ndtiff": False}
-"""By Micro-Manager's own metadata, every file of an acquisition would stand for all of it."""
+"""Flags that turn off Micro-Manager's own metadata, by which every file of an acquisition would stand for all."""
 
 
 class _TooFewPages(Unreadable):
@@ -107,7 +107,7 @@ def _open(file: RawFile, pages: int, options: ReadOptions, opened: ExitStack, by
 
 
 def _open_set(path: Path, ome: ome_xml.Ome | None, notices: list[str]) -> tuple[TiffFile, ome_xml.Ome | None]:
-    """A file of an OME set may only point to the one that describes them all."""
+    """The open TIFF and its description. A file of an OME set may only point to the one that describes them all."""
     text = None
     if ome and ome.metadata_file:
         holder = path.parent / ome.metadata_file
@@ -151,7 +151,7 @@ def _check_series(
 
 
 def _claimed_pages(tiff: TiffFile, series: TiffPageSeries) -> int:
-    """By metadata that tifffile drops, or believes, when they state more than there is."""
+    """The number of pages by the metadata, which tifffile drops, or believes, when they state more than there is."""
     first = series.keyframe
     if series.kind == "shaped" and (text := first.shaped_description or "").startswith("{"):
         return math.prod(json.loads(text)["shape"]) // first.size
@@ -162,7 +162,7 @@ def _claimed_pages(tiff: TiffFile, series: TiffPageSeries) -> int:
 
 
 def _fits_in_one_piece(series: TiffPageSeries, pages: int, file_bytes: int) -> bool:
-    """Some dialects describe the first page only, and put the pixels of the others behind its own."""
+    """Whether the pixels of all pages lie behind the first's, which is the only one that some dialects describe."""
     if series.kind not in IN_ONE_PIECE or series.dataoffset is None:
         return False
     return series.dataoffset + pages * series.keyframe.nbytes <= file_bytes

@@ -9,7 +9,7 @@ from gpuclassify.images.base.stored import Header, Unreadable
 GREY = (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MASK, PHOTOMETRIC.LINEAR_RAW)
 JPEG = (COMPRESSION.OJPEG, COMPRESSION.JPEG, COMPRESSION.ALT_JPEG, COMPRESSION.JPEG_LOSSY)
 METRIC_PRINTER_DPI = 610
-"""Whoever writes centimetres mostly means them, so only the usual resolutions of screens and printers are doubted."""
+"""`PRINTER_DPI` for metric units. Whoever writes centimetres mostly means them, so less is doubted."""
 
 
 def describe_colour(series: TiffPageSeries, header: Header) -> None:
@@ -83,7 +83,7 @@ def _from_resolution(x: float, y: float, unit: object) -> dict[str, float]:
 
 
 def _per_unit(page: TiffPage, name: str) -> float:
-    """0 if the tag is missing or makes no sense."""
+    """A resolution tag's pixels per unit, or 0 if it is missing or makes no sense."""
     try:
         numerator, denominator = page.tags.valueof(name)
         return numerator / denominator
