@@ -81,11 +81,11 @@ class Driver(ABC):
 
     @abstractmethod
     def launch(self, kernel: Kernel, shape: tuple[int, int, int], argument: np.ndarray, stream: Stream) -> None:
-        """`shape` is blocks, threads and bytes of shared memory. `argument` is one struct, passed by value."""
+        """Queue a kernel. `shape` is blocks, threads and bytes of shared memory; `argument` is a struct, by value."""
 
     @abstractmethod
     def sgemm(self, product: Product, a: int, b: int, c: int, stream: Stream) -> None:
-        """Through cuBLAS, which is loaded on first use. One thread at a time."""
+        """Multiply matrices through cuBLAS, which is loaded on first use. One thread at a time."""
 
     @abstractmethod
     def free_bytes(self) -> int: ...
@@ -108,7 +108,7 @@ class Driver(ABC):
 
     @abstractmethod
     def event(self) -> Event:
-        """One on which `finish` sleeps, where it could spin."""
+        """A new event, on which `finish` sleeps where it could spin."""
 
     def record(self, event: Event, stream: Stream) -> None:
         event.record(stream)

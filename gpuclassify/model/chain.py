@@ -64,7 +64,7 @@ class Chain:
             self.add(Maxout(pieces))
 
     def pool(self, kind: Literal["max", "mean"], size: Pair, stride: Pair) -> None:
-        """A last cell that overhangs is kept, unless it would start outside the map."""
+        """Add a pool. A last cell that overhangs is kept, unless it would start outside the map."""
         if min(*size, *stride) < 1:
             raise InvalidModel(f"a pool of size {size} and stride {stride} is out of range")
         overhang = []

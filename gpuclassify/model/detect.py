@@ -50,7 +50,7 @@ def detect(path: Path) -> Container:
 
 
 def _has_user_block(stream: BinaryIO) -> bool:
-    """HDF5 may follow other content, at a power of two from 512."""
+    """Whether HDF5 follows other content, which it may at a power of two from 512."""
     for power in range(9, 31):
         stream.seek(2**power)
         if stream.read(len(HDF5_SIGNATURE)) == HDF5_SIGNATURE:

@@ -63,7 +63,7 @@ class Hdf5File:
         return value.decode()
 
     def _find(self, path: str) -> h5py.HLObject | None:
-        """Step by step, because any part of a path can be a link that leads to another file."""
+        """Follow a path step by step, because any part of it can be a link that leads to another file."""
         node = self._file
         for name in path.split("/"):
             if not isinstance(node, h5py.Group) or not node.id.links.exists(name.encode()):

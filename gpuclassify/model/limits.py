@@ -55,7 +55,7 @@ class Budget:
             raise InvalidModel(f"{what} would unpack past the limit of {self.allowance:,} bytes for a file this size")
 
     def spend_on_array(self, shape: Iterable[int], item_bytes: int, what: str) -> None:
-        """Weights end as float32, so a narrower type is charged as that."""
+        """Charge for an array. Weights end as float32, so a narrower type is charged as that."""
         sides = [int(side) for side in shape]
         check(f"the number of axes of {what}", len(sides), MAX_NESTING)
         if any(side < 0 for side in sides):
@@ -70,7 +70,7 @@ def check_input(shape: Shape) -> None:
 
 
 def check_class_names(names: tuple[str, ...]) -> None:
-    """Names end up in options, tables and other files' metadata."""
+    """Refuse names that are unfit for options, tables and other files' metadata."""
     for name in names:
         check("the length of a class name", len(name), MAX_NAME_LENGTH)
         if not name.strip() or re.search(NOT_TEXT, name):
@@ -86,22 +86,22 @@ def check_model(model: Model) -> None:
     check("the number of classes", model.classes, MAX_CLASSES)
     check("the number of parameters", model.parameters, MAX_PARAMETERS)
     check_class_names(model.class_names)
-    operations, spacing, spread = 0, (1, 1), model.window
+    operations, dilation, spread = 0, (1, 1), model.window
     for index, (layer, source, result) in enumerate(zip(model.layers, model.shapes, model.shapes[1:], strict=False)):
         name = f"layer {index} ({type(layer).__name__})"
         operations += _checked_operations(name, layer, source, result)
         if isinstance(layer, Conv | Pool):
-            spread = _shrunk(spread, layer.size, spacing)
-            spacing = spacing[0] * layer.stride[0], spacing[1] * layer.stride[1]
-            check(f"{name}: the product of the strides so far", max(spacing), MAX_TOTAL_STRIDE)
+            spread = _shrunk(spread, layer.size, dilation)
+            dilation = dilation[0] * layer.stride[0], dilation[1] * layer.stride[1]
+            check(f"{name}: the product of the strides so far", max(dilation), MAX_TOTAL_STRIDE)
             shared = result.channels * math.prod(spread)
             check(f"{name}: the size of its output at stride 1", shared, MAX_GATHERED_VALUES)
     check("the number of operations for one window", operations, MAX_OPERATIONS)
 
 
-def _shrunk(spread: Pair, size: Pair, spacing: Pair) -> Pair:
+def _shrunk(spread: Pair, size: Pair, dilation: Pair) -> Pair:
     """The pixels that one window's map covers when windows share work, which strides do not thin out."""
-    rows, cols = (max(spread[axis] - (size[axis] - 1) * spacing[axis], 1) for axis in (0, 1))
+    rows, cols = (max(spread[axis] - (size[axis] - 1) * dilation[axis], 1) for axis in (0, 1))
     return rows, cols
 
 

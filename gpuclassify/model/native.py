@@ -40,7 +40,7 @@ def write(model: Model, path: str | os.PathLike[str]) -> None:
 
 
 def _encode(model: Model) -> bytes:
-    """In memory, so that the HDF5 library never meets a full disk or asks for a lock."""
+    """The file's bytes, made in memory, so that the HDF5 library never meets a full disk or asks for a lock."""
     limits.check_model(model)
     description = {
         "window": [int(side) for side in model.window],

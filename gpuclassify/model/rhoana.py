@@ -59,7 +59,7 @@ def read(file: Hdf5File, hints: Hints) -> Model:
 
 
 def _layer_count(file: Hdf5File) -> int:
-    """Once it is sure that the layers are convolutions and then a softmax."""
+    """The number of layers, which must be convolutions and then a softmax."""
     if "nets" in file:
         raise InvalidModel(f"it has /nets: {ENSEMBLE}")
     count = file.integer("layers")

@@ -9,7 +9,7 @@ from gpuclassify.model.normalization import Normalization
 
 
 def summarise(model: Model) -> dict[str, Any]:
-    """Ready for JSON. Operations are those of one window by itself."""
+    """A model's facts, ready for JSON. Operations are those of one window by itself."""
     return {
         "hash": model.digest,
         "window": [int(side) for side in model.window],

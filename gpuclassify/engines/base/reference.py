@@ -25,14 +25,14 @@ FUNCTIONS: dict[str, Callable[[np.ndarray, float, float], np.ndarray]] = {
 
 
 def boxes(x: np.ndarray, layer: Conv | Pool, fill: float) -> np.ndarray:
-    """(window, channel, row, column, box row, box column)."""
+    """The box under each result, as (window, channel, row, column, box row, box column)."""
     x = np.pad(x, ((0, 0), (0, 0), layer.padding[:2], layer.padding[2:]), constant_values=fill)
     view = np.lib.stride_tricks.sliding_window_view(x, layer.size, (2, 3))
     return view[:, :, :: layer.stride[0], :: layer.stride[1]]
 
 
 def forward(model: Model, windows: np.ndarray) -> np.ndarray:
-    """(window, channel, y, x) -> (window, class)."""
+    """Run the network: (window, channel, y, x) -> (window, class)."""
     x = np.asarray(windows, np.float64)
     for layer in model.layers[:-1]:
         if isinstance(layer, Conv):

@@ -55,19 +55,19 @@ def dense_obstacle(model: Model) -> str | None:
 
 
 def dilated_layers(model: Model) -> list[tuple[Layer, Pair]]:
-    """The layers of a model that has no `dense_obstacle`, each with the spacing of its taps in the image.
+    """The layers of a model that has no `dense_obstacle`, each with its dilation in the image.
 
-    Run each at stride 1, whatever its own: it shrinks the map by (size - 1) * spacing. The top left of the last
+    Run each at stride 1, whatever its own: it shrinks the map by (size - 1) * dilation. The top left of the last
     map holds every window's answer.
     """
     steps: list[tuple[Layer, Pair]] = []
-    spacing = 1, 1
+    dilation = 1, 1
     for layer in model.layers:
         if isinstance(layer, Conv) and layer.bias.ndim == 3:
             layer = replace(layer, bias=layer.bias[:, 0, 0])
         if isinstance(layer, Conv | Pool):
-            steps.append((replace(layer, padding=NO_PADDING), spacing))
-            spacing = spacing[0] * layer.stride[0], spacing[1] * layer.stride[1]
+            steps.append((replace(layer, padding=NO_PADDING), dilation))
+            dilation = dilation[0] * layer.stride[0], dilation[1] * layer.stride[1]
         else:
-            steps.append((layer, spacing))
+            steps.append((layer, dilation))
     return steps

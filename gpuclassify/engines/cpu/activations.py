@@ -52,6 +52,6 @@ _FUNCTIONS: dict[str, Callable[[np.ndarray, float, float], np.ndarray]] = {
 
 
 def activate(layer: Activation, values: np.ndarray) -> np.ndarray:
-    """A new array. The input, which windows may share, is left alone."""
+    """Apply an activation, into a new array. The input, which windows may share, is left alone."""
     with np.errstate(over="ignore"):  # An infinite power gives the right limit in each formula.
         return _FUNCTIONS[layer.kind](values, float(layer.alpha), float(layer.beta))

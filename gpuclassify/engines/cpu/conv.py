@@ -35,8 +35,8 @@ class _Scratch(threading.local):
 class Convolution(Sliding):
     """One matrix product for each row of results. A last row of ones in the im2col panel brings a tied bias in."""
 
-    def __init__(self, layer: Conv, pieces: int, spacing: Pair | None) -> None:
-        super().__init__(layer, spacing, 0)
+    def __init__(self, layer: Conv, pieces: int, dilation: Pair | None) -> None:
+        super().__init__(layer, dilation, 0)
         # Piece by piece, so that the maxout compares long runs of memory.
         order = np.arange(len(layer.weights)).reshape(-1, pieces).T.ravel()
         self.outputs, self.pieces, self.scratch = len(order), pieces, _Scratch()
@@ -65,8 +65,8 @@ class WinogradConvolution(Convolution):
     `count` rows take count + size - 1 products with one row of a kernel, in place of count x size.
     """
 
-    def __init__(self, layer: Conv, pieces: int, spacing: Pair | None, count: int) -> None:
-        super().__init__(layer, pieces, spacing)
+    def __init__(self, layer: Conv, pieces: int, dilation: Pair | None, count: int) -> None:
+        super().__init__(layer, pieces, dilation)
         to_results, of_kernel, of_rows = _winograd_matrices(count, layer.size[0])
         self.to_results, self.of_rows = to_results.astype(np.float32), of_rows.astype(np.float32)
         kernels = np.einsum("py,oyk->pok", of_kernel, self.matrix[:, :-1].reshape(self.outputs, layer.size[0], -1))
@@ -78,7 +78,7 @@ class WinogradConvolution(Convolution):
         self.matrix = self.matrix.reshape(len(kernels), parts, -1, self.matrix.shape[-1])
 
     def __call__(self, rows: Rows) -> Rows:
-        points, gap = len(self.of_rows), self.spacing[0]
+        points, gap = len(self.of_rows), self.dilation[0]
         for top, band in self.bands(rows):
             stack, mixed = (self.scratch.array(name, points, *band[0].shape) for name in ("stack", "mixed"))
             taps = self.taps(mixed)
@@ -112,7 +112,7 @@ class WinogradConvolution(Convolution):
 
     def bands(self, rows: Rows) -> Iterator[tuple[int, list[np.ndarray]]]:
         """Overlapping runs of rows, each with its first one's number. The last may be short."""
-        source, height = iter(self.padded(rows)), len(self.to_results) * self.spacing[0]
+        source, height = iter(self.padded(rows)), len(self.to_results) * self.dilation[0]
         top, band = 0, list(islice(source, self.span[0] - 1))
         while fresh := list(islice(source, height)):
             band = band[height if top else 0 :] + fresh

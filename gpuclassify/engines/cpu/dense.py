@@ -45,10 +45,10 @@ def _has_outliers(image: np.ndarray) -> bool:
 def _bytes_per_column(model: Model) -> int:
     """The rows that are alive at once: those that each kernel spans, the im2col panels, and each layer's result."""
     values = 0
-    for (layer, spacing), source, result in zip(dilated_layers(model), model.shapes, model.shapes[1:], strict=False):
+    for (layer, dilation), source, result in zip(dilated_layers(model), model.shapes, model.shapes[1:], strict=False):
         values += result.channels
         if isinstance(layer, Conv | Pool):
-            values += ((layer.size[0] - 1) * spacing[0] + 1) * source.channels
+            values += ((layer.size[0] - 1) * dilation[0] + 1) * source.channels
         if isinstance(layer, Conv):
             values += layer.weights[0].size
     return 4 * values

@@ -16,16 +16,16 @@ WINOGRAD_CHANNELS = 16
 
 
 def stage(layers: Sequence[tuple[Layer, Pair | None]], sources: Sequence[Shape], winograd: bool = True) -> list[Step]:
-    """Prepare layers, each with the spacing of its taps if windows share it, and each with its input's shape."""
+    """Prepare layers, each with its dilation if windows share it, and each with its input's shape."""
     steps: list[Step] = []
-    for index, ((layer, spacing), source) in enumerate(zip(layers, sources, strict=False)):
+    for index, ((layer, dilation), source) in enumerate(zip(layers, sources, strict=False)):
         if isinstance(layer, Conv):
             following = layers[index + 1][0]
-            settings = layer, following.pieces if isinstance(following, Maxout) else 1, spacing
-            count = _rows_at_once(layer, source, spacing) if winograd else 1
+            settings = layer, following.pieces if isinstance(following, Maxout) else 1, dilation
+            count = _rows_at_once(layer, source, dilation) if winograd else 1
             steps.append(WinogradConvolution(*settings, count) if count > 1 else Convolution(*settings))
         elif isinstance(layer, Pool):
-            steps.append(_Pooling(layer, source, spacing))
+            steps.append(_Pooling(layer, source, dilation))
         elif isinstance(layer, Activation):
             steps.append(partial(map, partial(activate, layer)))
         elif not isinstance(layer, Maxout):
@@ -41,23 +41,23 @@ def run_steps(steps: Iterable[Step], rows: Rows) -> Iterator[np.ndarray]:
     return iter(rows)
 
 
-def _rows_at_once(layer: Conv, source: Shape, spacing: Pair | None) -> int:
+def _rows_at_once(layer: Conv, source: Shape, dilation: Pair | None) -> int:
     """How many rows of results Winograd's method should make together: 1 where it does not pay."""
     most = min(len(POINTS) + 2 - layer.size[0], 4)
     if most < 2 or layer.size[0] < 3 or min(layer.weights.shape[:2]) < WINOGRAD_CHANNELS:
         return 1
-    if spacing:
+    if dilation:
         return most
     rows = layer.output(source).rows
     return math.ceil(rows / math.ceil(rows / most)) if layer.stride[0] == 1 else 1
 
 
 class _Pooling(Sliding):
-    """Down the box first, then across it."""
+    """A pool, taken down the box first and then across it."""
 
-    def __init__(self, layer: Pool, source: Shape, spacing: Pair | None) -> None:
+    def __init__(self, layer: Pool, source: Shape, dilation: Pair | None) -> None:
         self.mean = layer.kind == "mean"
-        super().__init__(layer, spacing, 0 if self.mean else -np.inf)
+        super().__init__(layer, dilation, 0 if self.mean else -np.inf)
         self.counts = _real_cells(layer, source) if any(layer.padding) and not layer.count_padding else None
 
     def __call__(self, rows: Rows) -> Rows:

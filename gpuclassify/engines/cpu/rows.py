@@ -21,13 +21,13 @@ Step = Callable[[Rows], Rows]
 class Sliding:
     """The geometry that convolutions and pools have in common.
 
-    A layer runs at its own stride or, given a `spacing`, at stride 1 with its taps that far apart.
+    A layer runs at its own stride or, given a `dilation`, at stride 1 with its taps that far apart.
     """
 
-    def __init__(self, layer: Conv | Pool, spacing: Pair | None, fill: float) -> None:
+    def __init__(self, layer: Conv | Pool, dilation: Pair | None, fill: float) -> None:
         self.size, self.padding, self.fill = layer.size, layer.padding, fill
-        self.spacing, self.stride = (spacing, (1, 1)) if spacing else ((1, 1), layer.stride)
-        self.span = tuple((size - 1) * gap + 1 for size, gap in zip(self.size, self.spacing, strict=True))
+        self.dilation, self.stride = (dilation, (1, 1)) if dilation else ((1, 1), layer.stride)
+        self.span = tuple((size - 1) * gap + 1 for size, gap in zip(self.size, self.dilation, strict=True))
 
     def padded(self, rows: Rows) -> Rows:
         if not any(self.padding):
@@ -50,7 +50,7 @@ class Sliding:
         for top, row in enumerate(rows, 1 - self.span[0]):
             recent.append(row)
             if top >= 0 and top % self.stride[0] == 0:
-                yield list(recent)[:: self.spacing[0]]
+                yield list(recent)[:: self.dilation[0]]
 
     def taps(self, rows: np.ndarray) -> np.ndarray:
         """(..., channel, x, window) seen as (..., kernel column, channel, result x, window)."""
@@ -58,7 +58,7 @@ class Sliding:
         *outer, channels, width, windows = rows.shape
         *steps, channel, x, window = rows.strides
         shape = *outer, self.size[1], channels, (width - self.span[1]) // self.stride[1] + 1, windows
-        strides = *steps, x * self.spacing[1], channel, x * self.stride[1], window
+        strides = *steps, x * self.dilation[1], channel, x * self.stride[1], window
         return np.ndarray(shape, np.float32, rows, strides=strides)
 
 

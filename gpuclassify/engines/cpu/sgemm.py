@@ -21,7 +21,7 @@ BATCHES_IN_A_BLOCK = 4
 
 
 class CpuSgemm(BlockEngine):
-    """Runs any model."""
+    """The CPU's `sgemm` engine, which runs any model."""
 
     def __init__(self, model: Model) -> None:
         super().__init__(model, "sgemm", sum(model.flops))
@@ -32,7 +32,7 @@ class CpuSgemm(BlockEngine):
         self._steps = stage([(layer, None) for layer in model.layers[skipped:]], model.shapes[skipped:])
         if self._shared:
             tied = self._shared.bias if self._shared.bias.ndim == 1 else np.zeros(len(self._shared.weights))
-            self._convolve = Convolution(replace(self._shared, bias=tied), 1, spacing=(1, 1))
+            self._convolve = Convolution(replace(self._shared, bias=tied), 1, dilation=(1, 1))
         fitting = max(BATCH_BYTES // _bytes_per_window(model), 1)
         self._batch = min(2 ** int(math.log2(fitting)), MOST_WINDOWS)
 

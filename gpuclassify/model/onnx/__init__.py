@@ -9,7 +9,7 @@ from gpuclassify.errors import printable
 from gpuclassify.model.layers import InvalidModel, Pair
 from gpuclassify.model.network import Model
 from gpuclassify.model.onnx.allowance import Allowance
-from gpuclassify.model.onnx.ends import ONE_SIGMOID, Input, Layout, finish
+from gpuclassify.model.onnx.ends import ONE_SIGMOID, Input, Reading, output_layers
 from gpuclassify.model.onnx.file import File, text
 from gpuclassify.model.onnx.graph import Walk
 
@@ -22,41 +22,41 @@ RAW_GAIN = 0.05
 
 
 def read(path: Path, window: Pair | None = None) -> Model:
-    """`window` serves where the file's own is dynamic. Raises `InvalidModel`."""
+    """The model in an ONNX file. `window` serves where the file's own is dynamic. Raises `InvalidModel`."""
     file = File(Path(path))
     source = Input(file)
     failures: list[tuple[int, str]] = []
-    for layout in source.layouts(window):
+    for reading in source.readings(window):
         walk = Walk(file, Allowance(file.size), source.batch, source.dtype.kind != "f")
         try:
-            model = _follow(walk, source, layout)
+            model = _follow(walk, source, reading)
         except InvalidModel as error:
             failures.append((walk.done, str(error)))
             continue
-        if layout.axes == "flat" and window is None:
+        if reading.axes == "flat" and window is None:
             log.info("The model's flat input is taken as a grey window of %d x %d, row by row.", *model.window)
         if model.provenance["onnx_output"] == ONE_SIGMOID:
             log.warning("The model has one output, p. Class 0 is 1 - p and class 1 is p; --classes 1 writes p.")
         return model
-    raise InvalidModel(max(failures, key=lambda failure: failure[0])[1])  # From the layout that got furthest.
+    raise InvalidModel(max(failures, key=lambda failure: failure[0])[1])  # From the reading that got furthest.
 
 
-def _follow(walk: Walk, source: Input, layout: Layout) -> Model:
+def _follow(walk: Walk, source: Input, reading: Reading) -> Model:
     with np.errstate(all="ignore"):  # What is not finite is refused where it appears.
-        layers, ending = finish(walk.run(source.name, layout.traced(walk.allowance)))
+        layers, ending = output_layers(walk.run(source.name, reading.traced(walk.allowance)))
     producer = f"{text(walk.file.model.producer_name)} {text(walk.file.model.producer_version)}"
     provenance = {
         "onnx_producer": printable(producer[:200]).strip() or "unknown",
-        "onnx_input": f"{layout.axes}, {source.dtype}",
+        "onnx_input": f"{reading.axes}, {source.dtype}",
         "onnx_output": ending,
     }
     if source.dtype.kind != "f" or walk.input_gain < RAW_GAIN:
         provenance["onnx_scaling"] = "the graph seems to take raw pixel values"
-    return Model(layers, (layout.shape.rows, layout.shape.cols), layout.shape.channels, provenance=provenance)
+    return Model(layers, (reading.shape.rows, reading.shape.cols), reading.shape.channels, provenance=provenance)
 
 
 def announce_scaling(model: Model) -> None:
-    """Call when the user has chosen no normalisation: says what is assumed for a model that came from ONNX."""
+    """Say what scaling is assumed for a model that came from ONNX, when the user has chosen no normalisation."""
     if model.normalization is not None or "onnx_input" not in model.provenance:
         return
     if "onnx_scaling" in model.provenance:

@@ -11,7 +11,7 @@ MAX_FORMULA_NODES = 64
 
 
 class Allowance(limits.Budget):
-    """Weights and constants cost bytes. Feature maps, which no file stores, cost steps."""
+    """What one graph may still spend: bytes on weights and constants, and steps on feature maps."""
 
     steps = 0
 

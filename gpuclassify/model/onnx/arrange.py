@@ -13,7 +13,7 @@ FIXED_BATCH = "it works across the batch; export the network with a batch of 1 o
 
 
 def _reserve(node: Node, shape: Sequence[int]) -> None:
-    """Call before making an array that may be larger than the input."""
+    """Charge for an array that may be larger than the input, before it is made."""
     if isinstance(node.value(), Traced):
         node.allowance.map(shape)
     else:

@@ -20,7 +20,7 @@ MAX_CLUES = 6
 
 
 def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Whole numbers round towards zero."""
+    """ONNX's division, in which whole numbers round towards zero."""
     return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
 
 
@@ -143,14 +143,14 @@ def _bounds(layer: Layer | None) -> tuple[float, float] | None:
 
 
 def _activated(source: Map, activation: Activation) -> Map:
-    """Two clips in a row are one."""
+    """Append an activation. Two clips in a row become one."""
     if (earlier := _bounds(source.last)) and (later := _bounds(activation)) and source.plain:
         return source.before_last().then(_clip(*np.clip(earlier, *later)))
     return source.then(activation)
 
 
 def _combined(kind: str, traced: list[Traced], constants: list[np.ndarray]) -> Traced:
-    """Different parts of one map, or parallel convolutions: the pieces of a maxout."""
+    """Join the pieces of a maxout or a sum: different parts of one map, or parallel convolutions."""
     if kind not in ("Max", "Min", "Add", "Sum") or constants:
         raise InvalidModel(BRANCHES)
     parts = on_one_map([_pieces(x) if kind == "Max" else x.arranged(x.index[..., None]) for x in traced])
@@ -162,7 +162,7 @@ def _combined(kind: str, traced: list[Traced], constants: list[np.ndarray]) -> T
 
 
 def _pieces(x: Traced) -> Traced:
-    """With a last axis of the values that each element is the largest of, so that max(max(a, b), c) is one maxout."""
+    """The values that each element is the largest of, on a last axis, so that max(max(a, b), c) is one maxout."""
     if not (isinstance(maxout := x.map.last, Maxout) and x.map.plain):
         return x.arranged(x.index[..., None])
     x.map.allowance.map((*x.shape, maxout.pieces))

@@ -20,7 +20,7 @@ ONE_SIGMOID = "one sigmoid: its value is class 1, and class 0 is 1 minus that"
 
 
 @dataclass(frozen=True)
-class Layout:
+class Reading:
     """One way to read the graph's input."""
 
     axes: str
@@ -53,7 +53,7 @@ class Input:
             raise InvalidModel(f"its input has {len(self.sides)} axes; a batch of 2-D windows has 2, 3 or 4")
         self.batch = self.sides[0] or 1
 
-    def layouts(self, window: Pair | None) -> list[Layout]:
+    def readings(self, window: Pair | None) -> list[Reading]:
         """The readings that the input's shape allows, likeliest first: channels are the shorter axis."""
         sides = self.sides[1:]
         if len(sides) == 1:
@@ -70,13 +70,13 @@ class Input:
         if not known:
             raise InvalidModel("its number of input channels is dynamic; export it with a fixed one")
         given = window or (0, 0)
-        found = [Layout(axes, Shape(count, rows or given[0], cols or given[1])) for axes, (count, rows, cols) in known]
+        found = [Reading(axes, Shape(count, rows or given[0], cols or given[1])) for axes, (count, rows, cols) in known]
         if not found[0].shape.size:
             raise InvalidModel(f"it does not store the size of its window; {WINDOW_ADVICE}")
-        return [layout for layout in found if layout.shape.size]
+        return [reading for reading in found if reading.shape.size]
 
 
-def finish(output: Traced) -> tuple[tuple[Layer, ...], str]:
+def output_layers(output: Traced) -> tuple[tuple[Layer, ...], str]:
     """The model's layers, and how the graph's output was understood."""
     if isinstance(output.map.last, Softmax):
         if not np.array_equal(output.index.ravel(), np.arange(output.map.shape.channels)):

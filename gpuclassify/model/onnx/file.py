@@ -29,7 +29,7 @@ def number_type(code: int) -> np.dtype:
 
 
 def text(value: str | bytes) -> str:
-    """Protocol buffers give bytes where a string is not UTF-8."""
+    """A string field as text. Protocol buffers give bytes where it is not UTF-8."""
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 

@@ -87,7 +87,7 @@ def _needed(graph: "GraphProto") -> list[tuple[int, "NodeProto"]]:
 
 
 class Walk:
-    """Values are constants, traced tensors, or formulas that are not yet known to be an activation."""
+    """One pass through a graph. Its values are constants, traced tensors, or formulas not yet recognised."""
 
     def __init__(self, file: File, allowance: Allowance, batch: int, integers: bool) -> None:
         self.file, self.allowance, self.batch = file, allowance, batch

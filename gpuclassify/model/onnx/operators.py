@@ -51,7 +51,7 @@ def _padding(node: Node, source: Map, size: Pair, stride: Pair) -> Padding:
 
 
 def conv(node: Node) -> Value:
-    """Groups and dilation become zeros in one ordinary kernel."""
+    """A convolution. Groups and dilation become zeros in one ordinary kernel."""
     source, weights, groups = node.traced().image(), node.constant(1), node.get("group", 1)
     if weights.ndim != 4 or not weights.size or weights.shape[1] * groups != source.shape[0] or len(weights) % groups:
         raise InvalidModel(f"weights of shape {weights.shape} do not fit its input of {source.shape}")
@@ -147,7 +147,7 @@ def _check_unpadded(node: Node, x: Traced) -> None:
 
 
 def _pool_of_other_axes(node: Node, x: Traced, kind: Literal["max", "mean"]) -> Value:
-    """Such as a maxout that is written as a 1-D or 3-D pool."""
+    """A pool that is not over rows and columns, such as a maxout that is written as a 1-D or 3-D pool."""
     _check_unpadded(node, x)
     size, stride = _steps(node, "kernel_shape", x.ndim - 2), _steps(node, "strides", x.ndim - 2)
     boxes = np.lib.stride_tricks.sliding_window_view(x.index, (1, 1, *size))

@@ -1,7 +1,7 @@
 """Tensors that depend on the window.
 
 Each is a feature map and an array that says which of the map's values stands where. Reshaping, transposing and
-slicing only move that array about, so every spelling of a flatten, a maxout or a change of layout comes out alike.
+slicing only move that array about, so every spelling of a flatten, a maxout or a reordering of axes comes out alike.
 """
 
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class Traced:
 
     @classmethod
     def whole(cls, source: Map) -> "Traced":
-        """As (1, channel, row, column)."""
+        """All of a map, as (1, channel, row, column)."""
         return cls(source, np.arange(source.shape.size, dtype=np.int32).reshape(1, *source.shape))
 
     @property

@@ -66,7 +66,7 @@ def _shape(space: Instance) -> Shape:
 
 
 def _check_space(chain: Chain, layer: Instance, name: str) -> None:
-    """A version of pylearn2 with other arithmetic shows itself in the sizes that it recorded."""
+    """Compare our sizes with those recorded, which show up a version of pylearn2 with other arithmetic."""
     if layer.get(name, None) is not None:
         stored = _shape(layer.child(name, "Conv2DSpace", "VectorSpace"))
         if stored != chain.shape:
@@ -139,7 +139,7 @@ def _classifier(chain: Chain, layer: Instance, order: Order) -> None:
 
 
 def _maxout(chain: Chain, layer: Instance, order: Order) -> None:
-    """Each unit gets its own copy of its pieces' weights, which settles overlapping and randomised pools."""
+    """A maxout layer. Each unit gets a copy of its pieces' weights, which settles overlapping and random pools."""
     weights, bias = _affine(layer)
     size = layer.integer("pool_size")
     stride = size if layer.get("pool_stride", None) is None else layer.integer("pool_stride")

@@ -150,7 +150,7 @@ def _dtype(value: Any, name: str) -> np.dtype:
 
 
 def _bytes(value: Any) -> bytes:
-    """Python 2 stores bytes as its text, and Python 3 before protocol 3 as a call that encodes text."""
+    """Pickled bytes. Python 2 stores them as its text, and Python 3 before protocol 3 as a call that encodes text."""
     if _is_call(value, "encode") and value.arguments:
         value = value.arguments[0]
     if isinstance(value, bytes | bytearray):
