@@ -1,6 +1,8 @@
 // The first convolution, in fp32 on the ordinary cores: rounding the image to fp16 would multiply the error.
 // A thread computes one chunk at RUN sites. Weights are [chunk][channel][tap][piece][8], read by all threads alike.
+// Parameters: KH, KW: taps.  PIECES: of a maxout unit.  before(x), after(x): activations around it.  THREADS: of a block.
 #include "maps.cuh"
+static_assert(IN_SHARED && IN_DX == 1 && PIECES <= 2, "it reads the image, and compares a unit's first and last piece");
 
 constexpr int FILTERS = 8 * PIECES;
 
@@ -15,9 +17,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) layer(const Job job) {
 #pragma unroll 1
   for (int col = 0; col < OUT_COLS; col++) {
     const float* bias = job.bias + (UNTIED ? (chunk * OUT_ROWS + row) * OUT_COLS + col : chunk) * FILTERS;
-    float sums[RUN][FILTERS];
+    float acc[RUN][FILTERS];
 #pragma unroll
-    for (int i = 0; i < RUN * FILTERS; i++) sums[i / FILTERS][i % FILTERS] = __ldg(bias + i % FILTERS);
+    for (int i = 0; i < RUN * FILTERS; i++) acc[i / FILTERS][i % FILTERS] = __ldg(bias + i % FILTERS);
 #pragma unroll(IN_CHANNELS * KH * KW <= 32 ? IN_CHANNELS * KH : 1)
     for (int line = 0; line < IN_CHANNELS * KH; line++)
 #pragma unroll(KW <= 16 ? KW : 4)
@@ -31,8 +33,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) layer(const Job job) {
 #pragma unroll
           for (int f = 0; f < FILTERS; f += 4) {
             float4 w = __ldg(weights + f / 4);
-            float* sum = sums[s] + f;
-            sum[0] += pixel * w.x, sum[1] += pixel * w.y, sum[2] += pixel * w.z, sum[3] += pixel * w.w;
+            float* four = acc[s] + f;
+            four[0] += pixel * w.x, four[1] += pixel * w.y, four[2] += pixel * w.z, four[3] += pixel * w.w;
           }
         }
       }
@@ -40,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) layer(const Job job) {
     for (int s = 0; s < RUN; s++) {
       float units[8];
 #pragma unroll
-      for (int i = 0; i < 8; i++) units[i] = after(fmaxf(before(sums[s][i]), before(sums[s][FILTERS - 8 + i])));
+      for (int i = 0; i < 8; i++) units[i] = after(fmaxf(before(acc[s][i]), before(acc[s][FILTERS - 8 + i])));
       if (first + s * THREADS < job.count) store_vector(job, first + s * THREADS, row, col, chunk, units, peak);
     }
   }

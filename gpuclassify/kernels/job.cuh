@@ -1,15 +1,17 @@
 // The one argument of every layer's kernel. `JOB` in step.py is its twin.
-//
-// A *site* is one place at which a layer is evaluated. In a shared map it is a pixel of the padded image, numbered
-// y * pitch + x. In a map of windows it is a window of the batch, and has OUT_ROWS x OUT_COLS positions of its own.
+// Every layer's kernel receives these parameters. docs/kernels.md explains the words.
+//   IN_SHARED, OUT_SHARED: whether windows share the map.  IN_DY, IN_DX: the dilation of a shared input.
+//   IN_ and OUT_ ROWS, COLS, CHANNELS, CHUNKS: what one window has. A shared output has 1 x 1 positions.
+//   SY, SX: the layer's stride.  PAD_TOP, PAD_LEFT: its padding.  PADDED: any side has some.  UNTIED: a bias a position.
 #include "ptx.cuh"
+static_assert(IN_SHARED || !OUT_SHARED, "windows that have parted share nothing again");
 
 struct Job {
   const uint4* in;
   uint4* out;
   const uint4* weights;
   const float* bias;
-  const uint4* load_bias;  // Of the layer before, where this kernel finishes that one as it loads.
+  const uint4* load_bias;  // Of the layer before, where this kernel does that one's epilogue as it loads.
   u32* overflow;           // Set if a value does not fit fp16.
   int count;               // Sites to compute: a multiple of 8.
   int in_count;            // Sites that the input holds.

@@ -1,15 +1,15 @@
 // Where values lie in the maps that the tensor-core engines pass between layers.
-//
-// A *vector* is one *chunk* of 8 channels at one site, in fp16. A *cell* is the vectors of 8 consecutive sites.
-//   shared map       [chunk][site]
-//   map of windows   [site / BLOCK][row][chunk][col][site % BLOCK]
-//   scores           [class][site], in fp32: the last map, where OUT_SCORES is set
-// With SPLIT, a value is high + low / LOW_SCALE, and the chunks of low parts follow those of high parts.
+//   shared map       [chunk][site = y * pitch + x]
+//   map of windows   [site / BUNDLE][row][chunk][col][site % BUNDLE]
+//   scores           [class][site], in fp32
+// Parameters: BUNDLE: windows that lie together.  OUT_SCORES: the output is the scores.
+//   SPLIT, LOW_SCALE: a value is high + low / LOW_SCALE, and the chunks of low parts follow those of high parts.
 #include "job.cuh"
+static_assert(BUNDLE % 8 == 0, "a cell lies in one bundle");
 
 constexpr int PARTS = SPLIT ? 2 : 1;
 
-INLINE int window_start(int site, int vectors) { return site / BLOCK * vectors * BLOCK + site % BLOCK; }
+INLINE int window_start(int site, int vectors) { return site / BUNDLE * vectors * BUNDLE + site % BUNDLE; }
 
 // A vector of the input is at in_start(site) + in_offset(position, chunk).
 INLINE int in_start(const Job& job, int site) {
@@ -17,15 +17,15 @@ INLINE int in_start(const Job& job, int site) {
 }
 INLINE int in_offset(const Job& job, int row, int col, int chunk) {
   if (IN_SHARED) return chunk * job.in_count + pixel_offset(job, row, col);
-  return ((row * PARTS * IN_CHUNKS + chunk) * IN_COLS + col) * BLOCK;
+  return ((row * PARTS * IN_CHUNKS + chunk) * IN_COLS + col) * BUNDLE;
 }
 
-// Likewise for the output. Sites of one block are consecutive.
+// Likewise for the output. Sites of one bundle are consecutive.
 INLINE int out_start(int site) {
   return OUT_SHARED || OUT_SCORES ? site : window_start(site, OUT_ROWS * PARTS * OUT_CHUNKS * OUT_COLS);
 }
 INLINE int out_offset(const Job& job, int row, int col, int chunk) {
-  return OUT_SHARED ? chunk * job.count : ((row * PARTS * OUT_CHUNKS + chunk) * OUT_COLS + col) * BLOCK;
+  return OUT_SHARED ? chunk * job.count : ((row * PARTS * OUT_CHUNKS + chunk) * OUT_COLS + col) * BUNDLE;
 }
 
 INLINE u32 low_parts(float a, float b, u32 high) {
@@ -36,7 +36,8 @@ INLINE u32 low_parts(float a, float b, u32 high) {
 // `peak` has seen, through peak2, every value that this thread rounded to fp16. From 32768 on they count as overflows,
 // so that a stored value and a bias can be added in fp16 without a check.
 INLINE void report_overflow(const Job& job, u32 peak) {
-  if ((peak & 0x7800) == 0x7800 || (peak & 0x78000000) == 0x78000000) *job.overflow = 1;
+  constexpr u32 LOW = 0x7800, HIGH = LOW << 16;  // The bits of 32768 in each half of a pair.
+  if ((peak & LOW) == LOW || (peak & HIGH) == HIGH) *job.overflow = 1;
 }
 
 // One vector, for kernels in which a thread has a site to itself.

@@ -7,11 +7,11 @@ import numpy as np
 
 from gpuclassify.model.layers import Pair
 
-BLOCK = 512
+BUNDLE = 512
 """Windows that lie together in an fp16 map. Every tile of sites divides it."""
 
 LOW_SCALE = 2048
-"""Low parts are stored this much larger, so that they keep their precision."""
+"""The factor by which low parts are stored larger, so that they keep their precision."""
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -47,13 +47,13 @@ class Map:
     """The model's channel in each stored one, or -1."""
     extent: Pair
     """The rows and columns that one window has."""
-    spacing: Pair | None
+    dilation: Pair | None
     """In a map that windows share, the pixels between those rows and columns. None if each window has its own."""
     format: Literal["half", "split", "float"]
 
     @property
     def shared(self) -> bool:
-        return self.spacing is not None
+        return self.dilation is not None
 
     @property
     def chunks(self) -> int:
@@ -65,32 +65,28 @@ class Map:
 
     @property
     def positions(self) -> Pair:
-        """What is stored for each site."""
+        """The rows and columns that are stored for each site."""
         return (1, 1) if self.shared else self.extent
 
     def size(self, sites: int) -> int:
-        """In bytes."""
+        """The bytes that these many sites take."""
         values = self.positions[0] * self.positions[1]
         if self.format == "float":
             return 4 * values * self.channels * sites
-        return (
-            (2 if self.format == "half" else 4)
-            * values
-            * len(self.order)
-            * round_up(sites, 1 if self.shared else BLOCK)
-        )
+        stored = sites if self.shared else round_up(sites, BUNDLE)
+        return (2 if self.format == "half" else 4) * values * len(self.order) * stored
 
     def span(self, taps: Pair) -> Pair:
         """How many pixels lie between the first and the last of these rows and columns."""
-        dy, dx = self.spacing or (0, 0)
+        dy, dx = self.dilation or (0, 0)
         return (taps[0] - 1) * dy, (taps[1] - 1) * dx
 
 
 def map_constants(source: Map, result: Map) -> dict[str, int]:
     """What job.cuh and maps.cuh need to know."""
-    constants = {"BLOCK": BLOCK, "LOW_SCALE": LOW_SCALE, "SPLIT": "split" in (source.format, result.format)}
+    constants = {"BUNDLE": BUNDLE, "LOW_SCALE": LOW_SCALE, "SPLIT": "split" in (source.format, result.format)}
     for prefix, side, (rows, cols) in (("IN", source, source.extent), ("OUT", result, result.positions)):
         values = {"SHARED": side.shared, "CHUNKS": side.chunks, "CHANNELS": side.channels, "ROWS": rows, "COLS": cols}
         constants |= {f"{prefix}_{name}": value for name, value in values.items()}
-    dy, dx = source.spacing or (0, 0)
+    dy, dx = source.dilation or (0, 0)
     return constants | {"IN_DY": dy, "IN_DX": dx, "OUT_SCORES": result.format == "float"}

@@ -7,7 +7,7 @@ from gpuclassify.kernels.step import Unsupported
 from gpuclassify.model.layers import Conv
 
 LARGEST = 32752
-"""Half of fp16's range: see `report_overflow` in maps.cuh."""
+"""The largest weight or bias, which is half of fp16's range: see `report_overflow` in maps.cuh."""
 
 
 def to_half(array: np.ndarray) -> np.ndarray:
@@ -34,8 +34,8 @@ def filters_of(conv: Conv, source: Map, result: Map, pieces: int, multiple: int)
 
 
 def bias_pairs(bias: np.ndarray) -> np.ndarray:
-    """(filter, position) as `bias_of` in sums.cuh reads it."""
-    # (block, warp, half, row, position) -> (block, position, warp, row, half)
+    """(filter, position) as `bias_of` in accumulators.cuh reads it."""
+    # (slab, warp, half, row, position) -> (slab, position, warp, row, half)
     return bias.reshape(-1, 4, 2, 8, bias.shape[1]).transpose(0, 4, 1, 3, 2)
 
 

@@ -1,8 +1,9 @@
 // Any untied bias, activation, maxout and pool that no convolution's kernel takes over.
 // A thread computes one chunk along one row of RUN sites. Piece p of chunk c is chunk p * OUT_CHUNKS + c of the input.
-// Biases are [row][col][chunk][8].
-#include "finish.cuh"
+// Biases are [row][col][chunk][8]. Parameters: RUN: sites of a thread.  THREADS: of a block.
+#include "epilogue.cuh"
 #include "maps.cuh"
+static_assert(IN_CHUNKS == PIECES * OUT_CHUNKS, "pieces are whole chunks");
 
 extern "C" __global__ void __launch_bounds__(THREADS) layer(const Job job) {
   const int chunk = blockIdx.x % OUT_CHUNKS, row = blockIdx.x / OUT_CHUNKS % OUT_ROWS;
@@ -15,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) layer(const Job job) {
 #pragma unroll 1
   for (int col = 0; col < OUT_COLS; col++) {
     float results[8 * RUN];
-    finish<8 * RUN>(row, col, results, [&](int y, int x, int piece, float* values) {
+    epilogue<8 * RUN>(row, col, results, [&](int y, int x, int piece, float* values) {
       const int source = piece * OUT_CHUNKS + chunk;
 #pragma unroll
       for (int s = 0; s < RUN; s++) load_vector(job, starts[s], y, x, source, values + 8 * s);

@@ -1,5 +1,6 @@
 // Every instruction that C++ cannot spell. No CUDA header is needed, so NVRTC alone compiles the kernels.
 // A `u32` holds two fp16 values. Shared memory is addressed in 16-byte vectors, from the start of `shared_memory()`.
+// Parameters, on Hopper alone: WGMMA; SHAPE: of a product; ACC, ACC_SLOTS, SLOT0 to 4: its operands, from source.py.
 // tests/gpu/emulator has a CPU version of this file: keep the two in step.
 #define INLINE __device__ __forceinline__
 typedef unsigned u32;
@@ -76,22 +77,22 @@ INLINE void mma_sync(float* d, uint4 a, uint2 b) {
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }
 
-// Products of one warpgroup, on Hopper. source.py defines the operand lists, whose length depends on the tile.
+// Products of one warpgroup, on Hopper.
 #ifdef WGMMA
 // An operand's first 8 channels start `at`; its other 8 are a `line` further; its cells are `cell_step` apart.
 INLINE u64 describe(int at, int line, int cell_step) {
   return (u64)cell_step << 32 | (shared_start() / 16 + at + (line << 16));
 }
 INLINE void wgmma(float* d, uint4 a, u64 b) {
-  asm volatile("wgmma.mma_async.sync.aligned." SHAPE ".f32.f16.f16 {" SUM_SLOTS "}, {" SLOT0 "," SLOT1 "," SLOT2 "," SLOT3
-               "}, " SLOT4 ", 1, 1, 1, 0;" : SUMS(d) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
+  asm volatile("wgmma.mma_async.sync.aligned." SHAPE ".f32.f16.f16 {" ACC_SLOTS "}, {" SLOT0 "," SLOT1 "," SLOT2 "," SLOT3
+               "}, " SLOT4 ", 1, 1, 1, 0;" : ACC(d) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
 }
 INLINE void wgmma(float* d, u64 a, u64 b, bool keep) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, " SLOT2 ", 0; wgmma.mma_async.sync.aligned." SHAPE ".f32.f16.f16 {" SUM_SLOTS
-               "}, " SLOT0 ", " SLOT1 ", p, 1, 1, 0, 0; }" : SUMS(d) : "l"(a), "l"(b), "r"((int)keep));
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, " SLOT2 ", 0; wgmma.mma_async.sync.aligned." SHAPE ".f32.f16.f16 {" ACC_SLOTS
+               "}, " SLOT0 ", " SLOT1 ", p, 1, 1, 0, 0; }" : ACC(d) : "l"(a), "l"(b), "r"((int)keep));
 }
-// Keeps the compiler from moving work on sums across the start or the end of their products.
-INLINE void pin(float* d) { asm volatile("" : SUMS(d)::"memory"); }
+// Keeps the compiler from moving work on accumulators across the start or the end of their products.
+INLINE void pin(float* d) { asm volatile("" : ACC(d)::"memory"); }
 INLINE void publish_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -1,20 +1,24 @@
 // A convolution whose filters fit in registers: the fast path.
-//
-// Each warpgroup is a *worker* that holds 64 filters for the whole launch. It takes one *item* after another and walks
+// Each warpgroup is a *worker* that holds one slab for the whole launch. It takes one *item* after another and walks
 // down it, keeping the last KH input rows in a ring in shared memory, as [row][chunk][vector]. A tap is then only an
 // offset into the ring. An item is CELLS columns of 8 windows, or a strip of 8 * CELLS pixels of a shared map.
-//
-// With STAGED, the input still lacks its untied bias, maxout or pool. Its rows land in a staging area and are finished
-// on their way into the ring, so the finished map never exists in device memory.
-// A block's two workers take turns on the tensor cores: one loads and stores while the other multiplies.
-#include "sums.cuh"
+// Parameters, besides those of resident_load.cuh. Lengths are in vectors.
+//   KH, KW, CHUNKS: a filter's size.  SLABS: of filters.  POOL_Y, POOL_X: the box and stride of a max pool on the result.
+//   ACC_ROWS, ACC_COLS: a window's positions before that pool.  TILES: the items across them.
+//   LINE: one chunk of a row of the ring.  TAP, CELL_STEP: the distances in it between taps, and between cells.
+//   REUSE_CELLS, REUSE_TAPS: so many cells span as much as so many taps.  AHEAD: rows that are fetched early.
+//   WORKER_VECTORS: a worker's shared memory.  TURNS: a block's two workers take turns on the tensor cores.
+#include "accumulators.cuh"
+static_assert(!SPLIT && CHUNKS % 2 == 0, "a product takes 16 channels in plain fp16");
+static_assert(CELLS % POOL_X == 0 && (OUT_SHARED || CELLS <= ACC_COLS), "an item is whole pools, inside the window");
 
+constexpr int OWN_BARRIER = 1, TURN_BARRIER = 3;  // Plus the worker: for its own threads, and for its turn to multiply.
 constexpr int STEPS = KH * KW * CHUNKS / 2;  // Products of 16 channels.
 constexpr int RING = STAGED ? KH : KH + AHEAD, RING_ROW = CHUNKS * LINE;
 
 struct Item {
   int site;   // Its first site.
-  int col;    // Its first column of sums within the window.
+  int col;    // Its first column of accumulators within the window.
   int start;  // in_start of the site.
 };
 
@@ -26,20 +30,20 @@ INLINE Item locate(const Job& job, int index) {
   index = min(index, job.items - 1);
   int across = OUT_SHARED ? job.across : TILES, rest = index / across, tile = index - rest * across;
   int site = OUT_SHARED ? rest * job.strip * walk_step(job) + tile * 8 * CELLS : rest * 8;
-  return {site, OUT_SHARED ? 0 : min(tile * CELLS, SUM_COLS - CELLS), in_start(job, site)};
+  return {site, OUT_SHARED ? 0 : min(tile * CELLS, ACC_COLS - CELLS), in_start(job, site)};
 }
 
-// Whether an input row is the last that a row of sums needs, and which row that is.
+// Whether an input row is the last that a row of accumulators needs, and which row that is.
 INLINE bool completes(int row) { return row >= KH - 1 && (row - KH + 1) % SY == 0; }
-INLINE int sum_row(int row) { return (row - KH + 1) / SY; }
+INLINE int acc_row(int row) { return (row - KH + 1) / SY; }
 
 #include "resident_load.cuh"
 
 // Adds one row of taps on 16 channels, whose line starts `at`.
-INLINE void multiply(float* sums, const uint4* filters, int at) {
+INLINE void multiply(float* acc, const uint4* filters, int at) {
 #ifdef WGMMA
 #pragma unroll
-  for (int kx = 0; kx < KW; kx++) wgmma(sums, filters[kx], describe(at + kx * TAP, LINE, CELL_STEP));
+  for (int kx = 0; kx < KW; kx++) wgmma(acc, filters[kx], describe(at + kx * TAP, LINE, CELL_STEP));
 #else
   // Each cell of the input is loaded once, for all the taps that meet it.
   at += threadIdx.x / 8 % 2 * LINE + threadIdx.x % 8;
@@ -51,31 +55,31 @@ INLINE void multiply(float* sums, const uint4* filters, int at) {
       uint2 values = load_two_matrices(at + cell * CELL_STEP + kx * TAP);
 #pragma unroll
       for (int i = 0; kx + i * REUSE_TAPS < KW && i * REUSE_CELLS <= cell; i++)
-        mma_sync(sums + 4 * (cell - i * REUSE_CELLS), filters[kx + i * REUSE_TAPS], values);
+        mma_sync(acc + 4 * (cell - i * REUSE_CELLS), filters[kx + i * REUSE_TAPS], values);
     }
 #endif
 }
 
 // Maxout, pool and store for row `y` of an item. `above` carries a pool's earlier rows.
-INLINE void store_row(const Job& job, Item item, int y, int block, const float* sums, u32* above, u32& peak) {
+INLINE void store_row(const Job& job, Item item, int y, int slab, const float* acc, u32* above, u32& peak) {
   int start = OUT_SHARED ? item.site + y * walk_step(job) : out_start(item.site);
   if (!OUT_SHARED) start += out_offset(job, y / POOL_Y, item.col / POOL_X, 0);
 #pragma unroll
   for (int half = 0; half < WARP_CHUNKS; half++) {
-    int chunk = chunk_of(block, half);
+    int chunk = chunk_of(slab, half);
     if (OUT_CHUNKS % (4 * WARP_CHUNKS) && chunk >= OUT_CHUNKS) continue;
 #pragma unroll
     for (int j = 0; j < CELLS / POOL_X; j++) {
-      float2 unit = unit_of(sums + 4 * j * POOL_X, half);
+      float2 unit = unit_of(acc + 4 * j * POOL_X, half);
 #pragma unroll
       for (int dx = 1; dx < POOL_X; dx++) {
-        float2 next = unit_of(sums + 4 * (j * POOL_X + dx), half);
+        float2 next = unit_of(acc + 4 * (j * POOL_X + dx), half);
         unit = make_float2(fmaxf(unit.x, next.x), fmaxf(unit.y, next.y));
       }
       if (OUT_SHARED) {
         store_cell(job, start, 8 * j, chunk, unit, 8 * j < job.count - start, peak);
       } else if (POOL_Y == 1) {
-        store_cell(job, start, j * BLOCK, chunk, unit, true, peak);
+        store_cell(job, start, j * BUNDLE, chunk, unit, true, peak);
       } else {
         u32 pair = pack(after(unit.x), after(unit.y)), &best = above[j * WARP_CHUNKS + half];
         best = y % POOL_Y ? max2(best, pair) : pair;
@@ -86,26 +90,26 @@ INLINE void store_row(const Job& job, Item item, int y, int block, const float* 
     for (int j = 0; j < CELLS / POOL_X; j++) {
       u32 best = above[j * WARP_CHUNKS + half];
       peak = peak2(peak, best);
-      store_pairs(job, start + out_offset(job, 0, 0, chunk), j * BLOCK, best);
+      store_pairs(job, start + out_offset(job, 0, 0, chunk), j * BUNDLE, best);
     }
   }
 }
 
-// Starts the sums from their biases, which have landed at `untied` if each position has its own.
-INLINE void start_sums(const Job& job, int block, int untied, float* sums) {
+// Starts the accumulators from their biases, which have landed at `untied` if each position has its own.
+INLINE void start_acc(const Job& job, int slab, int untied, float* acc) {
   const float2* mine = (const float2*)(shared_memory() + untied) + threadIdx.x % 128 / 4;
 #pragma unroll
   for (int j = 0; j < CELLS; j++) {
-    float2 bias = UNTIED ? mine[32 * j] : bias_of(job, block, 0, 1);
-    sums[4 * j] = sums[4 * j + 1] = bias.x, sums[4 * j + 2] = sums[4 * j + 3] = bias.y;
+    float2 bias = UNTIED ? mine[32 * j] : bias_of(job, slab, 0, 1);
+    acc[4 * j] = acc[4 * j + 1] = bias.x, acc[4 * j + 2] = acc[4 * j + 3] = bias.y;
   }
 }
 
 extern "C" __global__ void __launch_bounds__(256, 1) layer(const Job job) {
-  const int me = warpgroup(), worker = blockIdx.x * 2 + me, block = worker % BLOCKS;
-  const int first = worker / BLOCKS, stride = gridDim.x * 2 / BLOCKS;
-  const int end = job.items + first - blockIdx.x * 2 / BLOCKS;  // Both workers get the same number of items.
-  const int rows = OUT_SHARED ? job.strip + KH - 1 : (SUM_ROWS - 1) * SY + KH;
+  const int me = warpgroup(), worker = blockIdx.x * 2 + me, slab = worker % SLABS;
+  const int first = worker / SLABS, stride = gridDim.x * 2 / SLABS;
+  const int end = job.items + first - blockIdx.x * 2 / SLABS;  // Both workers get the same number of items.
+  const int rows = OUT_SHARED ? job.strip + KH - 1 : (ACC_ROWS - 1) * SY + KH;
   const int ring = me * WORKER_VECTORS, landing = STAGED ? ring + RING * RING_ROW : ring;
   const int biases = landing + LANDING_SLOTS * LANDING_ROW;
 
@@ -116,7 +120,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer(const Job job) {
     if (ahead_index < end) {
       fetch_row(job, ahead, ahead_row, landing + ahead_slot * LANDING_ROW);
       if (UNTIED && completes(ahead_row)) {
-        int position = (block * SUM_ROWS + sum_row(ahead_row)) * SUM_COLS + ahead.col;
+        int position = (slab * ACC_ROWS + acc_row(ahead_row)) * ACC_COLS + ahead.col;
         copy_run<ROW_BIAS>(biases + ahead_slot * ROW_BIAS, (const uint4*)job.bias + position * 16);
       }
     }
@@ -128,50 +132,50 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer(const Job job) {
   for (int i = 0; i < AHEAD; i++) fetch_next();
 
   uint4 filters[STEPS];
-  const uint4* my_filters = job.weights + block * STEPS * 128 + threadIdx.x % 128;
+  const uint4* my_filters = job.weights + slab * STEPS * 128 + threadIdx.x % 128;
 #pragma unroll
   for (int s = 0; s < STEPS; s++) filters[s] = __ldg(my_filters + s * 128);
 
   u32 peak = 0, above[CELLS / POOL_X * WARP_CHUNKS] = {};
   int slot = RING - 1;
-  if (TURNS && me) barrier_pass(3, 256);
+  if (TURNS && me) barrier_pass(TURN_BARRIER, 256);  // Worker 0 goes first.
   for (int index = first; index < end; index += stride) {
     const Item item = locate(job, index);
 #pragma unroll 1
     for (int row = 0; row < rows; row++) {
       wait_copies<AHEAD - 1>();
       if (!STAGED) publish_to_products();
-      barrier_wait(1 + me, 128);
+      barrier_wait(OWN_BARRIER + me, 128);
       if (++slot == RING) slot = 0;
       const int landed = STAGED ? ahead_slot : slot;
-      if (STAGED) finish_row(shared_memory() + landing + landed * LANDING_ROW, shared_memory() + ring + slot * RING_ROW, peak);
+      if (STAGED) load_epilogue(shared_memory() + landing + landed * LANDING_ROW, shared_memory() + ring + slot * RING_ROW, peak);
       if (!completes(row)) {
-        if (STAGED) barrier_wait(1 + me, 128);
+        if (STAGED) barrier_wait(OWN_BARRIER + me, 128);
         fetch_next();
         continue;
       }
 
-      float sums[4 * CELLS];
-      start_sums(job, block, biases + landed * ROW_BIAS, sums);
-      pin(sums);
+      float acc[4 * CELLS];
+      start_acc(job, slab, biases + landed * ROW_BIAS, acc);
+      pin(acc);
       if (STAGED) publish_to_products();
-      if (TURNS) barrier_wait(3 + me, 256);
-      else if (STAGED) barrier_wait(1 + me, 128);
+      if (TURNS) barrier_wait(TURN_BARRIER + me, 256);
+      else if (STAGED) barrier_wait(OWN_BARRIER + me, 128);
       if (!TURNS) fetch_next();
       begin_products();
 #pragma unroll
       for (int ky = 0; ky < KH; ky++) {
         int back = slot - (KH - 1 - ky), at = ring + (back < 0 ? back + RING : back) * RING_ROW;
 #pragma unroll
-        for (int k = 0; k < CHUNKS / 2; k++) multiply(sums, filters + (ky * CHUNKS / 2 + k) * KW, at + 2 * k * LINE);
+        for (int k = 0; k < CHUNKS / 2; k++) multiply(acc, filters + (ky * CHUNKS / 2 + k) * KW, at + 2 * k * LINE);
       }
       commit_products();
-      if (TURNS) barrier_pass(4 - me, 256), fetch_next();  // Free: wgmma runs in the background.
+      if (TURNS) barrier_pass(TURN_BARRIER + 1 - me, 256), fetch_next();  // Free, while wgmma runs.
       wait_products<0>();
-      pin(sums);
-      store_row(job, item, sum_row(row), block, sums, above, peak);
+      pin(acc);
+      store_row(job, item, acc_row(row), slab, acc, above, peak);
     }
   }
-  if (TURNS && !me) barrier_wait(3, 256);
+  if (TURNS && !me) barrier_wait(TURN_BARRIER, 256);  // Takes the turn that worker 1 passed last.
   report_overflow(job, peak);
 }

@@ -1,14 +1,17 @@
 // How resident.cu brings one input row into its ring.
-//
-// A row of the ring has a LINE for each chunk, of which RING_CELLS cells are used. A staged row has a RAW_LINE for each
-// (pool row, piece, chunk), then the biases as [cell][4 taps][chunk][channel pair]. Staged lines are 1 vector longer
-// than a multiple of 8, which spreads a warp's 4 chunks and 2 half cells over all banks.
+// A staged row has a RAW_LINE for each (pool row, piece, chunk), then the biases as [cell][4 taps][chunk][channel pair].
+// Staged lines are 1 vector longer than a multiple of 8, which spreads a warp's 4 chunks and 2 half cells over all banks.
+// Parameters: RING_CELLS: those used in a LINE.  LANDING_SPAN: the vectors that are fetched for one line.
+//   STAGED: rows land in a staging area, and get the previous layer's epilogue on their way into the ring. It has
+//   LOAD_BIAS: an untied bias, LOAD_COLS wide.  LOAD_PIECES: a maxout.  LOAD_H, LOAD_W, LOAD_SY, LOAD_SX: a max pool's
+//   box and stride.  LOAD_ACTIVATION: after_load(x).  RAW_TAP, RAW_CELL: the distances of its taps and cells in a RAW_LINE.
+static_assert(IN_CHUNKS == LOAD_PIECES * CHUNKS && !(STAGED && PADDED), "pieces are whole chunks, with no padding");
 
 constexpr int LINES = LOAD_H * IN_CHUNKS, LANDING_LINE = STAGED ? RAW_LINE : LINE;
 constexpr int LOAD_TAPS = LOAD_H * LOAD_PIECES * LOAD_W;
 constexpr int CELL_BIAS = LOAD_BIAS ? (LOAD_TAPS + 3) / 4 * CHUNKS * 4 : 0;  // Vectors.
 constexpr int LANDING_SLOTS = STAGED ? AHEAD : RING, LANDING_ROW = LINES * LANDING_LINE + RING_CELLS * CELL_BIAS;
-constexpr int ROW_BIAS = UNTIED ? 16 * CELLS : 0;  // The convolution's own, which land with the row that completes its sums.
+constexpr int ROW_BIAS = UNTIED ? 16 * CELLS : 0;  // The convolution's own, which land with the row that completes its accumulators.
 static_assert(WORKER_VECTORS >= LANDING_SLOTS * (LANDING_ROW + ROW_BIAS) + (STAGED ? RING * RING_ROW : 0), "see resident.py");
 
 template <int VECTORS> INLINE void copy_run(int to, const uint4* from) {
@@ -23,7 +26,7 @@ template <int VECTORS> INLINE void copy_run(int to, const uint4* from) {
 INLINE void fetch_row(const Job& job, Item item, int row, int to) {
   constexpr int TEAM = LINES > 8 ? 8 : LINES > 4 ? 16 : 32;  // Threads that copy one line.
   // Cells are consecutive in a shared map that is read as it lies. Otherwise each is a column of the window.
-  constexpr int CELL_GAP = !IN_SHARED ? BLOCK : OUT_SHARED || STAGED ? 8 : IN_DX;
+  constexpr int CELL_GAP = !IN_SHARED ? BUNDLE : OUT_SHARED || STAGED ? 8 : IN_DX;
   const int t = threadIdx.x % 128, x = t % TEAM;
   const int top = (row - PAD_TOP) * LOAD_SY, left = (item.col * SX - PAD_LEFT) * LOAD_SX;
 #pragma unroll
@@ -47,7 +50,7 @@ INLINE void fetch_row(const Job& job, Item item, int row, int to) {
 
 // Bias, maxout and pool. A thread takes two channels of 4 sites along a quarter of the row. Neighbouring windows and
 // columns read the same pixels, and all offsets are constants, so the compiler loads each of them once.
-INLINE void finish_row(const uint4* __restrict__ staged, uint4* __restrict__ row, u32& peak) {
+INLINE void load_epilogue(const uint4* __restrict__ staged, uint4* __restrict__ row, u32& peak) {
   constexpr int RUN = (RING_CELLS + 3) / 4;
   const int t = threadIdx.x % 128, site = t % 2 * 4, pair = t / 2 % 4;
   const int first = min(t / 32 * RUN, RING_CELLS - RUN);  // The last run may overlap the one before.

@@ -1,6 +1,7 @@
 // Bias, activation, maxout and pool on the maps that im2col.cu describes. A thread computes one value of 4 windows.
-// Biases are [row][col][channel], or [channel] if tied.
-#include "finish.cuh"
+// Biases are [row][col][channel], or [channel] if tied. Parameters: THREADS: of a block.
+#include "epilogue.cuh"
+static_assert(!IN_SHARED && IN_CHANNELS == PIECES * OUT_CHANNELS, "it reads a product of each window");
 
 extern "C" __global__ void __launch_bounds__(THREADS) layer(const Job job) {
   constexpr int LINES = OUT_ROWS * OUT_COLS * OUT_CHANNELS;
@@ -8,7 +9,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) layer(const Job job) {
   if (site >= job.count) return;
   const int position = line / OUT_CHANNELS;
   float results[4];
-  finish<4>(position / OUT_COLS, position % OUT_COLS, results, [&](int y, int x, int piece, float* values) {
+  epilogue<4>(position / OUT_COLS, position % OUT_COLS, results, [&](int y, int x, int piece, float* values) {
     const int channel = line % OUT_CHANNELS * PIECES + piece, source = (y * IN_COLS + x) * IN_CHANNELS + channel;
     const float bias = __ldg(job.bias + (UNTIED ? source : channel));
     const float4 v = __ldg((const float4*)((const float*)job.in + source * job.count + site));

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import cache
 from importlib.resources import files
 
 from gpuclassify.model.layers import Activation
@@ -23,16 +22,12 @@ _EXPRESSIONS = {
 }
 
 
-@cache
-def _text(name: str) -> str:
-    return files(__package__).joinpath(name).read_text()
-
-
 def _expand(name: str, seen: set[str]) -> str:
     if name in seen:
         return ""
     seen.add(name)
-    return re.sub(r'^#include "(.+)"$', lambda match: _expand(match[1], seen), _text(name), flags=re.MULTILINE)
+    text = files(__package__).joinpath(name).read_text()
+    return re.sub(r'^#include "(.+)"$', lambda match: _expand(match[1], seen), text, flags=re.MULTILINE)
 
 
 def activation(name: str, layers: Sequence[Activation]) -> str:
@@ -46,13 +41,13 @@ def activation(name: str, layers: Sequence[Activation]) -> str:
 
 def wgmma_operands(cells: int) -> str:
     """Turns on the wgmma part of ptx.cuh, for a tile of these many cells."""
-    sums = range(4 * cells)
+    acc = range(4 * cells)
     macros = {
         "WGMMA": "",
         "SHAPE": f'"m64n{8 * cells}k16"',
-        "SUMS(d)": ", ".join(f'"+f"(d[{i}])' for i in sums),
-        "SUM_SLOTS": '"' + ", ".join(f"%{i}" for i in sums) + '"',
-    } | {f"SLOT{i}": f'"%{len(sums) + i}"' for i in range(5)}
+        "ACC(d)": ", ".join(f'"+f"(d[{i}])' for i in acc),
+        "ACC_SLOTS": '"' + ", ".join(f"%{i}" for i in acc) + '"',
+    } | {f"SLOT{i}": f'"%{len(acc) + i}"' for i in range(5)}
     return "".join(f"#define {name} {value}\n" for name, value in macros.items())
 
 

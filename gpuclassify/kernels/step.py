@@ -10,7 +10,7 @@ from gpuclassify.kernels.maps import Map
 from gpuclassify.model.layers import Pair
 
 
-class Grid(NamedTuple):
+class Launch(NamedTuple):
     """The blocks of a launch, and the last fields of its `Job`."""
 
     blocks: int
@@ -22,7 +22,7 @@ class Grid(NamedTuple):
 ARRAYS = ("weights", "bias", "load_bias")
 JOB = np.dtype(
     [(name, np.uint64) for name in ("in", "out", *ARRAYS, "overflow")]
-    + [(name, np.int32) for name in ("count", "in_count", "first", "width", "pitch", *Grid._fields[1:])]
+    + [(name, np.int32) for name in ("count", "in_count", "first", "width", "pitch", *Launch._fields[1:])]
 )
 """The twin of `Job` in job.cuh."""
 
@@ -48,14 +48,14 @@ class Target:
 class Step:
     name: str
     source: str | None
-    """None for a cuBLAS product of the input with `weights`."""
+    """The kernel's text, or None for a cuBLAS product of the input with `weights`."""
     result: Map
     reach: Pair = (0, 0)
     """How many pixels down and to the right of its own a site reads, in a shared input."""
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     """Some of `ARRAYS`, packed for the kernel."""
-    grid: Callable[[int, int], Grid] = lambda count, pitch: Grid(1)
-    """From `Job.count` and `Job.pitch`."""
+    launch: Callable[[int, int], Launch] = lambda count, pitch: Launch(1)
+    """The size of its launch, from `Job.count` and `Job.pitch`."""
     threads: int = 256
     shared_bytes: int = 0
     overrun: int = 0

@@ -1,12 +1,13 @@
 // Any convolution or fully connected layer, as a matrix product whose two operands both stream through shared memory.
-//
-// A *tile* is one position of SITES sites, for GROUP blocks of 64 filters. With GROUP = 2 the two warpgroups take a
-// block each; otherwise they take half of the sites each. A *stage* is one tap on DEPTH chunks, laid out as
-// [part][chunk][site], then [part][block][chunk][filter]. Taps that fall in the padding are skipped.
-//
-// With SPLIT, three products give fp32's accuracy. Tensor cores round their sums toward zero, so the product of the
-// high parts starts afresh in each stage and is added up outside them.
-#include "sums.cuh"
+// A *tile* is one position of SITES sites, for one group of filters. A *stage* is one tap on DEPTH chunks, laid out as
+// [part][chunk][site], then [part][slab][chunk][filter]. Taps that fall in the padding are skipped.
+// With SPLIT, three products give fp32's accuracy. Tensor cores round their accumulators toward zero, so the product of
+// the high parts starts afresh in each stage and is added up outside them.
+// Parameters: KH, KW: taps.  DEPTH: chunks of a stage.  STAGES: in shared memory at once.  GROUPS: of filters.
+//   GROUP: slabs in a group. With 2 the two warpgroups take a slab each; with 1, half of the sites each.
+#include "accumulators.cuh"
+static_assert(DEPTH % 2 == 0 && IN_CHUNKS % DEPTH == 0 && CELLS % 2 == 0, "products take chunks and cells in twos");
+static_assert(STAGES >= 3 && (GROUP == 1 || GROUP == 2), "two stages are being multiplied, by two warpgroups");
 
 constexpr int SITES = 16 * CELLS / GROUP, SLICES = IN_CHUNKS / DEPTH, POSITIONS = OUT_ROWS * OUT_COLS;
 constexpr int VALUES = DEPTH * SITES, FILTERS = GROUP * DEPTH * 64, STAGE = PARTS * (VALUES + FILTERS);
@@ -69,12 +70,12 @@ struct Fetcher {
   }
 };
 
-// One stage's filters times its values, added to the sums if `keep`.
-INLINE void multiply(float* sums, int filters, int values, bool keep) {
+// One stage's filters times its values, added to the accumulators if `keep`.
+INLINE void multiply(float* acc, int filters, int values, bool keep) {
 #pragma unroll
   for (int k = 0; k < DEPTH; k += 2) {
 #ifdef WGMMA
-    wgmma(sums, describe(filters + k * 64, 64, 8), describe(values + k * SITES, SITES, 8), keep || k);
+    wgmma(acc, describe(filters + k * 64, 64, 8), describe(values + k * SITES, SITES, 8), keep || k);
 #else
     const int lane = threadIdx.x % 32;
     uint4 a = load_four_matrices(filters + (k + lane / 16) * 64 + threadIdx.x / 32 % 4 * 16 + lane % 16);
@@ -83,16 +84,16 @@ INLINE void multiply(float* sums, int filters, int values, bool keep) {
       uint4 b = load_four_matrices(values + (k + lane / 8 % 2) * SITES + (j + lane / 16) * 8 + lane % 8);
 #pragma unroll
       for (int i = 0; i < 8; i++)
-        if (!keep && !k) sums[4 * j + i] = 0;
-      mma_sync(sums + 4 * j, a, make_uint2(b.x, b.y));
-      mma_sync(sums + 4 * j + 4, a, make_uint2(b.z, b.w));
+        if (!keep && !k) acc[4 * j + i] = 0;
+      mma_sync(acc + 4 * j, a, make_uint2(b.x, b.y));
+      mma_sync(acc + 4 * j + 4, a, make_uint2(b.z, b.w));
     }
 #endif
   }
 }
 
 extern "C" __global__ void __launch_bounds__(256, 1) layer(const Job job) {
-  const int me = warpgroup(), my_block = GROUP == 2 ? me : 0, my_site = GROUP == 2 ? 0 : me * 8 * CELLS;
+  const int me = warpgroup(), my_slab = GROUP == 2 ? me : 0, my_site = GROUP == 2 ? 0 : me * 8 * CELLS;
   Fetcher fetcher;
   fetcher.slot = 0;
   fetcher.enter(job, blockIdx.x);
@@ -103,16 +104,16 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer(const Job job) {
   for (int index = blockIdx.x, slot = 0;; index += gridDim.x) {
     const Tile tile = locate(index);
     if (tile.site >= job.count) break;
-    const int block = tile.group * GROUP + my_block;
-    const float2 bias = bias_of(job, block, tile.row * OUT_COLS + tile.col, POSITIONS);
-    float sums[4 * CELLS] = {}, high[4 * CELLS] = {}, low[4 * CELLS] = {};
-    pin(SPLIT ? low : sums);
+    const int slab = tile.group * GROUP + my_slab;
+    const float2 bias = bias_of(job, slab, tile.row * OUT_COLS + tile.col, POSITIONS);
+    float acc[4 * CELLS] = {}, high[4 * CELLS] = {}, low[4 * CELLS] = {};
+    pin(SPLIT ? low : acc);
 #pragma unroll 1
     for (int left = (tile.ky1 - tile.ky0 + 1) * (tile.kx1 - tile.kx0 + 1) * SLICES; left; left--) {
       wait_copies<STAGES - 3>();
       publish_to_products();
       __syncthreads();
-      const int values = slot * STAGE + my_site, filters = slot * STAGE + PARTS * VALUES + my_block * DEPTH * 64;
+      const int values = slot * STAGE + my_site, filters = slot * STAGE + PARTS * VALUES + my_slab * DEPTH * 64;
       if (++slot == STAGES) slot = 0;
       begin_products();
       if (SPLIT) {
@@ -121,7 +122,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer(const Job job) {
         multiply(low, filters + FILTERS, values, true);
         multiply(low, filters, values + VALUES, true);
       } else {
-        multiply(sums, filters, values, true);
+        multiply(acc, filters, values, true);
       }
       commit_products();
       fetcher.fetch(job);
@@ -129,23 +130,23 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer(const Job job) {
       if (SPLIT) {
         pin(high);
 #pragma unroll
-        for (int i = 0; i < 4 * CELLS; i++) sums[i] += high[i];
+        for (int i = 0; i < 4 * CELLS; i++) acc[i] += high[i];
       }
     }
     wait_products<0>();
-    pin(SPLIT ? low : sums);
+    pin(SPLIT ? low : acc);
 
     const int site = tile.site + my_site, start = out_start(site) + out_offset(job, tile.row, tile.col, 0);
 #pragma unroll
     for (int i = 0; i < 4 * CELLS; i++)
-      sums[i] = (SPLIT ? fmaf(low[i], 1.f / LOW_SCALE, sums[i]) : sums[i]) + (i % 4 < 2 ? bias.x : bias.y);
+      acc[i] = (SPLIT ? fmaf(low[i], 1.f / LOW_SCALE, acc[i]) : acc[i]) + (i % 4 < 2 ? bias.x : bias.y);
 #pragma unroll
     for (int half = 0; half < WARP_CHUNKS; half++) {
-      const int chunk = chunk_of(block, half);
+      const int chunk = chunk_of(slab, half);
       if (chunk >= OUT_CHUNKS) break;
 #pragma unroll
       for (int j = 0; j < CELLS; j++)
-        store_cell(job, start, 8 * j, chunk, unit_of(sums + 4 * j, half), 8 * j < job.count - site, peak);
+        store_cell(job, start, 8 * j, chunk, unit_of(acc + 4 * j, half), 8 * j < job.count - site, peak);
     }
   }
   report_overflow(job, peak);

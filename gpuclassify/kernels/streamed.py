@@ -1,43 +1,43 @@
 """Launcher of streamed.cu, which takes any convolution."""
 
-from gpuclassify.kernels.finish import Finish, conv_constants
+from gpuclassify.kernels.epilogue import Epilogue, conv_constants
 from gpuclassify.kernels.maps import Map, ceil_div, map_constants
 from gpuclassify.kernels.packing import bias_pairs, conv_flops, filters_of, split, to_half
 from gpuclassify.kernels.source import assemble, wgmma_operands
-from gpuclassify.kernels.step import Grid, Step, Target
+from gpuclassify.kernels.step import Launch, Step, Target
 from gpuclassify.model.layers import Conv
 
 FEWEST_STAGES, MOST_STAGES = 4, 8
 
 
-def streamed(name: str, conv: Conv, finish: Finish, source: Map, result: Map, target: Target) -> Step:
+def streamed(name: str, conv: Conv, epilogue: Epilogue, source: Map, result: Map, target: Target) -> Step:
     parts = 2 if source.format == "split" else 1
-    cells = 32 // parts  # Split operands need three sets of sums.
-    group = 2 if len(result.order) * finish.pieces > 64 else 1
+    cells = 32 // parts  # Split operands need three sets of accumulators.
+    group = 2 if len(result.order) * epilogue.pieces > 64 else 1
     sites = 16 * cells // group
     chunk_bytes = 16 * parts * (sites + 64 * group)
     room = target.shared_bytes // chunk_bytes
     depth = next(d for d in (8, 6, 4, 2) if source.chunks % d == 0 and d * FEWEST_STAGES <= room)
     stages = min(room // depth, MOST_STAGES)
 
-    weights, bias = filters_of(conv, source, result, finish.pieces, 64 * group)
+    weights, bias = filters_of(conv, source, result, epilogue.pieces, 64 * group)
     groups = len(weights) // (64 * group)
     halves = split(weights) if parts == 2 else to_half(weights)
-    # (part, group, block, filter, slice, chunk, channel, tap)
-    # -> (group, tap, slice, part, block, chunk, filter, channel)
+    # (part, group, slab, filter, slice, chunk, channel, tap)
+    # -> (group, tap, slice, part, slab, chunk, filter, channel)
     halves = halves.reshape(parts, groups, group, 64, source.chunks // depth, depth, 8, -1)
     arrays = {"weights": halves.transpose(1, 7, 4, 0, 2, 5, 3, 6), "bias": bias_pairs(bias)}
 
-    constants = map_constants(source, result) | conv_constants(conv) | {"PIECES": finish.pieces, "CELLS": cells}
+    constants = map_constants(source, result) | conv_constants(conv) | {"PIECES": epilogue.pieces, "CELLS": cells}
     constants |= {"GROUP": group, "GROUPS": groups, "DEPTH": depth, "STAGES": stages}
     tiles = groups * result.positions[0] * result.positions[1]
     return Step(
         f"{name} (streamed)",
-        assemble("streamed.cu", constants, finish.functions + (wgmma_operands(cells) if target.wgmma else "")),
+        assemble("streamed.cu", constants, epilogue.functions + (wgmma_operands(cells) if target.wgmma else "")),
         result,
         source.span(conv.size if result.shared else source.extent),
         arrays,
-        lambda count, pitch: Grid(min(ceil_div(count, sites) * tiles, target.multiprocessors)),
+        lambda count, pitch: Launch(min(ceil_div(count, sites) * tiles, target.multiprocessors)),
         shared_bytes=stages * depth * chunk_bytes,
         flops=conv_flops(conv, result),
     )

@@ -8,19 +8,19 @@ import numpy as np
 
 from gpuclassify.engines.base.sharing import UNTIED, dilated_layers, position_dependence
 from gpuclassify.kernels import plain, sgemm
-from gpuclassify.kernels.finish import Finish, group_finishes
+from gpuclassify.kernels.epilogue import Epilogue, group_epilogues
 from gpuclassify.kernels.maps import Map, ceil_div, natural_order, order_before_maxout, round_up
-from gpuclassify.kernels.resident import Task, choose_tiling, resident
+from gpuclassify.kernels.resident import Fusion, choose_tiling, resident
 from gpuclassify.kernels.step import Step, Target
 from gpuclassify.kernels.streamed import streamed
 from gpuclassify.model.layers import Conv, Layer, Pair, Pool, Shape
 from gpuclassify.model.network import Model
 
 LARGE_FIRST_LAYER = 32768
-"""Weights from which on the first layer is worth tensor cores, although the image is then rounded."""
+"""The number of weights from which the first layer is worth tensor cores, although the image is then rounded."""
 
 
-def _blocks(model: Model) -> Iterator[tuple[str, range]]:
+def _sections(model: Model) -> Iterator[tuple[str, range]]:
     """A name and the layer numbers for each convolution with what follows it."""
     starts = [i for i, layer in enumerate(model.layers) if isinstance(layer, Conv)]
     for number, (start, end) in enumerate(pairwise([*starts, len(model.layers) - 1])):
@@ -38,25 +38,19 @@ def _image(model: Model) -> Map:
     return Map(natural_order(model.channels), model.window, (1, 1), "float")
 
 
-def _slid(extent: Pair, pool: Pool) -> Pair:
-    shape = pool.output(Shape(1, *extent))
-    return shape.rows, shape.cols
-
-
 def plan_sgemm(model: Model) -> list[Step]:
     model = _starting_with_conv(model)
     steps, source = [], _image(model)
-    for name, numbers in _blocks(model):
+    for name, numbers in _sections(model):
         conv, shape = model.layers[numbers[0]], model.shapes[numbers[0] + 1]
         assert isinstance(conv, Conv)
-        sums = Map(natural_order(shape.channels), (shape.rows, shape.cols), None, "float")
-        steps += sgemm.convolution(name, conv, source, sums)
-        source, finishes = sums, group_finishes([model.layers[i] for i in numbers[1:]])
-        for finish in (replace(finishes[0], bias=conv.bias), *finishes[1:]):
-            result = Map(
-                natural_order(source.channels // finish.pieces), _slid(source.extent, finish.pool), None, "float"
-            )
-            steps.append(sgemm.pool(name, finish, source, result))
+        raw = Map(natural_order(shape.channels), (shape.rows, shape.cols), None, "float")
+        steps += sgemm.convolution(name, conv, source, raw)
+        source, epilogues = raw, group_epilogues([model.layers[i] for i in numbers[1:]])
+        for epilogue in (replace(epilogues[0], bias=conv.bias), *epilogues[1:]):
+            channels, rows, cols = epilogue.pool.output(Shape(source.channels // epilogue.pieces, *source.extent))
+            result = Map(natural_order(channels), (rows, cols), None, "float")
+            steps.append(sgemm.pool(name, epilogue, source, result))
             source = result
     return steps
 
@@ -80,7 +74,7 @@ def _unfold(conv: Conv) -> tuple[Conv, Conv] | None:
 
 
 class _TensorPlanner:
-    """Walks the layers. Maps are shared up to the first layer that depends on its position in the window."""
+    """Chooses each layer's kernel. Maps are shared up to the first layer that depends on its place in the window."""
 
     def __init__(self, model: Model, target: Target, split: bool) -> None:
         self.model, self.target, self.split = model, target, split
@@ -88,19 +82,19 @@ class _TensorPlanner:
         cut = next((i for i, reason in enumerate(reasons) if reason), len(reasons))
         self.layers: list[Layer] = [*(layer for layer, _ in dilated_layers(model)[:cut]), *model.layers[cut:]]
         self.late_bias = None
-        if reasons[cut:][:1] == [UNTIED] and isinstance(conv := model.layers[cut], Conv):
+        if cut < len(reasons) and reasons[cut] == UNTIED and isinstance(conv := model.layers[cut], Conv):
             # The products can still be shared. Each window adds its biases afterwards.
             self.late_bias = cut, conv.bias
             self.layers[cut] = Conv(conv.weights, np.zeros(len(conv.bias)), conv.stride)
             cut += 1
         self.cut, self.source = cut, _image(model)
         self.steps: list[Step] = []
-        self.waiting: tuple[str, Finish, Map] | None = None
-        """A finish that the next convolution may do as it loads, and the map that it would make."""
+        self.waiting: tuple[str, Epilogue, Map] | None = None
+        """An epilogue that the next convolution may do as it loads, and the map that it would make."""
 
     def plan(self) -> list[Step]:
-        for name, numbers in _blocks(self.model):
-            self._block(name, numbers)
+        for name, numbers in _sections(self.model):
+            self._section(name, numbers)
         self._flush()
         return self.steps
 
@@ -110,80 +104,81 @@ class _TensorPlanner:
 
     def _flush(self) -> None:
         if self.waiting:
-            name, finish, result = self.waiting
-            self._emit(plain.pool(name, finish, self.source, result))
+            name, epilogue, result = self.waiting
+            self._emit(plain.pool(name, epilogue, self.source, result))
 
     def _map(self, order: np.ndarray, extent: Pair, source: Map, stride: Pair | None) -> Map:
         """The map that follows `source`. It is shared if that one is and a stride is given."""
-        spacing = (source.spacing[0] * stride[0], source.spacing[1] * stride[1]) if source.spacing and stride else None
-        return Map(order, extent, spacing, "split" if self.split else "half")
+        before = source.dilation
+        dilation = (before[0] * stride[0], before[1] * stride[1]) if before and stride else None
+        return Map(order, extent, dilation, "split" if self.split else "half")
 
-    def _block(self, name: str, numbers: range) -> None:
+    def _section(self, name: str, numbers: range) -> None:
         index, conv = numbers[0], self.layers[numbers[0]]
         assert isinstance(conv, Conv)
-        finishes = group_finishes([self.layers[i] for i in numbers[1:]])
+        epilogues = group_epilogues([self.layers[i] for i in numbers[1:]])
         if self.late_bias and self.late_bias[0] == index:
-            on_sums, finishes[0] = Finish(), replace(finishes[0], bias=self.late_bias[1])
+            fused, epilogues[0] = Epilogue(), replace(epilogues[0], bias=self.late_bias[1])
         else:
-            on_sums, finishes[0] = finishes[0].peel()
-        finishes = [finish for finish in finishes if not finish.empty]
+            fused, epilogues[0] = epilogues[0].peel()
+        epilogues = [epilogue for epilogue in epilogues if not epilogue.empty]
 
         # The order of channels follows, backwards, from what the next convolution or the softmax reads.
         last = numbers[-1] == len(self.layers) - 2
         orders = [natural_order(self.model.shapes[numbers[-1] + 1].channels, 8 if last else 16)]
-        for finish in reversed(finishes):
-            orders.insert(0, order_before_maxout(orders[0], finish.pieces))
+        for epilogue in reversed(epilogues):
+            orders.insert(0, order_before_maxout(orders[0], epilogue.pieces))
         shape, source = self.model.shapes[index + 1], self.waiting[2] if self.waiting else self.source
         maps = [self._map(orders[0], (shape.rows, shape.cols), source, conv.stride if index < self.cut else None)]
         pools = iter(i for i in numbers if isinstance(self.layers[i], Pool))
-        for finish, order in zip(finishes, orders[1:], strict=True):
-            number = next(pools) if finish.pools else None
+        for epilogue, order in zip(epilogues, orders[1:], strict=True):
+            number = next(pools) if epilogue.pools else None
             extent = maps[-1].extent if number is None else self.model.shapes[number + 1][1:]
-            shared = finish.bias is None and (number is None or number < self.cut)
-            maps.append(self._map(order, extent, maps[-1], finish.pool.stride if shared else None))
+            shared = epilogue.bias is None and (number is None or number < self.cut)
+            maps.append(self._map(order, extent, maps[-1], epilogue.pool.stride if shared else None))
         if last:
             maps[-1] = replace(maps[-1], format="float")
 
-        if finishes and self._pooled_conv(name, conv, on_sums, finishes[0], maps[0], maps[1]):
-            finishes[0] = Finish(pieces=finishes[0].pieces)
+        if epilogues and self._pooled_conv(name, conv, fused, epilogues[0], maps[0], maps[1]):
+            epilogues[0] = Epilogue(pieces=epilogues[0].pieces)
         else:
-            self._conv(name, conv, on_sums, maps[0])
-        for finish, result in zip(finishes, maps[1:], strict=True):
+            self._conv(name, conv, fused, maps[0])
+        for epilogue, result in zip(epilogues, maps[1:], strict=True):
             self._flush()
-            self.waiting = None if finish.empty else (name, finish, result)
+            self.waiting = None if epilogue.empty else (name, epilogue, result)
 
-    def _pooled_conv(self, name: str, conv: Conv, on_sums: Finish, finish: Finish, sums: Map, pooled: Map) -> bool:
-        """Try to do the next finish's pool on the sums. Further maxout pieces stay for the map's reader."""
-        if sums.shared or not finish.pools or (pooled.format == "float" and finish.pieces == 1):
+    def _pooled_conv(self, name: str, conv: Conv, fused: Epilogue, epilogue: Epilogue, raw: Map, pooled: Map) -> bool:
+        """Try to do the next epilogue's pool on the accumulators. Further maxout pieces stay for the map's reader."""
+        if raw.shared or not epilogue.pools or (pooled.format == "float" and epilogue.pieces == 1):
             return False
-        return self._resident(name, conv, replace(on_sums, pool=finish.pool), replace(sums, extent=pooled.extent))
+        return self._resident(name, conv, replace(fused, pool=epilogue.pool), replace(raw, extent=pooled.extent))
 
-    def _resident(self, name: str, conv: Conv, on_sums: Finish, result: Map) -> bool:
+    def _resident(self, name: str, conv: Conv, fused: Epilogue, result: Map) -> bool:
         if not self.steps:
             return False
-        choices = [(Finish(), self.source)]
+        choices = [(Epilogue(), self.source)]
         if self.waiting:
-            choices = [(self.waiting[1], self.source), (Finish(), self.waiting[2])]
+            choices = [(self.waiting[1], self.source), (Epilogue(), self.waiting[2])]
         for load, source in choices:
-            if tiling := choose_tiling(Task(load, conv, on_sums, source, result), self.target):
+            if tiling := choose_tiling(Fusion(load, conv, fused, source, result), self.target):
                 if load.empty:
                     self._flush()
                 self._emit(resident(name, tiling, self.target))
                 return True
         return False
 
-    def _conv(self, name: str, conv: Conv, on_sums: Finish, result: Map) -> None:
+    def _conv(self, name: str, conv: Conv, fused: Epilogue, result: Map) -> None:
         if not self.steps:
             unfolded = _unfold(conv) if result.shared else None
             if not unfolded:
-                self._emit(plain.first(name, conv, on_sums, self.source, result))
+                self._emit(plain.first(name, conv, fused, self.source, result))
                 return
             copy, conv = unfolded
             boxes = self._map(natural_order(len(copy.weights), 16), conv.size, self.source, copy.size)
-            self._emit(replace(plain.first("unfold", copy, Finish(), self.source, boxes), flops=0))
-        if not self._resident(name, conv, on_sums, result):
+            self._emit(replace(plain.first("unfold", copy, Epilogue(), self.source, boxes), flops=0))
+        if not self._resident(name, conv, fused, result):
             self._flush()
-            self._emit(streamed(name, conv, on_sums, self.source, result, self.target))
+            self._emit(streamed(name, conv, fused, self.source, result, self.target))
 
 
 def plan_tensor_cores(model: Model, target: Target, precision: str) -> list[Step]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuclassify.gpu.cache import compile_all
 from gpuclassify.gpu.driver import Driver, Product, Stream
-from gpuclassify.kernels.maps import BLOCK, round_up
+from gpuclassify.kernels.maps import BUNDLE, round_up
 from gpuclassify.kernels.step import ARRAYS, JOB, Step
 from gpuclassify.model.layers import Pair
 from gpuclassify.model.network import Model
@@ -15,7 +15,7 @@ from gpuclassify.model.network import Model
 SGEMM_BATCH = 2048
 
 Mark = Callable[[str], None]
-"""Is told a step's name just after its launch."""
+"""A callback that is told a step's name just after its launch."""
 
 
 @dataclass(frozen=True)
@@ -64,15 +64,15 @@ class Plan:
 
     def best_batch(self, room: int, multiprocessors: int) -> int:
         """The most windows worth taking at once that fit in `room` bytes. It may be too many if none does."""
-        each = max(sum(self.schedule((1, BLOCK), BLOCK).sizes[2:]) // BLOCK, 1)
+        each = max(sum(self.schedule((1, BUNDLE), BUNDLE).sizes[2:]) // BUNDLE, 1)
         if any(step.source is None for step in self.steps):
             wanted = max(SGEMM_BATCH, (256 << 20) // each)
             fitting = min(wanted, room // each)
             return max(fitting // 128 * 128 or fitting // 8 * 8, 8)
         # Whole rounds for all multiprocessors leave none idle at the end of a launch.
-        fitting = min(room // each // BLOCK * BLOCK, 8 * 256 * multiprocessors)
+        fitting = min(room // each // BUNDLE * BUNDLE, 8 * 256 * multiprocessors)
         units = [unit for unit in (256 * multiprocessors, 16 * multiprocessors) if unit <= fitting]
-        return fitting // units[0] * units[0] if units else max(fitting, BLOCK)
+        return fitting // units[0] * units[0] if units else max(fitting, BUNDLE)
 
 
 class Program:
@@ -96,7 +96,7 @@ class Program:
                 product = Product(count, filters, taps, rows * cols)
                 self._driver.sgemm(product, source, arrays["weights"].address, result, self._stream)
             else:
-                blocks, *shares = step.grid(count, schedule.pitch)
+                blocks, *shares = step.launch(count, schedule.pitch)
                 constants = (arrays[name].address if name in arrays else 0 for name in ARRAYS)
                 job = (source, result, *constants, overflow, count, in_count, first, schedule.across, schedule.pitch)
                 shape = (blocks, step.threads, step.shared_bytes)

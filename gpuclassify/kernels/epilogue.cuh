@@ -1,12 +1,15 @@
 // What follows a convolution, for one output position: activation, maxout, pool, activation. It takes N values at once.
 // `load(row, col, piece, values)` gives those of the input, with their bias.
+// Parameters: PIECES: of a maxout unit.  POOL_H, POOL_W: the pool's box.  MEAN: it averages, over the padding too with
+//   COUNT_PADDING.  before(x), after(x): the activations.
 #include "job.cuh"
+static_assert(PADDED || PAD_TOP + PAD_LEFT == 0, "taps are checked only with PADDED");
 
-template <int N, class Load> INLINE void finish(int row, int col, float* results, Load load) {
+template <int N, class Load> INLINE void epilogue(int row, int col, float* results, Load load) {
   constexpr int ROW_TAPS = POOL_W * PIECES;
   int real = 0;
 #pragma unroll
-  for (int i = 0; i < N; i++) results[i] = MEAN ? 0 : -__int_as_float(0x7f800000);
+  for (int i = 0; i < N; i++) results[i] = MEAN ? 0 : -__int_as_float(0x7f800000);  // Minus infinity.
 #pragma unroll(POOL_H * ROW_TAPS <= 8 ? POOL_H : 1)
   for (int dy = 0; dy < POOL_H; dy++)
 #pragma unroll(ROW_TAPS <= 16 ? POOL_W : 1)

@@ -12,15 +12,15 @@ NO_POOL = Pool("max", (1, 1), (1, 1))
 
 
 @dataclass(frozen=True, eq=False)
-class Finish:
-    """Bias, activations, maxout, pool and activations, in that order."""
+class Epilogue:
+    """What follows a convolution: bias, activations, maxout, pool and activations, in that order."""
 
     bias: np.ndarray | None = None
     before: tuple[Activation, ...] = ()
     pieces: int = 1
     pool: Pool = NO_POOL
     after: tuple[Activation, ...] = ()
-    """These never decrease, so they may move to either side of a maximum."""
+    """Activations that never decrease, so they may move to either side of a maximum."""
 
     @property
     def pools(self) -> bool:
@@ -36,18 +36,19 @@ class Finish:
 
     @property
     def constants(self) -> dict[str, int]:
-        """For finish.cuh."""
+        """The parameters of epilogue.cuh."""
         pool = self.pool
         sizes = {"PIECES": self.pieces, "POOL_H": pool.size[0], "POOL_W": pool.size[1]}
         untied = self.bias is not None and self.bias.ndim == 3
         kinds = {"MEAN": pool.kind == "mean", "COUNT_PADDING": pool.count_padding, "UNTIED": untied}
         return slide_constants(pool) | sizes | kinds
 
-    def peel(self) -> tuple["Finish", "Finish"]:
-        """The part that a convolution can do on its sums, which hold two pieces of a unit, and the rest."""
+    def peel(self) -> tuple["Epilogue", "Epilogue"]:
+        """The part that a convolution can do on its accumulators, which hold two pieces of a unit, and the rest."""
         pieces = 2 - self.pieces % 2
         early, late = ((), self.after) if self.pool.kind == "mean" else (self.after, ())
-        return Finish(None, self.before, pieces, after=early), Finish(None, (), self.pieces // pieces, self.pool, late)
+        fused = Epilogue(None, self.before, pieces, after=early)
+        return fused, Epilogue(None, (), self.pieces // pieces, self.pool, late)
 
 
 def slide_constants(layer: Conv | Pool) -> dict[str, int]:
@@ -65,28 +66,28 @@ def _never_decreases(layer: Activation) -> bool:
     return layer.kind in ("clip", "tanh", "sigmoid", "softplus")
 
 
-def _absorb(finish: Finish, layer: Layer) -> Finish | None:
-    """The finish that also does this layer, if there is one."""
-    untouched = finish.pieces == 1 and not finish.pools
+def _absorb(epilogue: Epilogue, layer: Layer) -> Epilogue | None:
+    """The epilogue that also does this layer, if there is one."""
+    untouched = epilogue.pieces == 1 and not epilogue.pools
     if isinstance(layer, Activation):
         if _never_decreases(layer):
-            return replace(finish, after=(*finish.after, layer))
-        return replace(finish, before=(*finish.before, *finish.after, layer), after=()) if untouched else None
+            return replace(epilogue, after=(*epilogue.after, layer))
+        return replace(epilogue, before=(*epilogue.before, *epilogue.after, layer), after=()) if untouched else None
     if isinstance(layer, Maxout):
-        return replace(finish, pieces=finish.pieces * layer.pieces) if finish.pool.kind == "max" else None
+        return replace(epilogue, pieces=epilogue.pieces * layer.pieces) if epilogue.pool.kind == "max" else None
     assert isinstance(layer, Pool)
-    if finish.pools:
+    if epilogue.pools:
         return None
     if layer.kind == "mean":
-        return replace(finish, before=(*finish.before, *finish.after), pool=layer, after=())
-    return replace(finish, pool=layer)
+        return replace(epilogue, before=(*epilogue.before, *epilogue.after), pool=layer, after=())
+    return replace(epilogue, pool=layer)
 
 
-def group_finishes(layers: Sequence[Layer]) -> list[Finish]:
-    """At least one finish. Together they do these layers, none of which is a convolution."""
-    finishes = [Finish()]
+def group_epilogues(layers: Sequence[Layer]) -> list[Epilogue]:
+    """One or more epilogues that together do these layers, none of which is a convolution."""
+    epilogues = [Epilogue()]
     for layer in layers:
-        if _absorb(finishes[-1], layer) is None:
-            finishes.append(Finish())
-        finishes[-1] = _absorb(finishes[-1], layer) or finishes[-1]
-    return finishes
+        if _absorb(epilogues[-1], layer) is None:
+            epilogues.append(Epilogue())
+        epilogues[-1] = _absorb(epilogues[-1], layer) or epilogues[-1]
+    return epilogues
