@@ -18,8 +18,7 @@ import numpy as np
 import torch
 import torch_peers
 
-from gpuclassify.diagnostics.benchmark import SECONDS, measure_engine, sample, worst_error
-from gpuclassify.engines.base.pixels import measure, stretch
+from gpuclassify.diagnostics.benchmark import SECONDS, measure_engine, network_input, sample, worst_error
 from gpuclassify.engines.cuda.choose import make_engine
 from gpuclassify.gpu.open import find_card, open_driver
 from gpuclassify.model.load import load_model
@@ -61,10 +60,7 @@ def peer_of(work: Work, model: Model) -> torch_peers.Peer:
 def time_peer(work: Work, model: Model) -> Iterator[tuple[float, float, int]]:
     """Pixels a second, worst error and rows, for each batch size."""
     tile = sample(model, work.size)
-    padded = np.pad(
-        stretch(tile.pixels, measure(tile.pixels, tile.normalization))[0], np.reshape(tile.mirror, (2, 2)), "symmetric"
-    )
-    image = torch.from_numpy(padded).cuda()
+    image = torch.from_numpy(network_input(tile)[0]).cuda()
     for rows in work.batches:
         torch.compiler.reset()
         peer, strips = (
@@ -81,7 +77,11 @@ def time_peer(work: Work, model: Model) -> Iterator[tuple[float, float, int]]:
             stop.record()
             stop.synchronize()
             times.append(start.elapsed_time(stop) / 1e3)
-        yield work.size**2 / float(np.median(times)), worst_error(model, tile, np.stack([first, 1 - first])), rows
+        yield (
+            work.size**2 / float(np.median(times)),
+            worst_error(model, tile, np.stack([first, 1 - first])[:, None]),
+            rows,
+        )
 
 
 @click.command(help=__doc__)

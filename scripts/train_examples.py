@@ -13,7 +13,7 @@ from gpuclassify.engines.base.pixels import measure, stretch
 from gpuclassify.errors import ImageError
 from gpuclassify.images.base.source import ReadOptions
 from gpuclassify.images.read import open_source
-from gpuclassify.model.normalization import Normalization
+from gpuclassify.model.normalization import between
 
 log = logging.getLogger("gpuclassify.train")
 
@@ -42,4 +42,4 @@ def read_examples(pair: Pair, label_map: LabelMap) -> Iterator[Example]:
                 raise ImageError(pair.labels, f"some values stand for no class: {unknown}. Use --label-map or --ignore")
             classes = label_map.apply(values).astype(np.int16)
             if (classes != IGNORED).any():
-                yield Example(stretch(raw, measure(raw, Normalization())), classes)
+                yield Example(stretch(raw, between(*measure(raw))), classes)

@@ -14,7 +14,7 @@ EPSILON = float(np.finfo(np.float32).eps)
 
 
 @dataclass
-class Tally:
+class Counts:
     confusion: np.ndarray
     """Pixels by (true class, predicted class)."""
     loss: float = 0.0
@@ -22,19 +22,19 @@ class Tally:
     ignored: int = 0
 
     @classmethod
-    def empty(cls, classes: int) -> "Tally":
+    def empty(cls, classes: int) -> "Counts":
         return cls(np.zeros((classes, classes), np.int64))
 
     @classmethod
-    def count(cls, truth: np.ndarray, predicted: np.ndarray, probabilities: np.ndarray) -> "Tally":
-        """From two (y, x) arrays of classes, and the (class, y, x) probabilities of all classes."""
+    def count(cls, truth: np.ndarray, predicted: np.ndarray, probabilities: np.ndarray) -> "Counts":
+        """From two arrays of classes, and the (class, ...) probabilities of all classes."""
         classes, scored = len(probabilities), truth != IGNORED
         chances = np.take_along_axis(probabilities, truth[None], 0)[0][scored]
         loss = -np.log(chances.clip(EPSILON, 1 - EPSILON), dtype=np.float64).sum()
         confusion = np.bincount(truth[scored] * classes + predicted[scored], minlength=classes**2)
         return cls(confusion.reshape(classes, classes), float(loss), truth.size - chances.size)
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "Counts") -> None:
         self.confusion += other.confusion
         self.loss += other.loss
         self.ignored += other.ignored

@@ -6,7 +6,8 @@ from pathlib import Path
 import click
 
 from gpuclassify.commands.common.bench_display import draw, lines, require_plotting
-from gpuclassify.commands.common.engine_options import engine_options
+from gpuclassify.options.engine import ENGINE
+from gpuclassify.options.table import with_options
 
 
 @click.command("bench", short_help="Check each engine against the reference, then time it.")
@@ -19,7 +20,7 @@ from gpuclassify.commands.common.engine_options import engine_options
 @click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
 @click.option("--gemm", is_flag=True, help="Also time the model's matrices as looped, multi-stream and batched cuBLAS.")
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw the results, as PNG, SVG or PDF.")
-@engine_options()
+@with_options(*ENGINE)
 def command(model: str, size: int | None, as_json: bool, gemm: bool, plot: Path | None, **choices: str) -> None:
     """Check each engine that can run MODEL against the float64 reference, then time it.
 

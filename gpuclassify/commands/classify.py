@@ -10,38 +10,17 @@ from typing import Any
 import click
 
 from gpuclassify.commands.common import run_display
-from gpuclassify.commands.common.engine_options import engine_options
-from gpuclassify.commands.common.product_options import border_option, normalize_option, product_options
-from gpuclassify.commands.common.read_options import read_options
 from gpuclassify.errors import GpuClassifyError
-
-_PATH = click.Path(path_type=Path, readable=False)
+from gpuclassify.options.option import PATH
+from gpuclassify.options.table import TABLE, with_options
 
 
 @click.command("classify", short_help="Classify every pixel of images, stacks and volumes.")
-@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=_PATH)
-@click.argument("output", type=_PATH)
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=PATH)
+@click.argument("output", type=PATH)
 @click.argument("model", type=click.Path(readable=False))
-@engine_options(several_gpus=True)
-@border_option
-@normalize_option
-@click.option(
-    "--format",
-    type=click.Choice(["tif", "png", "h5", "zarr"]),
-    default="tif",
-    show_default=True,
-    help="Of the results.",
-)
-@product_options
-@read_options
-@click.option("--region", metavar="[Z0:Z1,]Y0:Y1,X0:X1", help="Classify only this part. Ends are exclusive.")
-@click.option("--mask", type=_PATH, help="An image of the inputs' size. Where it is 0, so are the results.")
-@click.option("--tile", type=click.IntRange(min=1), metavar="N", help="Work in N x N tiles. [default: sized to memory]")
-@click.option("--report", type=_PATH, help="Write the timing report as JSON. {shard} in the name becomes I.")
-@click.option("--overwrite", is_flag=True, help="Replace existing results. Without it, finished ones are skipped.")
+@with_options(*TABLE)
 @click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing.")
-@click.option("--shard", metavar="I/N|auto", help="Do part I of N, from 0. auto asks Slurm or Open MPI.")
-@click.option("--dask", metavar="ADDRESS", help="Run on the workers of this Dask scheduler, or scheduler file.")
 def command(inputs: tuple[Path, ...], output: Path, model: str, dry_run: bool, **options: Any) -> None:
     """Classify every pixel of each INPUT, and write OUTPUT/<stem>_classified.tif.
 

@@ -5,14 +5,15 @@ from pathlib import Path
 import click
 
 from gpuclassify.commands import classify
-from gpuclassify.commands.common.engine_options import engine_options
+from gpuclassify.options.engine import ENGINE
+from gpuclassify.options.table import with_options
 
 MODEL = "sem-myelin"
 
 
 @click.command("demo", short_help="Classify a synthetic sample with the bundled model.")
 @click.argument("folder", default="gpuclassify-demo", type=click.Path(file_okay=False, path_type=Path))
-@engine_options()
+@with_options(*ENGINE)
 @click.pass_context
 def command(context: click.Context, folder: Path, **options: str) -> None:
     """Draw a synthetic micrograph of nerve fibres, and classify it with the bundled model sem-myelin.

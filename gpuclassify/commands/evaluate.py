@@ -7,22 +7,16 @@ from typing import Any
 
 import click
 
-from gpuclassify.commands.common.engine_options import engine_options
-from gpuclassify.commands.common.product_options import (
-    border_option,
-    normalize_option,
-    symmetries_option,
-    threshold_option,
-)
-from gpuclassify.commands.common.read_options import read_options
 from gpuclassify.commands.common.table import table
-
-FILE_OR_FOLDER = click.Path(readable=False, path_type=Path)
+from gpuclassify.options.engine import ENGINE
+from gpuclassify.options.option import PATH
+from gpuclassify.options.reading import READING
+from gpuclassify.options.table import with_options
 
 
 @click.command("evaluate", short_help="Score a model against images whose labels are known.")
-@click.argument("images", type=FILE_OR_FOLDER)
-@click.argument("labels", type=FILE_OR_FOLDER)
+@click.argument("images", type=PATH)
+@click.argument("labels", type=PATH)
 @click.argument("model", type=click.Path(readable=False))
 @click.option(
     "--label-map",
@@ -35,12 +29,7 @@ FILE_OR_FOLDER = click.Path(readable=False, path_type=Path)
 @click.option("--label-suffix", metavar="TEXT", help="What the labels' names add to the images', such as _mask.")
 @click.option("--label-dataset", metavar="NAME", help="The labels' array in an HDF5 or Zarr file.")
 @click.option("--json", "as_json", is_flag=True, help="Print the scores as JSON.")
-@border_option
-@normalize_option
-@threshold_option
-@symmetries_option
-@read_options
-@engine_options()
+@with_options("border", "normalize", "threshold", "symmetries", *READING, *ENGINE)
 def command(images: Path, labels: Path, model: str, as_json: bool, **options: Any) -> None:
     """Classify IMAGES with MODEL, and score the result against LABELS. No file is written.
 

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from gpuclassify import __version__
+from gpuclassify.box import Box
 from gpuclassify.diagnostics.gemm_bench import time_products
-from gpuclassify.engines.base.interface import Engine, EngineOptions, Request, Tile
-from gpuclassify.engines.base.pixels import measure, stretch
+from gpuclassify.engines.base.interface import Engine, EngineOptions, Pass, Request, Tile
+from gpuclassify.engines.base.pixels import measure, prepare, stretch
 from gpuclassify.engines.base.reference import forward
 from gpuclassify.engines.base.sharing import dense_obstacle
 from gpuclassify.engines.choose import open_engine, select_driver
@@ -21,8 +23,7 @@ from gpuclassify.errors import UsageError
 from gpuclassify.gpu.driver import Driver
 from gpuclassify.kernels.step import Unsupported
 from gpuclassify.model.network import Model
-from gpuclassify.model.normalization import Normalization
-from gpuclassify.pipeline.tiles.geometry import window_halo
+from gpuclassify.model.normalization import Normalization, between
 
 log = logging.getLogger(__name__)
 
@@ -36,19 +37,23 @@ BATCHES = (64, 256, 1024, 4096)
 
 
 def sample(model: Model, size: int) -> Tile:
-    mirror = window_halo(model.window)
-    return Tile(probe_image(model.channels, (size, size)), model.normalization or Normalization(), mirror)
+    box, scaling = Box((0, 0, 0), (1, size, size)), (model.normalization or Normalization()).fixed
+    return Tile(probe_image(model.channels, (size, size))[:, None], box, box, (Pass(box.grow(model.halo)),), scaling)
+
+
+def network_input(tile: Tile) -> np.ndarray:
+    """(channel, y, x), stretched and mirrored."""
+    image = stretch(tile.pixels, tile.scaling or between(*measure(tile.pixels)))
+    return prepare(image, tile.box, tile.passes[0])[:, 0]
 
 
 def worst_error(model: Model, tile: Tile, probabilities: np.ndarray) -> float:
-    """Over the corners and some seeded pixels. NaN counts as 1."""
-    ys, xs = (np.random.default_rng(axis).integers(0, probabilities.shape[axis], CHECKED_PIXELS) for axis in (1, 2))
+    """Of (class, z, y, x), over the corners and some seeded pixels. NaN counts as 1."""
+    ys, xs = (np.random.default_rng(axis).integers(0, tile.box.shape[axis], CHECKED_PIXELS) for axis in (1, 2))
     ys[:4], xs[:4] = (0, 0, -1, -1), (0, -1, 0, -1)
-    image = stretch(tile.pixels, measure(tile.pixels, tile.normalization))
-    image = np.pad(image, ((0, 0), tile.mirror[:2], tile.mirror[2:]), "symmetric")
-    windows = np.lib.stride_tricks.sliding_window_view(image, model.window, (1, 2)).transpose(1, 2, 0, 3, 4)
+    windows = sliding_window_view(network_input(tile), model.window, (1, 2)).transpose(1, 2, 0, 3, 4)
     right = np.concatenate([forward(model, part) for part in np.array_split(windows[ys, xs], 16)]).T
-    return float(np.nan_to_num(np.abs(probabilities[:, ys, xs] - right), nan=1).max())
+    return float(np.nan_to_num(np.abs(probabilities[:, 0, ys, xs] - right), nan=1).max())
 
 
 def _time(engine: Engine, tile: Tile, seconds: float = SECONDS) -> dict[str, float]:
@@ -78,6 +83,9 @@ def _size_for_cpu(engine: Engine) -> int:
 
 
 def measure_engine(engine: Engine, size: int) -> Facts:
+    """A size that the device has no room for is halved until it has."""
+    while not engine.fits((1, size, size)):
+        size = -(-size // 2)
     plan = engine.plan if isinstance(engine, GpuEngine) else None
     model, info, tile = engine.model, engine.info, sample(engine.model, size)
     error = worst_error(model, tile, engine.run(tile, Request(tuple(range(model.classes)))).probabilities)

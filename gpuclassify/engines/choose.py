@@ -34,6 +34,8 @@ def explain(model: Model) -> dict[str, dict[str, str]]:
 
 def select_driver(model: Model, options: EngineOptions) -> Driver | None:
     """Check the options, and open the GPU that they ask for. None means the CPU."""
+    if options.device == "all":
+        raise UsageError("--device all is for classifying files: here, choose one with cuda:N")
     if options.engine == "dense" and (obstacle := dense_obstacle(model)):
         raise UsageError(f"--engine dense would change this model's answer: {obstacle}")
     if options.engine == "sgemm" and options.precision == "fp16":

@@ -13,7 +13,8 @@ from gpuclassify.images.base import formats
 from gpuclassify.images.base.sink import SUFFIXES
 from gpuclassify.images.base.stored import Unreadable, list_choices
 from gpuclassify.images.readers import ome_xml
-from gpuclassify.images.write import MODULES, read_record
+from gpuclassify.images.write import read_record
+from gpuclassify.options.running import FORMATS
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +117,7 @@ class _Folder:
     def _is_result(self, path: Path) -> bool:
         format = path.suffix[1:]
         try:
-            return format in MODULES and (not self._overwrite or read_record(path, format) is not None)
+            return format in FORMATS and (not self._overwrite or read_record(path, format) is not None)
         except OutputError:  # A newer version's.
             return True
 

@@ -5,20 +5,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from gpuclassify.errors import UsageError
 from gpuclassify.images.base.record import record_in
 from gpuclassify.images.base.sink import Layout, Sink
-
-MODULES = {"tif": "tiff", "png": "png", "h5": "hdf5", "zarr": "zarr"}
-"""Each has `check(path, layout)` and `read_document(path)`; those of single files have `create(path, layout)` too."""
+from gpuclassify.options.running import FORMATS
 
 
 def _module(format: str, content: str = "") -> ModuleType:
-    if format not in MODULES:
-        raise UsageError(f"the format {format!r} is not one of {', '.join(MODULES)}")
-    return importlib.import_module(
-        f"gpuclassify.images.writers.{'overlay' if content == 'overlay' else MODULES[format]}"
-    )
+    """Each has `check(path, layout)` and `read_document(path)`; those of single files have `create` too."""
+    name = "overlay" if content == "overlay" else FORMATS[format]
+    return importlib.import_module(f"gpuclassify.images.writers.{name}")
 
 
 def check_layout(path: Path, format: str, layout: Layout) -> None:

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from gpuclassify.box import Halo
 from gpuclassify.model.layers import STORED_FIELDS, Conv, InvalidModel, Layer, Pair, Shape, Softmax
 from gpuclassify.model.normalization import Normalization
 
@@ -47,6 +48,12 @@ class Model:
     @property
     def classes(self) -> int:
         return self.shapes[-1].channels
+
+    @property
+    def halo(self) -> Halo:
+        """How far a pixel's window reaches around it."""
+        rows, cols = self.window
+        return Halo((0, rows // 2, cols // 2), (0, (rows - 1) // 2, (cols - 1) // 2))
 
     @property
     def names(self) -> tuple[str, ...]:

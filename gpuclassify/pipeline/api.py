@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,21 +10,24 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpuclassify.engines import choose
-from gpuclassify.engines.base.interface import Tile
-from gpuclassify.engines.base.pixels import measure
+from gpuclassify.engines.base.interface import EngineOptions
 from gpuclassify.errors import GpuClassifyError, UsageError
-from gpuclassify.images.base.source import Grid
+from gpuclassify.images.base.source import Grid, Source
 from gpuclassify.model.load import load_model
 from gpuclassify.model.network import Model
+from gpuclassify.options.table import Options
 from gpuclassify.pipeline.plan.names import format_of
-from gpuclassify.pipeline.plan.settings import Options
+from gpuclassify.pipeline.plan.settings import take_normalization
 from gpuclassify.pipeline.progress import INTERRUPTED
 from gpuclassify.pipeline.report import succeeded
 from gpuclassify.pipeline.run import Run
-from gpuclassify.pipeline.tiles.geometry import Box, Geometry, tile_shape
-from gpuclassify.pipeline.tiles.products import Place, Products
+from gpuclassify.pipeline.tiles.geometry import Geometry, extent
+from gpuclassify.pipeline.tiles.loop import TileLoop
+from gpuclassify.pipeline.tiles.products import Products
+from gpuclassify.pipeline.tiles.reader import TileReader
 
 Name = str | os.PathLike[str]
+TILE_BYTES = 2**28
 
 
 def classify(
@@ -63,13 +65,10 @@ class Classifier:
     def __init__(self, model: Name | Model, **options: Any) -> None:
         self._model = model if isinstance(model, Model) else load_model(model)
         given = Options(options)
-        engine = given.engine()
-        self._border, self._normalization, self._tile = given.border(), given.normalization(self._model), given.tile()
-        self._products = Products("all", "float32", symmetries=given.take("symmetries", 1))
-        self._products.check(self._model)
+        engine, self._normalization = given.group(EngineOptions), take_normalization(given, self._model)
+        self._border, self._tile = given.take("border"), given.take("tile")
+        self._products = Products("all", "float32", symmetries=given.take("symmetries"))
         given.refuse_others()
-        if engine.device == "all":
-            raise UsageError("a Classifier runs on one device: make one for each, with device='cuda:N'")
         self._engine = choose.open_engine(replace(self._model, normalization=self._normalization), engine)
         self._closed = False
 
@@ -82,27 +81,17 @@ class Classifier:
         """Float32 (class, y, x) for a raw image: (y, x), or (channel, y, x) or (y, x, channel)."""
         if self._closed:
             raise UsageError("this Classifier is closed")
-        pixels = _as_channels(np.asarray(array), self._model.channels)
+        source = _Array(_as_channels(np.asarray(array), self._model.channels))
         try:
-            geometry = Geometry(Grid(*pixels.shape[1:]), self._products.halo(self._model), self._border)
+            geometry = Geometry(source.grid, self._products.halo(self._model), self._border)
         except ValueError as error:
             raise UsageError(str(error)) from None
-        size = geometry.output.height, geometry.output.width
-        shape = (self._tile, self._tile) if self._tile else tile_shape(size, self._engine.tile_side)
-        boxes = list(Box((), 0, 0, *size).split(shape))
-        normalization = self._normalization if len(boxes) == 1 else measure(pixels, self._normalization)
-        result = np.empty((self._model.classes, *size), np.float32)
-
-        def fill(box: Box) -> None:
-            place = geometry.locate(box)
-            rows, cols, mirror = geometry.surround(place)
-            tile = Tile(pixels[:, rows, cols], normalization, mirror)
-            blocks = self._products.compute(self._engine, tile, Place(*place[:3]))
-            result[:, *box.slices] = blocks.arrays[0]
-
-        with ThreadPoolExecutor(self._engine.concurrency) as threads:
-            list(threads.map(fill, boxes))
-        return result
+        loop = TileLoop(self._engine, TileReader(source, geometry, self._normalization), self._products)
+        whole = extent(geometry.output)
+        result = np.empty((self._model.classes, *whole.shape), np.float32)
+        for box, (probabilities,) in loop.results(loop.cut(whole, TILE_BYTES, self._tile)):
+            result[:, *box.within(whole)] = probabilities
+        return result[:, 0]
 
     def close(self) -> None:
         if not self._closed:
@@ -116,10 +105,23 @@ class Classifier:
         self.close()
 
 
+class _Array(Source):
+    def __init__(self, pixels: np.ndarray) -> None:
+        self._pixels, self.path, self.chunk = pixels, Path(), (1, pixels.shape[2])
+        self.grid, self.channels, self.dtype = Grid(*pixels.shape[1:]), len(pixels), pixels.dtype
+
+    def read(self, plane: tuple[int, ...], rows: slice, cols: slice) -> np.ndarray:
+        return self._pixels[:, rows, cols]
+
+    def close(self) -> None:
+        """It holds nothing open."""
+
+
 def _as_channels(array: np.ndarray, channels: int) -> np.ndarray:
     if array.dtype.kind not in "buif":
         raise UsageError(f"an image holds real numbers, not {array.dtype}")
-    array = array.astype(np.uint8 if array.dtype == bool else array.dtype.newbyteorder("="), copy=False)
+    dtype = np.uint8 if array.dtype == bool else np.float64 if array.itemsize > 8 else array.dtype.newbyteorder("=")
+    array = array.astype(dtype, copy=False)
     if array.ndim == 2 and channels == 1:
         return array[None]
     if array.ndim == 3 and channels in (array.shape[0], array.shape[2]):

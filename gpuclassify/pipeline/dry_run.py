@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from gpuclassify.model.network import Model
-from gpuclassify.pipeline.outputs.open_image import Job, Target
+from gpuclassify.pipeline.outputs.open_image import OpenImage, Target
 from gpuclassify.pipeline.plan.shards import own_blocks
 from gpuclassify.pipeline.plan.work import Unit
 from gpuclassify.pipeline.workers.task import failure
@@ -20,7 +20,7 @@ THREADS = 4
 
 @dataclass(frozen=True)
 class Preview:
-    """Of one input. Where shards share its blocks, the amounts are this shard's."""
+    """What a run would do with one input. Where shards share its blocks, the amounts are this shard's."""
 
     path: Path
     shape: tuple[int, ...] = ()
@@ -43,16 +43,16 @@ def _preview(unit: Unit, model: Model) -> Preview:
     item = unit.item
     is_new = not any(map(os.path.lexists, item.outputs))  # Then the input need not be read for its fingerprint.
     try:
-        with Job(replace(unit, identity={"name": item.path.name}) if is_new else unit, model) as job:
-            sizes = job.blocks.sizes()
+        with OpenImage(replace(unit, identity={"name": item.path.name}) if is_new else unit, model) as image:
+            sizes = image.blocks.sizes()
             own = own_blocks(sizes, item.shard, item.number)
             left = np.zeros_like(own)
-            for target in job.unfinished():
-                left |= job.blocks_left(target) if _resumes(target) else own
+            for target in image.unfinished():
+                left |= image.blocks_left(target) if _resumes(target) else own
             pixels = int(sizes[own].sum())
-            layouts = [target.layout for target in job.targets if target.layout.content != "overlay"]
+            layouts = [target.layout for target in image.targets if target.layout.content != "overlay"]
             size = pixels * sum(len(layout.bands) * np.dtype(layout.dtype).itemsize for layout in layouts)
-            return Preview(item.path, job.geometry.output.shape, pixels, pixels - int(sizes[left].sum()), size)
+            return Preview(item.path, image.geometry.output.shape, pixels, pixels - int(sizes[left].sum()), size)
     except Exception as error:
         return Preview(item.path, error=failure(unit, error).error)
 

@@ -28,7 +28,7 @@ class Progress:
 
 
 class Tally:
-    """One thread uses it. An input may be done in several units, and its last one settles its status."""
+    """The state of a run's inputs, for one thread. The last of an input's units settles its status."""
 
     def __init__(self, items: Sequence[Item], began: float) -> None:
         self.items = {item.number: item for item in items}

@@ -12,13 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from gpuclassify.engines import choose
+from gpuclassify.engines.base.interface import EngineOptions
 from gpuclassify.errors import OutputError, UsageError, require
 from gpuclassify.images.base.sink import writing
 from gpuclassify.model.load import bundled_models, load_model, locate
+from gpuclassify.options.table import Options
 from gpuclassify.pipeline.dry_run import Preview, preview
 from gpuclassify.pipeline.outputs import provenance, store_parts
 from gpuclassify.pipeline.plan import names
-from gpuclassify.pipeline.plan.settings import Options
+from gpuclassify.pipeline.plan.settings import take_settings
 from gpuclassify.pipeline.plan.shards import ALONE, parse_shard
 from gpuclassify.pipeline.plan.work import Advance, Event, Item, Outcome, Unit
 from gpuclassify.pipeline.progress import Progress, Tally
@@ -34,27 +36,27 @@ TICK_SECONDS = 0.2
 
 
 class Run:
-    """Make one, give it a plan, and then preview or execute that."""
+    """A run over files. Make one, give it a plan, and then preview or execute that."""
 
     def __init__(self, model_name: str | os.PathLike[str], given: Mapping[str, Any]) -> None:
         self._began = time.perf_counter()
         self._model, self._model_path = load_model(model_name), locate(model_name).absolute()
         options = Options(given)
-        self._engine = options.engine()
-        self._settings = options.settings(self._model, self._engine.precision)
-        self._format = options.choice("format", names.FORMATS) if given.get("format") else options.take("format")
-        self._recursive, self._dask = bool(options.take("recursive")), options.take("dask")
+        self._engine = options.group(EngineOptions)
+        self._settings = take_settings(options, self._model, self._engine.precision)
+        self._format = options.take("format")
+        self._recursive, self._dask = options.take("recursive"), options.take("dask")
         shard = options.take("shard")
         self._shard = ALONE if shard is None else parse_shard(str(shard), os.environ)
-        report = options.path("report")
-        self._report_path = report and Path(str(report).replace("{shard}", str(self._shard.number)))
+        report = options.take("report")
+        self._report_path = report and Path(str(report.absolute()).replace("{shard}", str(self._shard.number)))
         options.refuse_others()
         if self._dask and self._engine.device == "all":
             raise UsageError("--device all is for one machine's GPUs; with --dask, start a worker for each GPU")
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
 
     def plan_folder(self, inputs: Sequence[Path], output: Path) -> None:
-        format, contents = self._format or names.FORMATS[0], self._settings.products.contents
+        format, contents = self._format or "tif", self._settings.products.contents
         self._adopt(names.into_folder(inputs, output, format, contents, self._recursive, self._settings.overwrite))
 
     def plan_names(self, images: Sequence[Path], outputs: Sequence[Path]) -> None:
@@ -156,7 +158,8 @@ class Run:
             with suppress(queue.Empty):
                 event = self._events.get(timeout=TICK_SECONDS)
                 tally.take(event)
-                units -= isinstance(event, Outcome)
+                if isinstance(event, Outcome):
+                    units -= 1
             if time.monotonic() - shown > TICK_SECONDS:
                 show(tally.progress())
                 shown = time.monotonic()
@@ -167,7 +170,7 @@ class Run:
         described = {**settings.recorded(), **products, "mask": settings.mask and settings.mask.name}
         return {
             "model": {"path": str(self._model_path), "sha256": self._model.digest},
-            "settings": json.loads(json.dumps(described, default=lambda number: number.item())),  # NumPy's own.
+            "settings": json.loads(json.dumps(described)),
             "plan": self._plan,
             "shard": {"index": self._shard.number, "count": self._shard.total},
             "ended": time.time(),

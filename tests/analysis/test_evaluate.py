@@ -8,7 +8,7 @@ import tifffile
 from PIL import Image
 
 from gpuclassify.analysis import evaluate
-from gpuclassify.analysis.scores import Tally
+from gpuclassify.analysis.scores import Counts
 from gpuclassify.commands.common.table import table
 from gpuclassify.model import native
 from gpuclassify.model.layers import Conv
@@ -114,8 +114,8 @@ def test_real_micrographs(scene, run, cli, data):
 
 
 def test_a_certain_mistake_costs_a_finite_loss_and_an_absent_class_has_no_score():
-    tally = Tally.count(np.array([[0, 1, -1]]), np.uint8([[0, 0, 2]]), np.eye(3, dtype="f4")[:, None, [0, 0, 2]])
-    report = tally.scores("abc")
+    counts = Counts.count(np.array([[0, 1, -1]]), np.uint8([[0, 0, 2]]), np.eye(3, dtype="f4")[:, None, [0, 0, 2]])
+    report = counts.scores("abc")
     assert report["log_loss"] == pytest.approx(23 * np.log(2) / 2)
     assert [(entry["dice"], entry["iou"]) for entry in report["classes"]] == [(2 / 3, 0.5), (0, 0), (None, None)]
     assert (report["mean_dice"], report["ignored_pixels"]) == (1 / 3, 1)

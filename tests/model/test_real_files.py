@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import tifffile
 
-from gpuclassify.engines.base.interface import EngineOptions, Request, Tile
+from gpuclassify.engines.base.interface import EngineOptions
 from gpuclassify.engines.choose import open_engine
 from gpuclassify.model.load import load_model
-from gpuclassify.model.normalization import Normalization
 from tests import reference
+from tests.tiles import plane_tile, probabilities_of
 
 PYLEARN2 = [
     "conv_elemwise.pkl",
@@ -34,11 +34,11 @@ def test_pylearn2_file_gives_its_expected_values_directly_and_converted(name, de
     source, converted = data / "pylearn2" / name, tmp_path / "model.h5"
     assert cli("convert", source, converted).exit_code == 0
     expected = np.load(source.with_suffix(".expected.npy"))
-    tile = Tile(tifffile.imread(data / "rhoana/example-input_64.tif")[None], Normalization())
+    pixels = tifffile.imread(data / "rhoana/example-input_64.tif")[None]
     for path in (source, converted):
         with open_engine(load_model(path), EngineOptions(device=device, engine="sgemm")) as engine:
-            result = engine.run(tile, Request(tuple(range(len(expected)))))
-        assert reference.worst_error(result.probabilities, expected) < 1e-5
+            result = probabilities_of(engine, plane_tile(engine.model, pixels))
+        assert reference.worst_error(result, expected) < 1e-5
 
 
 def test_rhoana_file_gives_its_published_output(data):

@@ -49,7 +49,7 @@ def test_a_failure_is_raised_once_the_rest_are_done(tmp_path, model_file):
         (["a.tif"], {"format": "h5"}, "must end in .h5"),
         (["a.tif"], {"boarder": "valid"}, "unknown option boarder"),
         (["a.tif"], {"engine": "fast"}, "--engine 'fast' is not one of"),
-        (["a.tif"], {"tile": 2.5}, "--tile 2.5"),
+        (["a.tif"], {"tile": 2.5}, "--tile '2.5'"),
         (["0.tif"], {"overwrite": True}, "is an input"),
     ],
 )

@@ -2,29 +2,54 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from gpuclassify.model.layers import NO_PADDING, Padding, Pair
+from gpuclassify.box import Box, Halo, Triple, triple
 from gpuclassify.model.network import Model
-from gpuclassify.model.normalization import Normalization
+from gpuclassify.model.normalization import Scaling
+
+
+class View(NamedTuple):
+    """A symmetry: some axes are mirrored, and then y and x may change places."""
+
+    flips: tuple[bool, bool, bool] = (False, False, False)
+    swap: bool = False
+
+    def order(self, values: Triple) -> Triple:
+        return (values[0], values[2], values[1]) if self.swap else values
+
+    def turn(self, array: np.ndarray) -> np.ndarray:
+        """(channel, z, y, x) as the network sees it. Nothing is copied."""
+        flipped = np.flip(array, tuple(1 + np.flatnonzero(self.flips)))
+        return flipped.swapaxes(2, 3) if self.swap else flipped
+
+    def halo_before_turning(self, halo: Halo) -> Halo:
+        before, after = map(self.order, halo)
+        return Halo(triple(np.where(self.flips, after, before)), triple(np.where(self.flips, before, after)))
+
+
+class Pass(NamedTuple):
+    """One run of the network."""
+
+    source: Box
+    """Its input. What lies outside the tile's pixels is their mirror image, as NumPy's `symmetric` gives it."""
+    view: View = View()
 
 
 @dataclass(frozen=True)
 class Tile:
-    """Raw pixels, with what it takes to make the network's input of them."""
+    """Raw pixels, and how to make results of them: the mean of some passes. All boxes count from one origin."""
 
     pixels: np.ndarray
-    """(channel, y, x), of any real type, with the halo that the image has."""
-    normalization: Normalization
-    """`percentile` measures these very pixels, so it is for whole planes. A part of one gets a `range`."""
-    mirror: Padding = NO_PADDING
-    """The halo that the image lacks, to be filled as NumPy's `symmetric` does."""
-
-    def result_shape(self, window: Pair) -> Pair:
-        _, rows, cols = self.pixels.shape
-        return rows + sum(self.mirror[:2]) - window[0] + 1, cols + sum(self.mirror[2:]) - window[1] + 1
+    """(channel, z, y, x), of any real type."""
+    box: Box
+    """Where the pixels lie."""
+    results: Box
+    passes: tuple[Pass, ...]
+    scaling: Scaling | None = None
+    """None for a whole plane that is stretched between its own percentiles: a GPU measures those as it goes."""
 
 
 @dataclass(frozen=True)
@@ -43,11 +68,11 @@ class Request:
 @dataclass(frozen=True)
 class Result:
     probabilities: np.ndarray
-    """(requested class, y, x), one value for each whole window."""
+    """(requested class, z, y, x)."""
     labels: np.ndarray | None
-    """(y, x): uint8, or uint16 past 256 classes."""
-    normalization: Normalization
-    """What was applied: `percentile` has become a `range`, with low equal to high on a blank plane."""
+    """(z, y, x): uint8, or uint16 past 256 classes."""
+    scaling: Scaling
+    """What was applied."""
     seconds: dict[str, float] = field(default_factory=dict)
     """Time by stage: `normalise` and `classify`, and on a GPU `upload` and `download`."""
 
@@ -91,7 +116,11 @@ class Engine(ABC):
 
     @abstractmethod
     def run(self, tile: Tile, request: Request) -> Result:
-        """Classify every whole window of a tile of any size."""
+        """Classify a tile that `fits`, in four stages: prepare, network, accumulate and encode."""
+
+    def fits(self, shape: Triple) -> bool:
+        """Whether the device has room for a tile with this many results."""
+        return True
 
     def close(self) -> None:  # noqa: B027 (an engine may hold nothing)
         """Give the device's memory back."""

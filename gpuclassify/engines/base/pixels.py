@@ -5,39 +5,37 @@ from abc import abstractmethod
 
 import numpy as np
 
-from gpuclassify.engines.base.interface import Engine, Request, Result, Tile
-from gpuclassify.model.normalization import Normalization, percentile_ranks
+from gpuclassify.box import Box, Halo, triple
+from gpuclassify.engines.base.interface import Engine, Pass, Request, Result, Tile
+from gpuclassify.model.normalization import Scaling, between, percentile_ranks
 
 NOT_FINITE = "the network's values overflow float32; scale the pixels with --normalize"
 
 
-def measure(pixels: np.ndarray, normalization: Normalization) -> Normalization:
-    """Turn `percentile` into the range of these pixels, all channels together, counting finite ones alone."""
-    if normalization.kind != "percentile":
-        return normalization
+def measure(pixels: np.ndarray) -> tuple[float, float]:
+    """The two percentiles of these pixels, all channels together, counting finite ones alone."""
     values = pixels[np.isfinite(pixels)] if pixels.dtype.kind == "f" else pixels.ravel()
     if not values.size:
-        return Normalization("range", 0.0, 0.0)
+        return 0.0, 0.0
     ranks = list(percentile_ranks(values.size))
     low, high = np.partition(values, ranks)[ranks]
-    return Normalization("range", float(low), float(high))
+    return float(low), float(high)
 
 
-def stretch(pixels: np.ndarray, normalization: Normalization) -> np.ndarray:
-    """The network's input, in float32, under a `range` or `none`.
+def stretch(pixels: np.ndarray, scaling: Scaling) -> np.ndarray:
+    """The network's input, in float32, for pixels whose first axis is the channel."""
+    offset, scale, least, most = np.reshape(np.transpose(scaling), (4, -1, *[1] * (pixels.ndim - 1)))
+    with np.errstate(all="ignore"):
+        values = pixels - offset
+        values /= scale
+        return np.nan_to_num(np.clip(values, least, most, out=values).astype(np.float32), False, posinf=0, neginf=0)
 
-    NaN becomes 0. Infinities clip to the range, or become 0 if there is none. An empty range is a step.
-    """
-    low, high = normalization.low, normalization.high
-    with np.errstate(over="ignore", invalid="ignore"):
-        if normalization.kind == "none":
-            return np.nan_to_num(pixels.astype(np.float32), copy=False, posinf=0, neginf=0)
-        if low == high:
-            return (pixels > np.float64(low)).astype(np.float32)
-        values = pixels.astype(np.float64)
-        values -= low
-        values /= high - low
-    return np.nan_to_num(np.clip(values, 0, 1, out=values).astype(np.float32), copy=False)
+
+def prepare(image: np.ndarray, box: Box, one: Pass) -> np.ndarray:
+    """A pass's input, from an image that lies at `box`."""
+    widths = np.maximum([np.subtract(box.start, one.source.start), np.subtract(one.source.stop, box.stop)], 0)
+    padded = np.pad(image, [(0, 0), *widths.T], "symmetric")
+    return np.ascontiguousarray(one.view.turn(padded[:, *one.source.within(box.grow(Halo(*map(triple, widths))))]))
 
 
 def label_type(classes: int) -> np.dtype:
@@ -70,10 +68,13 @@ class HostEngine(Engine):
 
     def run(self, tile: Tile, request: Request) -> Result:
         start = time.perf_counter()
-        normalization = measure(tile.pixels, tile.normalization)
-        widths = ((0, 0), tile.mirror[:2], tile.mirror[2:])
-        image = np.pad(stretch(tile.pixels, normalization), widths, "symmetric")
-        ready = time.perf_counter()
-        probabilities, labels = encode(self.evaluate(image), request)
+        scaling = tile.scaling or between(*measure(tile.pixels))
+        image, ready = stretch(tile.pixels, scaling), time.perf_counter()
+        total = np.zeros((self.model.classes, *tile.results.shape), np.float32)
+        for one in tile.passes:
+            turned = one.view.turn(total)
+            turned += self.evaluate(prepare(image, tile.box, one)[:, 0])[:, None]
+        total /= len(tile.passes)
+        probabilities, labels = encode(total, request)
         seconds = {"normalise": ready - start, "classify": time.perf_counter() - ready}
-        return Result(probabilities, labels, normalization, seconds)
+        return Result(probabilities, labels, scaling, seconds)

@@ -5,7 +5,6 @@ tile's transfers overlap another's kernels.
 """
 
 import logging
-import math
 import queue
 import threading
 from collections.abc import Iterator
@@ -15,17 +14,16 @@ from itertools import pairwise
 
 import numpy as np
 
+from gpuclassify.box import Triple
 from gpuclassify.engines.base.interface import Engine, EngineInfo, Request, Result, Tile
 from gpuclassify.engines.base.pixels import NOT_FINITE, measure, stretch
-from gpuclassify.engines.cuda.lane import Lane, Parcel, parts_of
-from gpuclassify.engines.cuda.pieces import in_pieces
+from gpuclassify.engines.cuda.lane import Lane, Parcel
 from gpuclassify.engines.cuda.plans import plan_sgemm
 from gpuclassify.engines.cuda.program import Mark, Plan, Program, Schedule
 from gpuclassify.errors import DeviceError, GpuClassifyError
 from gpuclassify.gpu.driver import NO_BUFFER, Driver, Event
-from gpuclassify.kernels.pixels import PixelKernels
-from gpuclassify.model.layers import Pair
-from gpuclassify.model.normalization import Normalization
+from gpuclassify.kernels.pixels import PixelKernels, placed
+from gpuclassify.model.normalization import Stretch, between
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +32,8 @@ MOST_BYTES = 6 << 30
 MOST_LANE_BYTES = 96 << 20
 SIDES = (2048, 1536, 1024, 768, 512, 384, 256, 128, 64, 32, 16, 8)
 LANES = 4
+BUFFERS = 5
+"""A schedule's, and one for the totals of several passes."""
 
 
 def _ignore(name: str) -> None:
@@ -52,7 +52,7 @@ class GpuEngine(Engine):
         self.info = EngineInfo(str(driver.card), engine, precision, driver.name, driver.versions)
         self._lock = threading.Lock()  # Held while launching, so that one tile's kernels stay together.
         self._lanes: queue.LifoQueue[Lane] = queue.LifoQueue()
-        self._buffers = [NO_BUFFER] * 4
+        self._buffers = [NO_BUFFER] * BUFFERS
         self._events: list[Event] = []  # Kept between profiles: making one would delay the next launch.
         with driver.current():
             self._stream = driver.stream()
@@ -66,32 +66,34 @@ class GpuEngine(Engine):
         self._room, self._lane_room = min(free // 2, MOST_BYTES), min(free // (8 * LANES), MOST_LANE_BYTES)
         self.batch = plan.best_batch(self._room // 2, driver.card.multiprocessors)
         """Windows for each launch."""
-        self.tile_side = self._largest_side(plan)
+        self.tile_side = self._largest_side()
 
-    def _schedule(self, plan: Plan, shape: Pair) -> Schedule:
+    def _schedule(self, plan: Plan, shape: Triple) -> Schedule:
         batch = self.batch if plan is self.plan else plan.best_batch(self._room // 2, self.driver.card.multiprocessors)
-        return plan.schedule(shape, batch)
+        return plan.schedule(shape[1:], batch)
 
-    def _largest_side(self, plan: Plan) -> int:
-        model = self.model
+    def fits(self, shape: Triple) -> bool:
+        model, (_, rows, cols) = self.model, shape
+        read = (rows + model.window[0]) * (cols + model.window[1])
+        carried = 4 * model.channels * read + (4 * model.classes + 2) * rows * cols
+        return sum(self._schedule(self.plan, shape).sizes) <= self._room and carried <= self._lane_room
+
+    def _largest_side(self) -> int:
         flops = self.driver.card.multiprocessors * (3e11 if self.info.engine == "sgemm" else 4e12)  # In a second.
         for side in SIDES:
-            halo = (side + model.window[0]) * (side + model.window[1])
-            lane = 4 * model.channels * halo + (4 * model.classes + 2) * side**2
-            needed = sum(self._schedule(plan, (side, side)).sizes)
-            if needed <= self._room and lane <= self._lane_room and (side <= 64 or side**2 * plan.flops <= flops):
+            if self.fits((1, side, side)) and (side <= 64 or side**2 * self.plan.flops <= flops):
                 return side
         raise DeviceError(
             f"{self.info.device} has too little free memory for this model: the smallest tile takes "
-            f"{needed >> 20} MiB, and {self._room >> 20} MiB can be used"
+            f"{sum(self._schedule(self.plan, (1, side, side)).sizes) >> 20} MiB, and {self._room >> 20} MiB can be used"
         )
 
     def run(self, tile: Tile, request: Request) -> Result:
-        if tile.pixels.dtype not in (np.uint8, np.uint16):
-            applied = measure(tile.pixels, tile.normalization)
-            stretched = Tile(stretch(tile.pixels, applied), Normalization("none"), tile.mirror)
-            return replace(self._run_guarded(stretched, request), normalization=applied)
-        return self._run_guarded(tile, request)
+        if tile.pixels.dtype in (np.uint8, np.uint16):
+            return self._run_guarded(tile, request)
+        applied = tile.scaling or between(*measure(tile.pixels))
+        stretched = replace(tile, pixels=stretch(tile.pixels, applied), scaling=(Stretch(),))
+        return replace(self._run_guarded(stretched, request), scaling=applied)
 
     def _run_guarded(self, tile: Tile, request: Request) -> Result:
         try:
@@ -106,24 +108,17 @@ class GpuEngine(Engine):
 
     def run_plan(self, plan: Plan, tile: Tile, request: Request, mark: Mark = _ignore) -> Result:
         """Run any plan of this model on uint8, uint16 or normalised float32. Raises `Overflow`."""
-        schedule = self._schedule(plan, tile.result_shape(self.model.window))
-        carried = sum(math.prod(shape) * dtype.itemsize for shape, dtype in parts_of(tile, request, self.model))
-        if sum(schedule.sizes) > self._room or carried > self._lane_room:
-            side = self._largest_side(plan)
-            return in_pieces(tile, self.model.window, side, lambda piece: self.run_plan(plan, piece, request, mark))
         with self._lane() as lane:
             parcel = lane.pack(tile, request, self.model)
             lane.upload(parcel)
             with self._lock:
-                self._launch(plan, schedule, lane, parcel, mark)
+                self._launch(plan, tile, lane, parcel, mark)
             seconds, state = lane.download(parcel), parcel.state
             if state["overflow"]:
                 raise Overflow
             if state["not_finite"]:
                 raise GpuClassifyError(NOT_FINITE)
-            applied = tile.normalization
-            if applied.kind == "percentile":
-                applied = Normalization("range", float(state["low"]), float(state["high"]))
+            applied = tile.scaling or between(float(state["low"]), float(state["high"]))
             return Result(
                 parcel.probabilities.copy(), parcel.labels.copy() if request.labels else None, applied, seconds
             )
@@ -137,24 +132,34 @@ class GpuEngine(Engine):
         finally:
             self._lanes.put(lane)
 
-    def _launch(self, plan: Plan, schedule: Schedule, lane: Lane, parcel: Parcel, mark: Mark) -> None:
-        driver, source, result = self.driver, parcel.input, parcel.output
-        if not self._pixels:
+    def _launch(self, plan: Plan, tile: Tile, lane: Lane, parcel: Parcel, mark: Mark) -> None:
+        """With one pass, its scores are encoded as they come. Otherwise they are added up first."""
+        driver, pixels, source, result = self.driver, self._pixels, parcel.input, parcel.output
+        if not pixels:
             raise DeviceError(f"{self.info.device} has been closed")
         if plan not in self._programs:
             self._programs[plan] = Program(driver, plan, self._stream)
-        buffers = self._reserve(schedule.sizes)
+        schedules = [self._schedule(plan, one.view.order(tile.results.shape)) for one in tile.passes]
+        totals = 4 * self.model.classes * tile.results.pixels if len(tile.passes) > 1 else 0
+        *buffers, result["totals"] = self._reserve((*np.max([each.sizes for each in schedules], 0).tolist(), totals))
         driver.follow(self._stream, lane.uploaded)
         driver.record(lane.begun, self._stream)
         mark("")
-        source["image"], source["pitch"], source["count"] = buffers[0], schedule.pitch, schedule.counts[0]
-        self._pixels.prepare(source)
-        driver.record(lane.prepared, self._stream)
-        mark("stretch and border")
-        for scores, first, count in self._programs[plan].scores(schedule, buffers, int(source["state"]), mark):
-            result["scores"], result["first"], result["count"], result["across"] = scores, first, count, schedule.across
-            self._pixels.softmax(result)
-            mark("softmax")
+        if not tile.scaling:
+            pixels.measure(source)
+        for number, (one, schedule) in enumerate(zip(tile.passes, schedules, strict=True)):
+            source["image"], source["pitch"], source["count"] = buffers[0], schedule.pitch, schedule.counts[0]
+            source["view"] = placed(one.source, tile.box, *one.view)
+            result["view"] = placed(tile.results, tile.results, *one.view)
+            pixels.prepare(source)
+            if not number:
+                driver.record(lane.prepared, self._stream)
+            mark("stretch and border")
+            result["pass"], result["across"] = number, schedule.across
+            for batch in self._programs[plan].scores(schedule, buffers, int(source["state"]), mark):
+                result["scores"], result["first"], result["count"] = batch
+                pixels.softmax(result)
+                mark("softmax")
         driver.record(lane.computed, self._stream)
 
     def _reserve(self, sizes: tuple[int, ...]) -> list[int]:
@@ -165,7 +170,7 @@ class GpuEngine(Engine):
             idle = self.driver.event()
             self.driver.record(idle, self._stream)
             self.driver.finish(idle)
-            self._buffers = [NO_BUFFER] * 4
+            self._buffers = [NO_BUFFER] * BUFFERS
             wanted = wanted if sum(wanted) <= self._room else list(sizes)
             self._buffers = [self.driver.allocate(size) if size else NO_BUFFER for size in wanted]
         return [buffer.address for buffer in self._buffers]

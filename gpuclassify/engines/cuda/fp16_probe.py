@@ -5,13 +5,14 @@ import math
 import numpy as np
 
 from gpuclassify import __version__
-from gpuclassify.engines.base.interface import Request, Tile
+from gpuclassify.box import Box
+from gpuclassify.engines.base.interface import Pass, Request, Tile
 from gpuclassify.engines.cuda.engine import GpuEngine, Overflow
 from gpuclassify.engines.cuda.plans import plan_sgemm
 from gpuclassify.engines.cuda.program import Plan
 from gpuclassify.gpu.cache import cached
 from gpuclassify.model.layers import Pair
-from gpuclassify.model.normalization import Normalization
+from gpuclassify.model.normalization import Stretch, between
 
 TOLERANCE = 2e-3
 """Half of fp16's promised bound, because a large image has a worse worst pixel than the probe."""
@@ -28,11 +29,13 @@ def probe_image(channels: int, shape: Pair) -> np.ndarray:
 
 def _measure(engine: GpuEngine, unscaled: bool) -> float:
     model = engine.model
-    image = probe_image(model.channels, (SIDE + model.window[0] - 1, SIDE + model.window[1] - 1))
-    scales = [Normalization("range", 0, 255), Normalization("none")][: 1 + unscaled]
+    image = probe_image(model.channels, (SIDE + model.window[0] - 1, SIDE + model.window[1] - 1))[:, None]
+    results = Box(model.halo.before, (1, SIDE, SIDE))
+    box = results.grow(model.halo)
+    tiles = [Tile(image, box, results, (Pass(box),), each) for each in [between(0, 255), (Stretch(),)][: 1 + unscaled]]
     request, exact = Request(tuple(range(model.classes))), Plan(model, plan_sgemm(model))
     try:
-        pairs = [[engine.run_plan(plan, Tile(image, s), request) for plan in (engine.plan, exact)] for s in scales]
+        pairs = [[engine.run_plan(plan, tile, request) for plan in (engine.plan, exact)] for tile in tiles]
     except Overflow:
         return math.inf
     return max(float(np.abs(fast.probabilities - right.probabilities).max()) for fast, right in pairs)

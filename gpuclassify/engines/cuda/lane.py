@@ -27,10 +27,11 @@ class Parcel:
 
 
 def parts_of(tile: Tile, request: Request, model: Model) -> list[tuple[tuple[int, ...], np.dtype]]:
-    """Raw pixels, wanted classes, state, probabilities and labels. The first three go up; the last three come down."""
-    shape, bands = tile.result_shape(model.window), len(request.classes)
+    """Raw pixels, stretches, wanted classes, state, probabilities and labels. The state goes both up and down."""
+    shape, bands = tile.results.shape, len(request.classes)
     return [
         (tile.pixels.shape, tile.pixels.dtype),
+        ((model.channels, 4), np.dtype(np.float64)),
         ((bands,), np.dtype(np.int32)),
         ((), pixels.STATE),
         ((bands, *shape), np.dtype(request.dtype)),
@@ -60,25 +61,23 @@ class Lane:
             self.release()
             size = round_up(starts[-1] * 9 // 8, 1 << 16)  # The next tile may have a little more halo.
             self._host, self._device = self._driver.pinned(size), self._driver.allocate(size)
-        raw, wanted, state, probabilities, labels = (
+        raw, stretches, wanted, state, probabilities, labels = (
             np.ndarray(shape, dtype, self._host, start) for (shape, dtype), start in zip(parts, starts, strict=False)
         )
-        raw[...], wanted[...], state[...] = tile.pixels, request.classes, 0
-        raw_at, wanted_at, state_at, probabilities_at, labels_at, _ = (self._device.address + s for s in starts)
-
-        stretch, (channels, rows, cols), ranks = tile.normalization, raw.shape, percentile_ranks(raw.size)
+        raw[...], stretches[...], wanted[...], state[...] = tile.pixels, tile.scaling or 0, request.classes, 0
+        raw_at, stretches_at, wanted_at, state_at, probabilities_at, labels_at, _ = (
+            self._device.address + start for start in starts
+        )
         source = pixels.struct(
-            pixels.INPUT, raw=raw_at, state=state_at, bytes=raw.itemsize, channels=channels, rows=rows, cols=cols,
-            mode=pixels.MODES[stretch.kind], low=stretch.low, high=stretch.high, low_rank=ranks[0], high_rank=ranks[1],
-            top=tile.mirror[0], left=tile.mirror[2],
+            pixels.INPUT, raw=raw_at, stretches=stretches_at if tile.scaling else 0, state=state_at,
+            bytes=raw.itemsize, channels=len(raw), shape=tile.box.shape, ranks=percentile_ranks(raw.size),
         )  # fmt: skip
-        bands, rows, cols = probabilities.shape
         result = pixels.struct(
             pixels.OUTPUT, wanted=wanted_at, probabilities=probabilities_at, labels=labels_at * request.labels,
             state=state_at, threshold=-1 if request.threshold is None else request.threshold, classes=model.classes,
-            bands=bands, bytes=probabilities.itemsize, rows=rows, cols=cols,
+            bands=len(wanted), bytes=probabilities.itemsize, shape=tile.results.shape, passes=len(tile.passes),
         )  # fmt: skip
-        return Parcel(state, probabilities, labels, source, result, slice(0, starts[3]), slice(starts[2], starts[5]))
+        return Parcel(state, probabilities, labels, source, result, slice(0, starts[4]), slice(starts[3], starts[6]))
 
     def upload(self, parcel: Parcel) -> None:
         self._driver.record(self.start, self.stream)

@@ -13,13 +13,14 @@ from typing import IO
 
 import numpy as np
 
-from gpuclassify.model.normalization import Normalization
 from gpuclassify.storage.atomic import process_name, write_whole
 
 FOLDER = ".progress"
 
 
 class Journal:
+    """The resume records of one store."""
+
     def __init__(self, store: Path) -> None:
         self._folder = store / FOLDER
         self._file: IO[bytes] | None = None
@@ -47,17 +48,17 @@ class Journal:
             with suppress(OSError):
                 self._file.close()
 
-    def recall_range(self, plane: tuple[int, ...]) -> Normalization | None:
+    def recall_range(self, plane: tuple[int, ...]) -> tuple[float, float] | None:
         """A plane's percentiles, if any process has measured them: that takes a pass over the whole plane."""
         try:
             low, high = json.loads(self._range_file(plane).read_bytes())
         except (OSError, ValueError):
             return None
-        return Normalization("range", low, high)
+        return low, high
 
-    def keep_range(self, plane: tuple[int, ...], found: Normalization) -> None:
+    def keep_range(self, plane: tuple[int, ...], found: tuple[float, float]) -> None:
         with suppress(OSError):  # It only saves time.
-            write_whole(self._range_file(plane), json.dumps([found.low, found.high]).encode())
+            write_whole(self._range_file(plane), json.dumps(found).encode())
 
     def _range_file(self, plane: tuple[int, ...]) -> Path:
         return self._folder / ("-".join(map(str, ("plane", *plane))) + ".range")

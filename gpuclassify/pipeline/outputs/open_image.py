@@ -45,8 +45,8 @@ class Target:
         return not self.is_store or zarr_sink.is_complete(self.path)
 
 
-class Job:
-    """Making one reads headers alone, and writes nothing."""
+class OpenImage:
+    """An open input and its targets. Making one reads headers alone, and writes nothing."""
 
     def __init__(self, unit: Unit, model: Model) -> None:
         item, settings = unit.item, unit.settings

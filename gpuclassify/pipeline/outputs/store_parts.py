@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from gpuclassify.model.network import Model
-from gpuclassify.pipeline.outputs.open_image import Job
+from gpuclassify.pipeline.outputs.open_image import OpenImage
 from gpuclassify.pipeline.outputs.writers import prepare_store
 from gpuclassify.pipeline.plan.shards import Shard, deal_files
 from gpuclassify.pipeline.plan.work import Item, Unit
@@ -39,12 +39,12 @@ def share(items: Sequence[Item], shard: Shard) -> list[Item]:
 
 def split_store(unit: Unit, model: Model, workers: int) -> tuple[list[Unit], Unit, float]:
     """Make an input's stores. Return units for the blocks left, one to run after those, and the part done before."""
-    with Job(unit, model) as job:
-        stores = [target for target in job.unfinished() if target.is_store]
+    with OpenImage(unit, model) as image:
+        stores = [target for target in image.unfinished() if target.is_store]
         for store in stores:
-            prepare_store(job, store)
-        left = np.flatnonzero(np.any([job.blocks_left(store) for store in stores], 0))
-        last = replace(unit, identity=job.identity)
+            prepare_store(image, store)
+        left = np.flatnonzero(np.any([image.blocks_left(store) for store in stores], 0))
+        last = replace(unit, identity=image.identity)
         size = min(max(len(left) // (UNITS_PER_WORKER * workers), 1), MOST_BLOCKS)
         parts = [replace(last, blocks=left[first : first + size]) for first in range(0, len(left), size)]
-        return parts, last, job.part_done(left)
+        return parts, last, image.part_done(left)

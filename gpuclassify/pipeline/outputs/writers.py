@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpuclassify.box import Box
 from gpuclassify.errors import OutputError
 from gpuclassify.images.base.sink import writing
 from gpuclassify.images.write import create_sink
 from gpuclassify.images.writers import zarr as zarr_sink
 from gpuclassify.pipeline.outputs.journal import Journal
-from gpuclassify.pipeline.outputs.open_image import Job, Target
-from gpuclassify.pipeline.tiles.geometry import Box
+from gpuclassify.pipeline.outputs.open_image import OpenImage, Target
 from gpuclassify.storage.atomic import Temporary
 
 CLAIM_SECONDS = 10.0
@@ -24,7 +24,7 @@ CLAIM_SECONDS = 10.0
 
 
 class Writer(ABC):
-    """Threads may write different tiles at once."""
+    """One output, being written. Threads may write different tiles at once."""
 
     @abstractmethod
     def write(self, block: int, box: Box, array: np.ndarray | None) -> None:
@@ -40,7 +40,7 @@ class Writer(ABC):
 
 
 class FileWriter(Writer):
-    """A file gets its name when it is whole."""
+    """Writes a file, which gets its name when it is whole."""
 
     def __init__(self, target: Target) -> None:
         self._final, self._temporary, self._finished = target.path, Temporary(target.path), False
@@ -54,7 +54,7 @@ class FileWriter(Writer):
     def write(self, block: int, box: Box, array: np.ndarray | None) -> None:
         if array is not None:
             with self._writing():
-                self._sink.write(box.plane, box.top, box.left, array)
+                self._sink.write(box.index, *box.start[1:], array[:, 0])
 
     def finish(self) -> bool:
         with self._writing():
@@ -86,13 +86,13 @@ class _Gathering:
 
 
 class StoreWriter(Writer):
-    """A Zarr store has its name from the start, and says that it is incomplete. Each block is written in one go."""
+    """Writes a Zarr store, a block at a time. It has its name from the start, and says that it is incomplete."""
 
-    def __init__(self, job: Job, target: Target) -> None:
-        self._path, self._blocks, self._lock = target.path, job.blocks, threading.Lock()
+    def __init__(self, image: OpenImage, target: Target) -> None:
+        self._path, self._blocks, self._lock = target.path, image.blocks, threading.Lock()
         self._gathering: dict[int, _Gathering] = {}
         self._sink = zarr_sink.ZarrSink(target.path, target.layout)
-        self.journal, self.left = Journal(target.path), job.blocks_left(target)
+        self.journal, self.left = Journal(target.path), image.blocks_left(target)
         with self._writing():
             self.journal.open()
 
@@ -105,16 +105,15 @@ class StoreWriter(Writer):
                 parts = self._gathering.setdefault(block, _Gathering(whole.pixels))
                 if array is not None:
                     if parts.array is None:
-                        parts.array = np.zeros((len(array), whole.height, whole.width), array.dtype)
-                    top, left = box.top - whole.top, box.left - whole.left
-                    parts.array[:, top : top + box.height, left : left + box.width] = array
+                        parts.array = np.zeros((len(array), *whole.shape), array.dtype)
+                    parts.array[:, *box.within(whole)] = array
                 parts.missing -= box.pixels
                 if parts.missing:
                     return
                 array = self._gathering.pop(block).array
         with self._writing():
             if array is not None:
-                self._sink.write(whole.plane, whole.top, whole.left, array)
+                self._sink.write(whole.index, *whole.start[1:], array[:, 0])
             self.journal.add(block)
 
     def finish(self) -> bool:
@@ -140,13 +139,13 @@ class StoreWriter(Writer):
                 raise
 
 
-def prepare_store(job: Job, target: Target) -> None:
+def prepare_store(image: OpenImage, target: Target) -> None:
     """Make sure that the store under an unfinished output's name is this result's. Any number of jobs may race."""
     with writing(target.path):
-        if os.path.lexists(target.path) and job.unit.settings.overwrite:
-            _clear(target, even_if_wanted=job.may_replace(target))
+        if os.path.lexists(target.path) and image.unit.settings.overwrite:
+            _clear(target, even_if_wanted=image.may_replace(target))
     with Temporary(target.path) as staging:
-        zarr_sink.create_store(target.path, target.layout, staging.path, job.blocks.shape[0])
+        zarr_sink.create_store(target.path, target.layout, staging.path, image.blocks.shape[0])
 
 
 def _clear(target: Target, even_if_wanted: bool) -> None:

@@ -14,10 +14,10 @@ from gpuclassify.images.base.formats import ZARR_MARKERS
 from gpuclassify.images.base.sink import SUFFIXES
 from gpuclassify.images.find import find_inputs
 from gpuclassify.images.write import read_record
+from gpuclassify.options.running import FORMATS
 from gpuclassify.pipeline.plan.shards import weights
 from gpuclassify.pipeline.plan.work import Item
 
-FORMATS = ("tif", "png", "h5", "zarr")
 _SPELLINGS = {"tiff": "tif", "hdf5": "h5"}
 _MAIN = SUFFIXES["probabilities"]
 

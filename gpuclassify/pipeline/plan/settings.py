@@ -1,22 +1,16 @@
-"""Checks the options of a run, which the command line and Python spell alike."""
+"""How a run classifies each input, as its options say."""
 
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from numbers import Integral
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from gpuclassify.engines.base.interface import EngineOptions
-from gpuclassify.errors import UsageError
 from gpuclassify.images.base.source import ReadOptions
 from gpuclassify.model.network import Model
 from gpuclassify.model.normalization import Normalization
 from gpuclassify.model.onnx import announce_scaling
+from gpuclassify.options.table import Options
 from gpuclassify.pipeline.tiles.geometry import Region, format_region, parse_region
 from gpuclassify.pipeline.tiles.products import Products
-
-Group = TypeVar("Group", ReadOptions, Products)
 
 
 @dataclass(frozen=True)
@@ -48,73 +42,25 @@ class Settings:
         }
 
 
-class Options:
-    """Keyword options, taken out one by one so that a misspelt one is left over. None means the default."""
+def take_normalization(options: Options, model: Model) -> Normalization:
+    value = options.take("normalize")
+    if value is None:
+        announce_scaling(model)
+        return model.normalization or Normalization()
+    return Normalization.parse(":".join(map(str, value)) if isinstance(value, tuple | list) else str(value))
 
-    def __init__(self, given: Mapping[str, Any]) -> None:
-        self._left, self._known = dict(given), list[str]()
 
-    def take(self, name: str, default: Any = None) -> Any:
-        self._known.append(name)
-        value = self._left.pop(name, None)
-        return default if value is None else value
-
-    def choice(self, name: str, choices: tuple[str, ...]) -> str:
-        """The first choice is the default."""
-        value = self.take(name, choices[0])
-        if value not in choices:
-            raise UsageError(f"--{name} {value!r} is not one of {', '.join(choices)}")
-        return value
-
-    def path(self, name: str) -> Path | None:
-        value = self.take(name)
-        return None if value is None else Path(value).absolute()
-
-    def group(self, kind: type[Group]) -> Group:
-        return kind(**{field.name: self.take(field.name, field.default) for field in fields(kind)})
-
-    def tile(self) -> int | None:
-        value = self.take("tile")
-        if value is not None and not (isinstance(value, Integral) and int(value) > 0):
-            raise UsageError(f"--tile {value!r} is not a number of pixels, 1 or more")
-        return None if value is None else int(value)
-
-    def border(self) -> str:
-        return self.choice("border", ("mirror", "valid"))
-
-    def normalization(self, model: Model) -> Normalization:
-        value = self.take("normalize")
-        if value is None:
-            announce_scaling(model)
-            return model.normalization or Normalization()
-        return Normalization.parse(":".join(map(str, value)) if isinstance(value, tuple | list) else str(value))
-
-    def engine(self) -> EngineOptions:
-        device = self.take("device", "auto")
-        if not re.fullmatch(r"auto|cpu|all|cuda(:[0-9]{1,4})?", str(device)):
-            raise UsageError(f"--device {device!r} is not one of auto, cpu, cuda, cuda:N, all")
-        return EngineOptions(
-            device,
-            self.choice("engine", ("auto", "sgemm", "fused", "dense")),
-            self.choice("precision", ("auto", "fp16", "fp32")),
-            self.choice("driver", ("auto", "pycuda", "cupy")),
-        )
-
-    def settings(self, model: Model, precision: str) -> Settings:
-        products, region = self.group(Products), self.take("region")
-        products.check(model)
-        return Settings(
-            read=self.group(ReadOptions),
-            products=products,
-            normalization=self.normalization(model),
-            border=self.border(),
-            tile=self.tile(),
-            region=() if region is None else parse_region(str(region)),
-            mask=self.path("mask"),
-            overwrite=bool(self.take("overwrite")),
-            precision=precision,
-        )
-
-    def refuse_others(self) -> None:
-        if self._left:
-            raise UsageError(f"unknown option {', '.join(self._left)}: the options are {', '.join(self._known)}")
+def take_settings(options: Options, model: Model, precision: str) -> Settings:
+    products, region, mask = options.group(Products), options.take("region"), options.take("mask")
+    products.check(model)
+    return Settings(
+        read=options.group(ReadOptions),
+        products=products,
+        normalization=take_normalization(options, model),
+        border=options.take("border"),
+        tile=options.take("tile"),
+        region=() if region is None else parse_region(str(region)),
+        mask=mask and mask.absolute(),
+        overwrite=options.take("overwrite"),
+        precision=precision,
+    )

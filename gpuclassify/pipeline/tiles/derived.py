@@ -6,17 +6,16 @@ import numpy as np
 
 from gpuclassify.engines.base.interface import Tile
 from gpuclassify.engines.base.pixels import label_type, quantise, stretch
-from gpuclassify.model.layers import Padding
-from gpuclassify.model.normalization import Normalization
+from gpuclassify.model.normalization import Scaling, Stretch, between
 
-BAND_PIXELS = 2**16
+STRIP_PIXELS = 2**16
 """Working on this many pixels at a time keeps temporary arrays small, and in the cache."""
 
 GOLDEN_STEP = np.uint64(0x9E3779B97F4A7C15)
 
 
-def _bands(height: int, width: int) -> Iterator[slice]:
-    step = max(BAND_PIXELS // width, 1)
+def _strips(height: int, width: int) -> Iterator[slice]:
+    step = max(STRIP_PIXELS // width, 1)
     return (slice(top, top + step) for top in range(0, height, step))
 
 
@@ -24,7 +23,7 @@ def top_k(probabilities: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     """The k most probable classes and their probabilities, as (rank, y, x). Of equals, the lower class is first."""
     count, height, width = probabilities.shape
     classes, best = np.zeros((k, height, width), label_type(count)), np.empty((k, height, width), np.float32)
-    for rows in _bands(height, width):
+    for rows in _strips(height, width):
         remaining = probabilities[:, rows].copy()
         for rank in range(k):  # Whole-plane arithmetic: sorting, or `argmax`, along the first axis is far slower.
             highest = remaining.max(0, out=best[rank, rows])
@@ -44,7 +43,7 @@ def sample(probabilities: np.ndarray, seed: int, plane: tuple[int, ...], top: in
     row_keys = _scramble(key + np.arange(top, top + height, dtype=np.uint64) * GOLDEN_STEP)
     column_steps = np.arange(left, left + width, dtype=np.uint64) * GOLDEN_STEP
     drawn = np.zeros((height, width), label_type(count))
-    for rows in _bands(height, width):
+    for rows in _strips(height, width):
         uniform = (_scramble(row_keys[rows, None] + column_steps) >> np.uint64(11)) * 2.0**-53
         # Scaling by the sum, which is 1 only up to rounding, keeps a class of probability 0 from being drawn.
         target = uniform * probabilities[:, rows].sum(0, np.float64)
@@ -62,17 +61,15 @@ def _scramble(state: np.ndarray) -> np.ndarray:
     return state ^ (state >> np.uint64(31))
 
 
-def brightness(tile: Tile, halo: Padding, normalization: Normalization) -> np.ndarray:
+def brightness(tile: Tile, scaling: Scaling) -> np.ndarray:
     """The pixels under a tile's results as the network saw them, in 8-bit grey.
 
     Pixels that it saw unscaled are shown over their type's range, or over 0 to 1 if they are floats.
     """
-    top, bottom, left, right = (whole - mirrored for whole, mirrored in zip(halo, tile.mirror, strict=True))
-    pixels = tile.pixels[:, top : tile.pixels.shape[1] - bottom, left : tile.pixels.shape[2] - right]
-    if normalization.kind == "none":
-        normalization = Normalization("range", 0, np.iinfo(pixels.dtype).max if pixels.dtype.kind in "iu" else 1)
-    _, height, width = pixels.shape
-    grey = np.empty((height, width), np.uint8)
-    for rows in _bands(height, width):
-        grey[rows] = quantise(stretch(pixels[:, rows], normalization).mean(0), "uint8")
+    pixels = tile.pixels[:, *tile.results.within(tile.box)]
+    if scaling == (Stretch(),):
+        scaling = between(0, np.iinfo(pixels.dtype).max if pixels.dtype.kind in "iu" else 1)
+    grey = np.empty(tile.results.shape, np.uint8)
+    for rows in _strips(*grey.shape[1:]):
+        grey[:, rows] = quantise(stretch(pixels[:, :, rows], scaling).mean(0), "uint8")
     return grey

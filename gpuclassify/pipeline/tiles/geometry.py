@@ -2,16 +2,15 @@
 
 import math
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
+from gpuclassify.box import Box, Halo
 from gpuclassify.errors import UsageError
-from gpuclassify.images.base.source import Grid
+from gpuclassify.images.base.source import Grid, Source
 from gpuclassify.images.base.stored import spell
-from gpuclassify.model.layers import Padding, Pair
+from gpuclassify.model.layers import Pair
 
 Region = tuple[slice, ...]
 """Limits on the last axes of a grid: y and x, after any stack axes."""
@@ -32,35 +31,14 @@ def format_region(region: Region) -> str:
     return ",".join(f"{part.start}:{'' if part.stop is None else part.stop}" for part in region)
 
 
-def window_halo(window: Pair) -> Padding:
-    """How far a pixel's window reaches above, below, left and right of it."""
-    return window[0] // 2, (window[0] - 1) // 2, window[1] // 2, (window[1] - 1) // 2
+def extent(grid: Grid) -> Box:
+    """The box that each of a grid's planes fills."""
+    return Box((0, 0, 0), (1, grid.height, grid.width))
 
 
-class Box(NamedTuple):
-    """A rectangle of results in one plane of an output."""
-
-    plane: tuple[int, ...]
-    top: int
-    left: int
-    height: int
-    width: int
-
-    @property
-    def pixels(self) -> int:
-        return self.height * self.width
-
-    @property
-    def slices(self) -> tuple[slice, slice]:
-        """Its rows and its columns."""
-        return slice(self.top, self.top + self.height), slice(self.left, self.left + self.width)
-
-    def split(self, shape: Pair) -> Iterator["Box"]:
-        """Parts of this shape, row by row. Those at the far edges are smaller."""
-        for y in range(0, self.height, shape[0]):
-            for x in range(0, self.width, shape[1]):
-                size = min(shape[0], self.height - y), min(shape[1], self.width - x)
-                yield Box(self.plane, self.top + y, self.left + x, *size)
+def read_box(source: Source, box: Box) -> np.ndarray:
+    """(channel, z, y, x)."""
+    return source.read(box.index, *box.within(extent(source.grid))[1:])[:, None]
 
 
 @dataclass(frozen=True)
@@ -78,15 +56,11 @@ class BlockGrid:
         return math.prod(self.grid.stack) * math.prod(self.per_axis)
 
     def __getitem__(self, number: int) -> Box:
-        index = []
-        for count in reversed((*self.grid.stack, *self.per_axis)):
-            number, position = divmod(number, count)
-            index.append(position)
-        if number:
+        if not 0 <= number < len(self):
             raise IndexError("past the last block")
-        top, left = index[1] * self.shape[0], index[0] * self.shape[1]
-        size = min(self.shape[0], self.grid.height - top), min(self.shape[1], self.grid.width - left)
-        return Box(tuple(index[:1:-1]), top, left, *size)
+        *index, row, col = map(int, np.unravel_index(number, (*self.grid.stack, *self.per_axis)))
+        block = Box((0, row * self.shape[0], col * self.shape[1]), (1, *self.shape), tuple(index))
+        return block.intersect(extent(self.grid))
 
     def sizes(self) -> np.ndarray:
         """The pixels in each block."""
@@ -98,7 +72,7 @@ class BlockGrid:
 class Geometry:
     """Where an output lies in its input. Raises `ValueError` if it would be empty."""
 
-    def __init__(self, grid: Grid, halo: Padding, border: str, region: Region = ()) -> None:
+    def __init__(self, grid: Grid, halo: Halo, border: str, region: Region = ()) -> None:
         self.input, self.halo = grid, halo
         sizes, described = grid.shape, spell(grid.shape)
         if len(region) > len(sizes):
@@ -114,7 +88,7 @@ class Geometry:
 
     def _keep_whole_windows(self) -> None:
         height, width = self.input.height, self.input.width
-        top, bottom, left, right = self.halo
+        (_, top, left), (_, bottom, right) = self.halo
         window = top + 1 + bottom, left + 1 + right
         if height < window[0] or width < window[1]:
             raise ValueError(
@@ -129,19 +103,12 @@ class Geometry:
 
     def locate(self, box: Box) -> Box:
         """The input pixels that a box of results belongs to."""
-        plane = tuple(axis[index] for axis, index in zip(self._ranges, box.plane, strict=False))
-        return Box(plane, self._ranges[-2][box.top], self._ranges[-1][box.left], box.height, box.width)
+        index = tuple(axis[at] for axis, at in zip(self._ranges, box.index, strict=False))
+        return Box((0, self._ranges[-2][box.start[1]], self._ranges[-1][box.start[2]]), box.shape, index)
 
-    def surround(self, place: Box) -> tuple[slice, slice, Padding]:
-        """The rows and columns to read for some input pixels, and the part of the halo that the image lacks."""
-        halo = self.halo
-        rows, above, below = _reach(place.top - halo[0], place.top + place.height + halo[1], self.input.height)
-        cols, before, after = _reach(place.left - halo[2], place.left + place.width + halo[3], self.input.width)
-        return rows, cols, (above, below, before, after)
-
-
-def _reach(start: int, stop: int, size: int) -> tuple[slice, int, int]:
-    return slice(max(start, 0), min(stop, size)), max(-start, 0), max(stop - size, 0)
+    def surround(self, place: Box) -> Box:
+        """The pixels to read for some input pixels: those, and as much of their halo as the image has."""
+        return place.grow(self.halo).intersect(extent(self.input))
 
 
 def tile_shape(size: Pair, side: int, least_rows: int | None = None) -> Pair:

@@ -18,34 +18,34 @@ import numpy as np
 from PIL import Image
 
 from gpuclassify.images.base.source import Source
-from gpuclassify.model.normalization import Normalization, percentile_ranks
+from gpuclassify.model.normalization import percentile_ranks
 
-BLOCK_BYTES = 2**22
+PART_BYTES = 2**22
 RUN = 2**18
 """How many values are counted at a time. `bincount` widens them to 8 bytes, which should stay in the cache."""
 MOST_THREADS = 12
 DIGIT = 16
-SAMPLED_BLOCKS, SAMPLE_STEP, SAMPLED_TAIL = 6, 101, 0.02
+SAMPLED_PARTS, SAMPLE_STEP, SAMPLED_TAIL = 6, 101, 0.02
 
 Middle = np.ndarray | None
 """Values strictly between these two are not counted."""
 
 
-def plane_range(source: Source, plane: tuple[int, ...]) -> Normalization:
-    """What `engines.host.measure` gives for the whole plane."""
+def plane_range(source: Source, plane: tuple[int, ...]) -> tuple[float, float]:
+    """What `engines.base.pixels.measure` gives for the whole plane."""
     middle = _guess_middle(source, plane)
     low, high = _select(source, plane, middle)
     if middle is not None and (low > middle[0] or high < middle[1]):
         low, high = _select(source, plane, None)
-    return Normalization("range", float(low), float(high))
+    return float(low), float(high)
 
 
 def _guess_middle(source: Source, plane: tuple[int, ...]) -> Middle:
-    blocks = _blocks(source)
-    if source.dtype.itemsize == 1 or len(blocks) < 4 * SAMPLED_BLOCKS:
+    parts = _parts(source)
+    if source.dtype.itemsize == 1 or len(parts) < 4 * SAMPLED_PARTS:
         return None
-    chosen = np.linspace(0, len(blocks), 2 * SAMPLED_BLOCKS + 1, dtype=int)[1::2]
-    sample = np.concatenate([source.read(plane, *blocks[at]).ravel()[::SAMPLE_STEP].copy() for at in chosen])
+    chosen = np.linspace(0, len(parts), 2 * SAMPLED_PARTS + 1, dtype=int)[1::2]
+    sample = np.concatenate([source.read(plane, *parts[at]).ravel()[::SAMPLE_STEP].copy() for at in chosen])
     sample = np.sort(sample[np.isfinite(sample)])
     tail = int(SAMPLED_TAIL * len(sample))
     return sample[[tail, -1 - tail]] if len(sample) else None
@@ -56,7 +56,7 @@ def _select(source: Source, plane: tuple[int, ...], middle: Middle) -> np.ndarra
     dtype = source.dtype
     bits = 8 * dtype.itemsize
     shift, ascending = max(bits - DIGIT, 0), _first_digits(dtype)
-    counts = _sum_over_blocks(source, plane, middle, _count_bytes if bits == 8 else partial(_count_first, shift))
+    counts = _sum_over_parts(source, plane, middle, _count_bytes if bits == 8 else partial(_count_first, shift))
     left_out = source.channels * source.grid.height * source.grid.width - int(counts.sum())
     counts = counts[ascending]
     finite = int(counts.sum())
@@ -66,7 +66,7 @@ def _select(source: Source, plane: tuple[int, ...], middle: Middle) -> np.ndarra
     found = [_locate(counts, ascending, rank) for rank in (min(low, finite - 1), max(high - left_out, 0))]
     while shift:
         shift -= DIGIT
-        tallies = _sum_over_blocks(source, plane, middle, partial(_count_next, shift, [prefix for prefix, _ in found]))
+        tallies = _sum_over_parts(source, plane, middle, partial(_count_next, shift, [prefix for prefix, _ in found]))
         for end, (prefix, rank) in enumerate(found):
             is_negative_float = dtype.kind == "f" and prefix >> (bits - shift - DIGIT - 1)
             digits = np.arange(2**DIGIT)[:: -1 if is_negative_float else 1]
@@ -118,10 +118,10 @@ def _count_next(shift: int, prefixes: list[int], values: np.ndarray) -> np.ndarr
     return np.stack([_count_first(shift, values[starts == prefix]) for prefix in prefixes])
 
 
-def _blocks(source: Source) -> list[tuple[slice, slice]]:
+def _parts(source: Source) -> list[tuple[slice, slice]]:
     """As wide as they can be, and made of whole chunks unless one of those is itself too large."""
     height, width, (chunk_rows, chunk_cols) = source.grid.height, source.grid.width, source.chunk
-    pixels = max(BLOCK_BYTES // (source.channels * source.dtype.itemsize), 1)
+    pixels = max(PART_BYTES // (source.channels * source.dtype.itemsize), 1)
     cols = min(max(pixels // (chunk_rows * chunk_cols), 1) * chunk_cols, width)
     rows = max(pixels // cols, 1)
     if rows >= chunk_rows or chunk_rows * chunk_cols <= 4 * pixels:
@@ -133,11 +133,11 @@ def _blocks(source: Source) -> list[tuple[slice, slice]]:
     ]
 
 
-def _sum_over_blocks(
+def _sum_over_parts(
     source: Source, plane: tuple[int, ...], middle: Middle, count: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
-    """`count` gets each block's values, flat and as unsigned integers of the same bits."""
-    waiting, lock = _blocks(source)[::-1], threading.Lock()
+    """`count` gets each part's values, flat and as unsigned integers of the same bits."""
+    waiting, lock = _parts(source)[::-1], threading.Lock()
     totals: list[np.ndarray] = []
 
     def work() -> None:
@@ -146,8 +146,8 @@ def _sum_over_blocks(
                 with lock:
                     if not waiting:
                         return
-                    block = waiting.pop()
-                values = source.read(plane, *block).ravel()
+                    part = waiting.pop()
+                values = source.read(plane, *part).ravel()
                 if middle is not None:
                     values = values.compress(~((values > middle[0]) & (values < middle[1])))
                 counts = count(values.view(f"u{values.itemsize}"))

@@ -1,26 +1,22 @@
-"""The outputs of one pass over an image, and how a tile becomes a block of each."""
+"""The outputs of one pass over an image, and how a tile becomes a part of each."""
 
 import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from gpuclassify.engines.base.interface import Engine, Request, Tile
+from gpuclassify.box import Box, Halo
+from gpuclassify.engines.base.interface import Engine, Pass, Request, Result, Tile
 from gpuclassify.engines.base.pixels import encode, label_type, quantise
 from gpuclassify.errors import UsageError
 from gpuclassify.images.base.sink import SUFFIXES, Layout
 from gpuclassify.images.base.source import Grid
-from gpuclassify.model.layers import Padding
 from gpuclassify.model.network import Model
-from gpuclassify.model.normalization import Normalization
 from gpuclassify.pipeline.tiles import derived, symmetries
 from gpuclassify.pipeline.tiles.classes import choose_classes
-
-DTYPES = ("uint8", "uint16", "float32")
 
 
 @dataclass(frozen=True)
@@ -32,25 +28,6 @@ class Output:
     layout: Layout
     format: str | None = None
     """None for the format that the user chose."""
-
-
-class Place(NamedTuple):
-    """Where a tile's first result lies in the input image, whatever the border or region."""
-
-    plane: tuple[int, ...]
-    top: int
-    left: int
-
-
-@dataclass(frozen=True)
-class Blocks:
-    """What one tile gave."""
-
-    arrays: tuple[np.ndarray, ...]
-    """(band, y, x) for each of `Products.outputs`, in that order."""
-    normalization: Normalization
-    seconds: dict[str, float]
-    """The engine's stages, and `derive` if the host had work to do."""
 
 
 @dataclass(frozen=True)
@@ -70,18 +47,12 @@ class Products:
     def check(self, model: Model) -> None:
         """Raise `UsageError` unless all of this can be made with the model."""
         choose_classes(self.classes, model)
-        if self.dtype not in DTYPES:
-            raise UsageError(f"--dtype {self.dtype} is not one of {', '.join(DTYPES)}")
-        if not isinstance(self.symmetries, Integral) or self.symmetries not in (1, 4, 8):
-            raise UsageError(f"--symmetries {self.symmetries} is not 1, 4 or 8")
-        if self.threshold is not None and not _within(self.threshold, Real, 0, 1):
-            raise UsageError(f"--threshold {self.threshold} is not a probability, from 0 to 1")
+        if self.threshold is not None and math.isnan(self.threshold):
+            raise UsageError("--threshold nan is not a probability, from 0 to 1")
         if self.threshold is not None and model.classes != 2:
             raise UsageError(f"--threshold is for two classes, and this model has {model.classes}: use --labels")
-        if self.top_k is not None and not _within(self.top_k, Integral, 1, model.classes):
+        if (self.top_k or 0) > model.classes:
             raise UsageError(f"--top-k {self.top_k} is not from 1 to the model's {model.classes} classes")
-        if self.sample is not None and not _within(self.sample, Integral, 0, math.inf):
-            raise UsageError(f"--sample {self.sample} is not a seed: give a whole number, 0 or more")
 
     @property
     def contents(self) -> tuple[str, ...]:
@@ -109,7 +80,7 @@ class Products:
         outputs = []
         for content in self.contents:
             bands, dtype, own = self._details(model, content)
-            settings = {**record.get("settings", {}), "symmetries": int(self.symmetries), **own}
+            settings = {**record.get("settings", {}), "symmetries": self.symmetries, **own}
             layout = Layout(grid, bands, dtype, {**record, "settings": settings}, content, model.names)
             outputs.append(Output(SUFFIXES[content], layout, "png" if content == "overlay" else None))
         return tuple(outputs)
@@ -118,67 +89,60 @@ class Products:
         """One output's bands, type and settings."""
         numbers = label_type(model.classes).name
         ranks = tuple(f"rank {rank + 1}" for rank in range(self.top_k or 0))
-        threshold = None if self.threshold is None else float(self.threshold)
         match content:
             case "probabilities":
                 chosen = choose_classes(self.classes, model)
                 return tuple(model.names[c] for c in chosen), self.dtype, {"classes": list(chosen), "dtype": self.dtype}
             case "labels":
-                return ("labels",), numbers, {"threshold": threshold}
+                return ("labels",), numbers, {"threshold": self.threshold}
             case "top_classes":
                 return ranks, numbers, {"top_k": len(ranks)}
             case "top_probabilities":
                 return ranks, self.dtype, {"top_k": len(ranks), "dtype": self.dtype}
             case "sampled":
-                return ("sampled",), numbers, {"sample": int(self.sample or 0)}
-        return ("brightness", "labels"), numbers, {"threshold": threshold}
+                return ("sampled",), numbers, {"sample": self.sample}
+        return ("brightness", "labels"), numbers, {"threshold": self.threshold}
 
-    def halo(self, model: Model) -> Padding:
+    def halo(self, model: Model) -> Halo:
         """The pixels that a tile needs around its results, real or mirrored. `--border valid` trims as many."""
-        return symmetries.halo(model.window, self.symmetries)
+        return symmetries.halo(model.halo, self.symmetries)
+
+    def passes(self, model: Model, results: Box) -> tuple[Pass, ...]:
+        return symmetries.passes(results, model.halo, self.symmetries)
 
     @property
     def _needs_all_classes(self) -> bool:
-        return self.top_k is not None or self.sample is not None or self.symmetries > 1
+        return self.top_k is not None or self.sample is not None
 
     def bytes_per_pixel(self, model: Model) -> int:
         """Roughly the host memory that `compute` takes for each result of a tile, beyond the engine's own."""
         details = [self._details(model, content) for content in self.contents]
-        blocks = sum(len(bands) * np.dtype(dtype).itemsize for bands, dtype, _ in details)
-        return blocks + (16 * model.classes + 8 if self._needs_all_classes else 0)
+        stored = sum(len(bands) * np.dtype(dtype).itemsize for bands, dtype, _ in details)
+        return stored + (16 * model.classes + 8 if self._needs_all_classes or self.symmetries > 1 else 0)
 
-    def compute(self, engine: Engine, tile: Tile, place: Place) -> Blocks:
-        """Classify a tile that has `halo` around it. Any number of threads may call this."""
-        model, start = engine.model, time.perf_counter()
-        labels = self.labels or self.overlay or self.threshold is not None
+    def compute(self, engine: Engine, tile: Tile) -> tuple[list[np.ndarray], Result]:
+        """A tile's (band, z, y, x) for each of `outputs`, and the engine's result. Thread-safe."""
+        model, labels = engine.model, self.labels or self.overlay or self.threshold is not None
         request = Request(choose_classes(self.classes, model), self.dtype, labels, self.threshold)
+        result = engine.run(tile, Request(tuple(range(model.classes))) if self._needs_all_classes else request)
+        start, arrays = time.perf_counter(), _encoded(result.probabilities, result.labels)
         if self._needs_all_classes:
-            result = symmetries.average(engine, tile, self.symmetries)
-            arrays = self._derive(result.probabilities, request, place)
-        else:
-            result = engine.run(tile, request)
-            arrays = _encoded(result.probabilities, result.labels)
+            arrays = self._derive(result.probabilities, request, tile.results)
         if self.overlay:
-            brightness = derived.brightness(tile, self.halo(model), result.normalization)
-            arrays["overlay"] = np.stack([brightness, arrays["labels"][0]])
-        seconds = dict(result.seconds)
+            arrays["overlay"] = np.stack([derived.brightness(tile, result.scaling), arrays["labels"][0]])
         if self._needs_all_classes or self.overlay:
-            seconds["derive"] = max(time.perf_counter() - start - sum(seconds.values()), 0.0)
-        return Blocks(tuple(arrays[content] for content in self.contents), result.normalization, seconds)
+            result.seconds["derive"] = time.perf_counter() - start
+        return [arrays[content] for content in self.contents], result
 
-    def _derive(self, probabilities: np.ndarray, request: Request, place: Place) -> dict[str, np.ndarray]:
-        arrays = _encoded(*encode(probabilities, request))
+    def _derive(self, probabilities: np.ndarray, request: Request, place: Box) -> dict[str, np.ndarray]:
+        arrays, plane = _encoded(*encode(probabilities, request)), probabilities[:, 0]
         if self.top_k is not None:
-            arrays["top_classes"], best = derived.top_k(probabilities, self.top_k)
-            arrays["top_probabilities"] = quantise(best, self.dtype)
+            classes, best = derived.top_k(plane, self.top_k)
+            arrays |= {"top_classes": classes[:, None], "top_probabilities": quantise(best, self.dtype)[:, None]}
         if self.sample is not None:
-            arrays["sampled"] = derived.sample(probabilities, self.sample, *place)[None]
+            arrays["sampled"] = derived.sample(plane, self.sample, place.index, *place.start[1:])[None, None]
         return arrays
 
 
 def _encoded(probabilities: np.ndarray, labels: np.ndarray | None) -> dict[str, np.ndarray]:
     return {"probabilities": probabilities} | ({} if labels is None else {"labels": labels[None]})
-
-
-def _within(value: Any, kind: Any, low: float, high: float) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool) and low <= value <= high

@@ -4,25 +4,35 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
-from gpuclassify.engines.base.interface import Tile
+from gpuclassify.box import Box
+from gpuclassify.engines.base.interface import Pass, Tile
 from gpuclassify.images.base.source import Source
-from gpuclassify.model.normalization import Normalization
-from gpuclassify.pipeline.outputs.journal import Journal
-from gpuclassify.pipeline.tiles.geometry import Box, Geometry
+from gpuclassify.model.normalization import Normalization, Scaling, between
+from gpuclassify.pipeline.tiles.geometry import Geometry, extent, read_box
 from gpuclassify.pipeline.tiles.percentiles import plane_range
 
 Plane = tuple[int, ...]
+Range = tuple[float, float]
 
 
 class Stopped(Exception):
     """The work is no longer wanted."""
 
 
+class Ranges(Protocol):
+    """Keeps the percentiles of planes between runs."""
+
+    def recall_range(self, plane: Plane) -> Range | None: ...
+
+    def keep_range(self, plane: Plane, found: Range) -> None: ...
+
+
 class _Stoppable(Source):
-    """Lets a pass over a huge plane end when the run does."""
+    """A source that lets a pass over a huge plane end when the run does."""
 
     def __init__(self, source: Source, is_stopped: Callable[[], bool]) -> None:
         self._source, self._is_stopped = source, is_stopped
@@ -39,71 +49,68 @@ class _Stoppable(Source):
 
 
 @dataclass
-class _Range:
+class _Measured:
     lock: threading.Lock = field(default_factory=threading.Lock)
-    value: Normalization | None = None
+    value: Range | None = None
 
 
-class Planes:
-    """Any number of threads may use it."""
+class TileReader:
+    """Reads tiles with their halos. Thread-safe."""
 
     def __init__(
         self,
         source: Source,
         geometry: Geometry,
         normalization: Normalization,
-        journal: Journal | None = None,
+        kept: Ranges | None = None,
         is_stopped: Callable[[], bool] = lambda: False,
     ) -> None:
-        self._source, self._geometry = _Stoppable(source, is_stopped), geometry
-        self._normalization, self._journal = normalization, journal
+        self.source, self.geometry = _Stoppable(source, is_stopped), geometry
+        self._fixed, self._kept = normalization.fixed, kept
         self._lock = threading.Lock()
-        self._ranges: dict[Plane, _Range] = {}
+        self._ranges: dict[Plane, _Measured] = {}
         self._blank: set[Plane] = set()
         self._not_finite: set[Plane] = set()
         self._flat_pixels: Counter[tuple[Plane, float]] = Counter()
 
-    def normalization(self, place: Box) -> Normalization:
-        """For a whole plane `percentile` is left to the engine, which has the pixels anyway and may be a GPU."""
-        grid = self._source.grid
-        rows, cols, _ = self._geometry.surround(place)
-        if self._normalization.kind != "percentile" or (rows, cols) == (slice(0, grid.height), slice(0, grid.width)):
-            return self._normalization
+    def scaling(self, place: Box) -> Scaling | None:
+        """A tile's. The percentiles of a whole plane are left to the engine, which has the pixels anyway."""
+        if self._fixed or self.geometry.surround(place).shape == extent(self.source.grid).shape:
+            return self._fixed
         with self._lock:
-            found = self._ranges.setdefault(place.plane, _Range())
+            found = self._ranges.setdefault(place.index, _Measured())
         with found.lock:
-            found.value = found.value or self._measure(place.plane)
-        return found.value
+            found.value = found.value or self._measure(place.index)
+        return between(*found.value)
 
-    def _measure(self, plane: Plane) -> Normalization:
-        if self._journal is None:
-            return plane_range(self._source, plane)
-        found = self._journal.recall_range(plane)
+    def _measure(self, plane: Plane) -> Range:
+        found = self._kept.recall_range(plane) if self._kept else None
         if found is None:
-            found = plane_range(self._source, plane)
-            self._journal.keep_range(plane, found)
+            found = plane_range(self.source, plane)
+            if self._kept:
+                self._kept.keep_range(plane, found)
         return found
 
-    def read(self, place: Box, normalization: Normalization) -> Tile:
+    def read(self, place: Box, scaling: Scaling | None, passes: tuple[Pass, ...]) -> Tile:
         """The tile that gives the results for these input pixels."""
-        rows, cols, mirror = self._geometry.surround(place)
-        return Tile(self._source.read(place.plane, rows, cols), normalization, mirror)
+        box = self.geometry.surround(place)
+        return Tile(read_box(self.source, box), box, place, passes, scaling)
 
-    def examine(self, place: Box, pixels: np.ndarray, applied: Normalization) -> None:
+    def examine(self, place: Box, pixels: np.ndarray, applied: Scaling) -> None:
         """Note what the user should hear of a tile's plane."""
         if pixels.dtype.kind == "f" and not np.isfinite(pixels).all():
-            self._not_finite.add(place.plane)
-        if self._normalization.kind == "percentile":
-            if applied.low == applied.high:
-                self._blank.add(place.plane)
+            self._not_finite.add(place.index)
+        if not self._fixed:
+            if not applied[0].scale:
+                self._blank.add(place.index)
             return
         first = pixels.flat[0]
-        if (pixels[:, 0] == first).all() and (pixels == first).all():  # One row settles it for nearly every tile.
+        if (pixels[:, 0, 0] == first).all() and (pixels == first).all():  # One row settles it for nearly every tile.
             with self._lock:
-                self._flat_pixels[place.plane, float(first)] += place.pixels
+                self._flat_pixels[place.index, float(first)] += place.pixels
 
     def notices(self) -> list[str]:
-        area = self._geometry.output.height * self._geometry.output.width
+        area = extent(self.geometry.output).pixels
         flat = {plane for (plane, _), pixels in self._flat_pixels.items() if pixels == area}
         kinds = [
             (self._blank, "blank", "the percentiles are equal, so pixels above them count as 1 and the rest as 0"),

@@ -1,50 +1,22 @@
-"""Averages a model's answer over rotations and reflections of the image.
+"""The rotations and reflections over which a model's answer is averaged.
 
 Every view must answer for the same pixel: the one at (rows // 2, columns // 2) of its window. An even or oblong
-window reaches further on some sides of that pixel than on others, and turning the image moves those sides. So the
-tile gets the longest reach all round, and each view trims what it does not need after it has been turned.
+window reaches further on some sides of that pixel than on others, and turning the image moves those sides.
 """
 
-from collections import Counter
+from gpuclassify.box import Box, Halo
+from gpuclassify.engines.base.interface import Pass, View
 
-import numpy as np
-
-from gpuclassify.engines.base.interface import Engine, Request, Result, Tile
-from gpuclassify.engines.base.pixels import measure
-from gpuclassify.model.layers import Padding, Pair
-from gpuclassify.pipeline.tiles.geometry import window_halo
+_ROTATIONS = [(False, False, False), (False, True, True), (True, True, False), (True, False, True)]
+VIEWS = [View((False, y, x != mirrored), swap) for mirrored in (False, True) for y, x, swap in _ROTATIONS]
+"""The four rotations, then those of the mirror image."""
 
 
-def halo(window: Pair, views: int) -> Padding:
-    """How far a pixel's windows reach above, below, left and right of it."""
-    if views == 1:
-        return window_halo(window)
-    reach = max(window) // 2
-    return reach, reach, reach, reach
+def halo(own: Halo, views: int) -> Halo:
+    """How far a pixel's windows reach in all the views together."""
+    reach = max(*own.before, *own.after)
+    return own if views == 1 else Halo((0, reach, reach), (0, reach, reach))
 
 
-def average(engine: Engine, tile: Tile, views: int) -> Result:
-    """The float32 mean, for all classes, of 1, 4 or 8 views of a tile that has `halo` around it."""
-    window, request = engine.model.window, Request(tuple(range(engine.model.classes)))
-    if views == 1:
-        return engine.run(tile, request)
-    normalization = measure(tile.pixels, tile.normalization)
-    padded = np.pad(tile.pixels, ((0, 0), tile.mirror[:2], tile.mirror[2:]), "symmetric")
-    reach = max(window) // 2
-    top, bottom, left, right = (reach - own for own in window_halo(window))
-    total = np.zeros((len(request.classes), *(side - 2 * reach for side in padded.shape[1:])), np.float32)
-    seconds: Counter[str] = Counter()
-    for view in range(views):
-        turned = _turn(padded, view)
-        pixels = turned[:, top : turned.shape[1] - bottom, left : turned.shape[2] - right]
-        result = engine.run(Tile(np.ascontiguousarray(pixels), normalization), request)
-        turned_total = _turn(total, view)
-        turned_total += result.probabilities
-        seconds.update(result.seconds)
-    total /= views
-    return Result(total, None, normalization, dict(seconds))
-
-
-def _turn(planes: np.ndarray, view: int) -> np.ndarray:
-    """Views 0 to 3 are the rotations, and 4 to 7 those of the mirror image. Nothing is copied."""
-    return np.rot90(planes[:, :, ::-1] if view >= 4 else planes, view % 4, (1, 2))
+def passes(results: Box, own: Halo, views: int) -> tuple[Pass, ...]:
+    return tuple(Pass(results.grow(view.halo_before_turning(own)), view) for view in VIEWS[:views])

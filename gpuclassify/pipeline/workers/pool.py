@@ -19,7 +19,7 @@ LARGEST_BATCH = 16
 
 
 class Pool(ABC):
-    """It reports from any thread, through the `emit` that it was made with."""
+    """Some workers. It reports from any thread, through the `emit` that it was made with."""
 
     width: int = 1
     """How many workers there are."""

@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
-from gpuclassify.engines.base.interface import Request, Tile
+from gpuclassify.engines.base.interface import Request
 from gpuclassify.engines.base.pixels import encode, measure, quantise, stretch
 from gpuclassify.engines.cpu.dense import CpuDense
-from gpuclassify.model.normalization import Normalization
+from gpuclassify.model.normalization import Normalization, between
 from tests import reference
 from tests.networks import noise, small_model
+from tests.tiles import plane_tile
 
 pytestmark = pytest.mark.filterwarnings("error")
-PERCENTILE = Normalization()
 ODD = np.array([np.nan, -np.inf, np.inf, 2, 3, 6])
 
 
@@ -20,16 +20,16 @@ ODD = np.array([np.nan, -np.inf, np.inf, 2, 3, 6])
 def test_the_percentile_stretch(dtype, shape):
     raw = noise(shape, dtype)
     before = raw.copy()
-    result = stretch(raw, measure(raw, PERCENTILE))
+    result = stretch(raw, between(*measure(raw)))
     assert result.dtype == np.float32
     assert reference.worst_error(result, reference.percentile_stretch(raw)) < 1e-7
     assert np.array_equal(raw, before)
 
 
 def test_percentiles_are_values_of_the_plane():
-    assert measure(np.arange(1000)[::-1], PERCENTILE) == Normalization("range", 2, 997)
-    assert measure(ODD, PERCENTILE) == Normalization("range", 2, 6)
-    assert measure(ODD[:3], PERCENTILE) == Normalization("range", 0, 0)
+    assert measure(np.arange(1000)[::-1]) == (2, 997)
+    assert measure(ODD) == (2, 6)
+    assert measure(ODD[:3]) == (0, 0)
 
 
 @pytest.mark.parametrize(
@@ -41,13 +41,12 @@ def test_percentiles_are_values_of_the_plane():
     ],
 )
 def test_values_that_are_not_finite(normalization, expected):
-    assert measure(ODD, normalization) == normalization
-    assert stretch(ODD, normalization).tolist() == expected
+    assert stretch(ODD, normalization.fixed).tolist() == expected
 
 
 def test_a_narrow_range_far_from_zero_keeps_its_levels():
     raw = np.arange(5, dtype=np.uint32) + 2**31
-    assert stretch(raw, measure(raw, PERCENTILE)).tolist() == [0, 0.25, 0.5, 0.75, 1]
+    assert stretch(raw, between(*measure(raw))).tolist() == [0, 0.25, 0.5, 0.75, 1]
 
 
 @pytest.mark.parametrize(
@@ -79,11 +78,9 @@ def test_labels_past_256_classes():
 @pytest.mark.parametrize("window", [(9, 9), (8, 11)])
 def test_a_mirrored_plane_even_if_smaller_than_the_window(shape, window):
     model, raw = small_model(window=window, classes=3), noise(shape, np.uint16)
-    mirror = window[0] // 2, (window[0] - 1) // 2, window[1] // 2, (window[1] - 1) // 2
-    tile = Tile(raw[None], PERCENTILE, mirror)
+    tile = plane_tile(model, raw[None], None, "mirror")
     with CpuDense(model) as engine:
         result = engine.run(tile, Request((2, 0)))
     expected = reference.probabilities(model, reference.percentile_stretch(raw))
-    assert tile.result_shape(window) == shape
-    assert reference.worst_error(result.probabilities, expected[[2, 0]]) < 1e-5
-    assert result.normalization == Normalization("range", raw.min(), raw.max())
+    assert reference.worst_error(result.probabilities[:, 0], expected[[2, 0]]) < 1e-5
+    assert result.scaling == between(raw.min(), raw.max())

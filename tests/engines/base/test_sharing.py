@@ -5,15 +5,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gpuclassify.engines.base.interface import EngineOptions, Request, Tile
+from gpuclassify.engines.base.interface import EngineOptions
 from gpuclassify.engines.base.sharing import dense_obstacle, used_extents
 from gpuclassify.engines.choose import open_engine
 from gpuclassify.engines.cpu.dense import CpuDense
 from gpuclassify.errors import UsageError
 from gpuclassify.model.layers import Pool
-from gpuclassify.model.normalization import Normalization
+from gpuclassify.model.normalization import Stretch
 from tests import reference
 from tests.networks import Builder, maxout_model, noise, random_model, small_model
+from tests.tiles import plane_tile, probabilities_of
 
 
 def dense_error(model):
@@ -81,8 +82,8 @@ def test_whatever_auto_chooses_gives_the_reference():
         model = random_model(seed)
         image = noise((model.channels, model.window[0] + 1, model.window[1] + 2), np.float32, seed)
         with open_engine(model, EngineOptions("cpu")) as engine:
-            result = engine.run(Tile(image, Normalization("none")), Request(tuple(range(model.classes))))
-        assert reference.worst_error(result.probabilities, reference.probabilities(model, image, "valid")) < 1e-5, seed
+            result = probabilities_of(engine, plane_tile(model, image, (Stretch(),)))
+        assert reference.worst_error(result, reference.probabilities(model, image, "valid")) < 1e-5, seed
         chosen.append(engine.info.engine)
     assert min(chosen.count("dense"), chosen.count("sgemm")) > 30
 

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import tifffile
 
-from gpuclassify.engines.base.interface import Request, Tile
 from gpuclassify.engines.base.reference import FUNCTIONS
 from gpuclassify.engines.cpu import blocks as cpu_blocks
 from gpuclassify.engines.cpu import dense as cpu_dense
@@ -20,9 +19,9 @@ from gpuclassify.engines.cpu.sgemm import CpuSgemm
 from gpuclassify.errors import GpuClassifyError
 from gpuclassify.model.layers import ACTIVATIONS, Activation, Maxout, Pool
 from gpuclassify.model.load import load_model
-from gpuclassify.model.normalization import Normalization
 from tests import reference
 from tests.networks import Builder, maxout_model, noise, random_model, small_model
+from tests.tiles import plane_tile, probabilities_of
 
 ENGINES = pytest.mark.parametrize("kind", [CpuSgemm, CpuDense])
 
@@ -170,8 +169,9 @@ def test_activations_over_their_whole_range(name):
 
 def test_rhoanas_published_output(data):
     model = load_model(data / "rhoana/isbi49_100k_seed11_continued.h5")
-    tile = Tile(tifffile.imread(data / "rhoana/example-input_64.tif")[None], Normalization(), (24, 24, 24, 24))
+    pixels = tifffile.imread(data / "rhoana/example-input_64.tif")[None]
     with CpuSgemm(model) as engine, h5py.File(data / "rhoana/example-output_64_python.h5", locking=False) as file:
-        actual, published = engine.run(tile, Request((0,))).probabilities[0], file["probabilities"][()]
+        actual = probabilities_of(engine, plane_tile(engine.model, pixels, None, "mirror"))[0]
+        published = file["probabilities"][()]
     assert reference.worst_error(actual, published) < 1e-5
     np.testing.assert_allclose(actual, published, rtol=1e-4, atol=1e-7)

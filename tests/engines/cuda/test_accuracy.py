@@ -7,9 +7,10 @@ import pytest
 
 from gpuclassify.engines.cuda.choose import make_engine
 from gpuclassify.model.layers import ACTIVATIONS, Activation, Maxout, Pool
-from tests.engines.cuda.checks import BOUNDS, error_on, every_class, on, valid_tile
+from tests.engines.cuda.checks import BOUNDS, error_on, on, valid_tile
 from tests.networks import Builder, connected_model, maxout_model, padded_maxout_model, random_model
 from tests.reference import worst_error
+from tests.tiles import every_class
 
 # Engine, precision, and the card to imitate.
 WAYS = {

@@ -7,18 +7,22 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from gpuclassify import Classifier
 from gpuclassify.engines.base import pixels
-from gpuclassify.engines.base.interface import EngineOptions, Request, Tile
+from gpuclassify.engines.base.interface import EngineOptions, Request
 from gpuclassify.engines.cpu.sgemm import CpuSgemm
 from gpuclassify.engines.cuda import fp16_probe
 from gpuclassify.engines.cuda.choose import make_engine, open_on_gpu
 from gpuclassify.errors import DeviceError, GpuClassifyError
 from gpuclassify.model.layers import Conv, Softmax
 from gpuclassify.model.network import Model
-from gpuclassify.model.normalization import Normalization
+from gpuclassify.model.normalization import Stretch, between
+from gpuclassify.pipeline.tiles import symmetries
+from gpuclassify.pipeline.tiles.loop import fitting
 from tests import reference
-from tests.engines.cuda.checks import STRETCH, drivers, error_on, every_class, valid_tile
+from tests.engines.cuda.checks import drivers, error_on, valid_tile
 from tests.networks import Builder, maxout_model, noise, small_model
+from tests.tiles import every_class, plane_tile, probabilities_of
 
 everywhere = drivers("emulator", "cupy", "pycuda")
 
@@ -37,19 +41,21 @@ def choose(model, driver, **options):
 
 @everywhere
 def test_stretch_border_rounding_and_labels_are_those_of_the_cpu(driver):
-    model = small_model(classes=3, channels=2)
+    model = small_model(classes=3, channels=2, window=(8, 9))
     images = [noise((2, 9, 14), dtype) for dtype in (np.uint8, np.uint16, np.int16, np.float64)]
     images += [np.full((2, 3, 1), 7, np.uint8), noise((2, 40, 30), np.uint16)[:, ::2] // 50]
+    each_its_own = Stretch(20.5, 99, -2, 2), Stretch(0, 200, 0, 1)
     with make_engine(model, driver, "sgemm", "fp32") as engine, CpuSgemm(model) as cpu:
         for image in images:
-            for normalization in (STRETCH, Normalization("range", 20.5, 200), Normalization("range", 9, 9)):
-                tile = Tile(image, normalization, (4, 4, 11, 0))
+            for scaling, views in ((None, 8), (each_its_own, 1), (between(9, 9), 4)):
+                tile = plane_tile(model, image, scaling, "mirror")
+                tile = replace(tile, passes=symmetries.passes(tile.results, model.halo, views))
                 result, right = (each.run(tile, every_class(model)) for each in (engine, cpu))
-                assert result.normalization == right.normalization
+                assert result.scaling == right.scaling
                 assert reference.worst_error(result.probabilities, right.probabilities) <= 2e-6
             for request in (Request((2, 0), "uint8", True), Request((1,), "uint16"), Request((), labels=True)):
-                encoded = engine.run(replace(tile, normalization=STRETCH), request)
-                exact = engine.run(replace(tile, normalization=STRETCH), every_class(model)).probabilities
+                encoded = engine.run(replace(tile, scaling=None), request)
+                exact = engine.run(replace(tile, scaling=None), every_class(model)).probabilities
                 for actual, expected in zip(
                     (encoded.probabilities, encoded.labels), pixels.encode(exact, request), strict=True
                 ):
@@ -82,15 +88,15 @@ def test_threads_get_their_own_results(driver):
 @pytest.mark.overflows
 def test_an_overflow_is_redone_in_fp32_and_told_once(driver, precision, caplog):
     model = two_layers()
-    tile = Tile(np.full((1, 6, 9), 0.5, np.float32), Normalization("none"))
-    loud = replace(tile, pixels=noise((1, 6, 9), np.float32))
-    loud.pixels[0, 5, 8] = 3e6
+    tile = plane_tile(model, np.full((1, 6, 9), 0.5, np.float32), (Stretch(),))
+    loud = replace(tile, pixels=noise((1, 1, 6, 9), np.float32))
+    loud.pixels[0, 0, 5, 8] = 3e6
     with make_engine(model, driver, "dense", precision) as engine:
         before = engine.run(tile, every_class(model)).probabilities
         assert not caplog.records
         for _ in range(2):
-            result = engine.run(loud, every_class(model)).probabilities
-            assert reference.worst_error(result, reference.probabilities(model, loud.pixels, "valid")) <= 1e-5
+            result = probabilities_of(engine, loud)
+            assert reference.worst_error(result, reference.probabilities(model, loud.pixels[0], "valid")) <= 1e-5
         np.testing.assert_array_equal(engine.run(tile, every_class(model)).probabilities, before)
     assert [(r.levelno, "redone in fp32" in r.message) for r in caplog.records] == [(logging.WARNING, True)]
     assert "overflow" in engine.info.precision
@@ -100,7 +106,7 @@ def test_an_overflow_is_redone_in_fp32_and_told_once(driver, precision, caplog):
 @pytest.mark.overflows
 def test_scores_past_float32_are_an_error(driver):
     model = Model((Conv(np.full((2, 1, 3, 3), 100), np.zeros(2)), Softmax()), (3, 3))
-    tile = Tile(np.full((1, 4, 4), 1e38, np.float32), Normalization("none"))
+    tile = plane_tile(model, np.full((1, 4, 4), 1e38, np.float32), (Stretch(),))
     with make_engine(model, driver, "dense", "fp16") as engine, pytest.raises(GpuClassifyError, match="overflow"):
         engine.run(tile, every_class(model))
 
@@ -136,7 +142,8 @@ def test_little_memory_means_smaller_tiles_then_an_error(driver):
     driver.memory = 600_000
     with make_engine(two_layers(), driver, "sgemm", "fp32") as engine:
         assert engine.tile_side < 50
-        assert error_on(engine, (70, 101), 7070) <= 1e-5
+        assert not engine.fits((1, 70, 101))
+        assert error_on(engine, fitting(engine, (1, 70, 101))[1:], 7070) <= 1e-5
     assert driver.free_bytes() == driver.memory
     driver.memory = 270_000
     with pytest.raises(DeviceError, match="too little free memory"):
@@ -152,17 +159,17 @@ def test_memory_stays_within_what_is_free(driver, untied, engine_name, monkeypat
     precision = "fp32" if engine_name == "sgemm" else "fp16"
     with make_engine(maxout_model(untied=untied), driver, engine_name, precision) as engine:
         assert engine.tile_side < 2048
-        assert error_on(engine, (90, 700) if engine_name == "sgemm" else (2100, 2200), 100) <= 4e-3
+        shape = fitting(engine, (1, 90 if engine_name == "sgemm" else 2100, 2200))
+        assert error_on(engine, shape[1:], 100) <= 4e-3
     assert sum(sizes) < really_free
 
 
 @drivers("cupy")
 def test_a_plane_of_400_million_pixels_is_right_to_its_end(driver):
     model, side = maxout_model(untied=False), 20_000
-    pixels = np.resize(noise(1_000_003), (1, side, side))
-    tile = Tile(pixels, Normalization("range", 0, 255), (24,) * 4)
-    with make_engine(model, driver, "dense", "fp16") as engine:
-        result = engine.run(tile, Request((0,), "uint16")).probabilities[0]
+    pixels = np.resize(noise(1_000_003), (side, side))
+    with Classifier(model, device="cuda", engine="dense", precision="fp16", normalize="0:255", tile=side) as classifier:
+        result = classifier.predict(pixels)[0]
     assert result.shape == (side, side) and result.min() > 0
-    corner = reference.probabilities(model, np.pad(pixels[0, -36:, -36:] / 255, (0, 24), "symmetric"), "valid")[0]
-    assert reference.worst_error(result[-12:, -12:] / 65535, corner) <= 4e-3
+    corner = reference.probabilities(model, np.pad(pixels[-36:, -36:] / 255, (0, 24), "symmetric"), "valid")[0]
+    assert reference.worst_error(result[-12:, -12:], corner) <= 4e-3

@@ -1,10 +1,10 @@
 """Holds what we read from an ONNX file to what onnxruntime computes from it."""
 
 import numpy as np
-import onnxruntime
-
 import onnx
+import onnxruntime
 from onnx.helper import make_node
+
 from tests import reference
 
 

@@ -8,10 +8,9 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import onnx
 from keras import layers as L
 from keras import ops
-
-import onnx
 
 
 def head(classes=3, activation="softmax"):

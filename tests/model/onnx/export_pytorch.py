@@ -6,11 +6,10 @@ python tests/model/onnx/export_pytorch.py FOLDER [NAME...]
 import sys
 from pathlib import Path
 
+import onnx
 import torch
 from torch import nn
 from torch.nn import functional as F
-
-import onnx
 
 
 class Do(nn.Module):

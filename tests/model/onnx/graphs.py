@@ -1,7 +1,6 @@
 """Small graphs in ONNX's own text syntax."""
 
 import numpy as np
-
 import onnx
 from onnx import numpy_helper, parser
 

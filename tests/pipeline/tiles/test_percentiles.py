@@ -8,7 +8,6 @@ from gpuclassify.engines.base.pixels import measure
 from gpuclassify.errors import ImageError
 from gpuclassify.images.base.source import Grid, ReadOptions, Source
 from gpuclassify.images.read import open_source
-from gpuclassify.model.normalization import Normalization
 from gpuclassify.pipeline.tiles import percentiles
 from gpuclassify.pipeline.tiles.percentiles import plane_range
 from tests.images.readers.reading import noise
@@ -28,8 +27,8 @@ class InMemory(Source):
 
 
 @pytest.fixture(autouse=True)
-def small_blocks(monkeypatch):
-    monkeypatch.setattr(percentiles, "BLOCK_BYTES", 2**14)
+def small_parts(monkeypatch):
+    monkeypatch.setattr(percentiles, "PART_BYTES", 2**14)
     monkeypatch.setattr(percentiles, "RUN", 3001)
 
 
@@ -41,7 +40,7 @@ def test_equal_to_sorting(dtype):
         close = (rng.normal(size=any_bits.shape) * 20 + rng.choice([-60, 0, 60])).astype("i1").astype(dtype)
         crowded = (any_bits.view(f"u{size}") % 251 + close.view(f"u{size}").flat[0]).view(dtype)
         for pixels in (any_bits, close, crowded):
-            assert plane_range(InMemory(pixels, chunk), ()) == measure(pixels, Normalization())
+            assert plane_range(InMemory(pixels, chunk), ()) == measure(pixels)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
@@ -56,7 +55,7 @@ def test_equal_to_sorting(dtype):
     ],
 )
 def test_odd_floats(dtype, values, expected):
-    assert plane_range(InMemory(np.array([[values]], dtype)), ()) == Normalization("range", *expected)
+    assert plane_range(InMemory(np.array([[values]], dtype)), ()) == tuple(expected)
 
 
 def test_each_tile_is_read_once():
@@ -79,7 +78,7 @@ def test_a_failure_in_any_thread_is_raised():
 
 @pytest.mark.parametrize("options", [{}, {"tile": (128, 128), "compression": "zstd"}], ids=str)
 def test_the_plane_is_never_in_memory(tmp_path, monkeypatch, options):
-    monkeypatch.setattr(percentiles, "BLOCK_BYTES", 2**16)
+    monkeypatch.setattr(percentiles, "PART_BYTES", 2**16)
     monkeypatch.setattr(percentiles, "MOST_THREADS", 2)
     pixels = np.tile(noise(100, 100) // 2 + noise(100, 100, seed=1) // 2, (40, 40))
     tifffile.imwrite(tmp_path / "a.tif", pixels, **options)
@@ -87,20 +86,20 @@ def test_the_plane_is_never_in_memory(tmp_path, monkeypatch, options):
         tracemalloc.start()
         found, peak = plane_range(source, ()), tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    assert found == measure(pixels, Normalization()) and peak < pixels.nbytes / 8
+    assert found == measure(pixels) and peak < pixels.nbytes / 8
 
 
 @pytest.mark.parametrize("dtype", ["u2", "i4", "f4", "f8"])
 def test_leaving_out_the_middle(monkeypatch, dtype):
-    monkeypatch.setattr(percentiles, "BLOCK_BYTES", 2**11)
+    monkeypatch.setattr(percentiles, "PART_BYTES", 2**11)
     monkeypatch.setattr(percentiles, "SAMPLE_STEP", 3)
     pixels = (np.random.default_rng(0).normal(size=(1, 120, 256)) * 900 + 9000).astype(dtype)
     if pixels.dtype.kind == "f":
         pixels[0, ::3, ::2], pixels[0, 5], pixels[0, 7] = np.nan, np.inf, -np.inf
     source = InMemory(pixels)
-    assert plane_range(source, ()) == measure(pixels, Normalization())
+    assert plane_range(source, ()) == measure(pixels)
     assert source.reads.count(min(source.reads, key=lambda box: box[0].start)) == pixels.itemsize // 2
     ordered = np.sort(pixels[np.isfinite(pixels)])
     for ends in ([0, -1], [0, 999], [-999, -1], [500, 500], [len(ordered) // 400 - 1, -999]):
         monkeypatch.setattr(percentiles, "_guess_middle", lambda *_, ends=ends: ordered[ends])
-        assert plane_range(source, ()) == measure(pixels, Normalization())
+        assert plane_range(source, ()) == measure(pixels)

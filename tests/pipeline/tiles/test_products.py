@@ -1,19 +1,23 @@
 """Labels, top k, samples and symmetries, against NumPy on the probabilities."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gpuclassify.engines.base.interface import EngineOptions, Tile
+from gpuclassify.engines.base.interface import EngineOptions
 from gpuclassify.engines.choose import open_engine
 from gpuclassify.errors import UsageError
 from gpuclassify.images.base.source import Grid
-from gpuclassify.model.normalization import Normalization
+from gpuclassify.model.normalization import Stretch
+from gpuclassify.options.table import Options
 from gpuclassify.pipeline.tiles import derived
 from gpuclassify.pipeline.tiles.classes import choose_classes
-from gpuclassify.pipeline.tiles.products import Place, Products
+from gpuclassify.pipeline.tiles.products import Products
 from tests import reference
 from tests.networks import noise, small_model
+from tests.tiles import plane_tile
 
 IMAGE = noise((1, 21, 26))
 NAMED = small_model(classes=3, class_names=("2", "a, b", "軸索"))
@@ -25,14 +29,15 @@ def options(request):
 
 
 def compute(engine, image=IMAGE, **wishes):
-    """The blocks of a whole image, by content, each checked against its output's layout."""
+    """The arrays of a whole image, by content, each checked against its output's layout."""
     products = Products(**wishes)
     products.check(engine.model)
-    blocks = products.compute(engine, Tile(image, Normalization(), products.halo(engine.model)), Place((), 0, 0))
-    outputs = products.outputs(engine.model, Grid(*image.shape[1:]), {})
-    for output, block in zip(outputs, blocks.arrays, strict=True):
-        output.layout.check_block((), 0, 0, block)
-    return dict(zip(products.contents, blocks.arrays, strict=True))
+    tile = plane_tile(engine.model, image, None, "mirror")
+    tile = replace(tile, passes=products.passes(engine.model, tile.results))
+    arrays = [array[:, 0] for array in products.compute(engine, tile)[0]]
+    for output, array in zip(products.outputs(engine.model, Grid(*image.shape[1:]), {}), arrays, strict=True):
+        assert (array.shape, array.dtype) == ((len(output.layout.bands), *image.shape[1:]), output.layout.dtype)
+    return dict(zip(products.contents, arrays, strict=True))
 
 
 def exact(engine, image=IMAGE, **wishes):
@@ -89,7 +94,7 @@ def test_samples_come_from_the_engines_probabilities(options):
 
 
 def test_top_k_puts_the_lower_of_equals_first(monkeypatch):
-    monkeypatch.setattr(derived, "BAND_PIXELS", 50)
+    monkeypatch.setattr(derived, "STRIP_PIXELS", 50)
     probabilities = (noise((6, 20, 21)) % 3 / 8).astype(np.float32)
     classes, best = derived.top_k(probabilities, 6)
     assert_array_equal(classes, np.argsort(-probabilities, 0, kind="stable"))
@@ -129,8 +134,8 @@ def test_the_overlay_gets_the_pixels_that_the_network_saw():
 
 @pytest.mark.parametrize("pixels", [IMAGE, IMAGE * np.uint16(257), IMAGE / 255])
 def test_unscaled_pixels_are_shown_over_their_types_range(pixels):
-    none = Normalization("none")
-    assert_array_equal(derived.brightness(Tile(pixels, none, (1, 0, 2, 0)), (2, 1, 2, 3), none), IMAGE[0, 1:-1, :-3])
+    tile = plane_tile(small_model(), pixels)
+    assert_array_equal(derived.brightness(tile, (Stretch(),)), IMAGE[:, 4:-4, 4:-4])
 
 
 def test_each_output_records_only_the_settings_of_its_own_pixels():
@@ -168,11 +173,11 @@ def test_classes_by_name_before_number(choice, chosen):
         ({"threshold": 0.5}, "for two classes"),
         ({"threshold": float("nan")}, "not a probability"),
         ({"top_k": 4}, "the model's 3 classes"),
-        ({"sample": True}, "not a seed"),
-        ({"symmetries": 2}, "not 1, 4 or 8"),
-        ({"symmetries": 4.0}, "not 1, 4 or 8"),
+        ({"sample": True}, "--sample 'True' is not a valid integer"),
+        ({"symmetries": 2}, "--symmetries '2' is not one of"),
+        ({"symmetries": 4.0}, "--symmetries '4.0' is not one of"),
     ],
 )
 def test_wrong_wishes(wishes, message):
     with pytest.raises(UsageError, match=message):
-        Products(**wishes).check(NAMED)
+        Options(wishes).group(Products).check(NAMED)

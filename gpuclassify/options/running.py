@@ -1,0 +1,19 @@
+"""The options that say how a run's files are written, and who does the work."""
+
+import click
+
+from gpuclassify.options.option import FLAG, PATH, Option
+
+FORMATS = {"tif": "tiff", "png": "png", "h5": "hdf5", "zarr": "zarr"}
+"""The formats of results, the default first, each with its module in `images.writers`."""
+
+FILES = (
+    Option("format", "Of the results. [default: tif]", click.Choice(list(FORMATS))),
+    Option("overwrite", "Replace existing results. Without it, finished ones are skipped.", FLAG),
+    Option("report", "Write the timing report as JSON. {shard} in the name becomes I.", PATH),
+)
+
+SHARING = (
+    Option("shard", "Do part I of N, from 0. auto asks Slurm or Open MPI.", metavar="I/N|auto"),
+    Option("dask", "Run on the workers of this Dask scheduler, or scheduler file.", metavar="ADDRESS"),
+)
