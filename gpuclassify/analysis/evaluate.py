@@ -101,10 +101,7 @@ class _Scorer:
             open_source(pair.labels, self._label_options, 1, labels=True) as labels,
         ):
             _check_sizes(image, labels)
-            try:
-                geometry = Geometry(image.grid, settings.products.halo(model), settings.border)
-            except ValueError as error:
-                raise ImageError(pair.image, str(error)) from None
+            geometry = Geometry(image.grid, settings.products.halo(model), settings.border)
             loop = TileLoop(self._engine, TileReader(image, geometry, settings.normalization), settings.products)
             parts = (read_box(labels, geometry.locate(box))[0] for box in _tiles(loop))
             if unknown := self._label_map.describe_unknown(parts):

@@ -82,10 +82,7 @@ class Classifier:
         if self._closed:
             raise UsageError("this Classifier is closed")
         source = _Array(_as_channels(np.asarray(array), self._model.channels))
-        try:
-            geometry = Geometry(source.grid, self._products.halo(self._model), self._border)
-        except ValueError as error:
-            raise UsageError(str(error)) from None
+        geometry = Geometry(source.grid, self._products.halo(self._model), self._border)
         loop = TileLoop(self._engine, TileReader(source, geometry, self._normalization), self._products)
         whole = extent(geometry.output)
         result = np.empty((self._model.classes, *whole.shape), np.float32)

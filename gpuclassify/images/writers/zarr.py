@@ -23,6 +23,7 @@ from gpuclassify.errors import OutputError, require
 from gpuclassify.images.base.record import KEY, describe
 from gpuclassify.images.base.sink import Layout, Sink, time_and_depth, writing
 from gpuclassify.images.writers import ome_zarr
+from gpuclassify.storage.atomic import write_whole
 
 BLOCK_SIDE = 2048
 
@@ -97,10 +98,7 @@ def _write_skeleton(folder: Path, layout: Layout, block_side: int) -> None:
     files[".zattrs"] = {"complete": False, "block_side": block_side, KEY: json.loads(describe(layout))}
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with (folder / name).open("x") as file:
-            json.dump(content, file, indent=1)
-            file.flush()
-            os.fsync(file.fileno())
+        write_whole(folder / name, json.dumps(content, indent=1).encode())
 
 
 class ZarrSink(Sink):

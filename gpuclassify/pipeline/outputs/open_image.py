@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from gpuclassify.errors import ImageError, OutputError
+from gpuclassify.errors import OutputError
 from gpuclassify.images.base.sink import Layout, writing
 from gpuclassify.images.read import open_source
 from gpuclassify.images.write import check_layout, read_record
@@ -54,10 +54,7 @@ class OpenImage:
         with ExitStack() as opened:
             self.source = opened.enter_context(open_source(item.path, settings.read, model.channels))
             grid = self.source.grid
-            try:
-                self.geometry = Geometry(grid, settings.products.halo(model), settings.border, settings.region)
-            except ValueError as error:
-                raise ImageError(item.path, str(error)) from None
+            self.geometry = Geometry(grid, settings.products.halo(model), settings.border, settings.region)
             self.mask = None if settings.mask is None else Mask(settings.mask, item.path, grid)
             if self.mask:
                 opened.enter_context(self.mask.source)
@@ -65,8 +62,8 @@ class OpenImage:
             record = provenance.make_record(self.identity, unit.mask_identity, model, settings.recorded())
             outputs = settings.products.outputs(model, self.geometry.output, record)
             self.targets = [
-                Target(path, output.format or item.format, output.layout)
-                for path, output in zip(item.outputs, outputs, strict=True)
+                Target(path, "png" if layout.content == "overlay" else item.format, layout)
+                for path, layout in zip(item.outputs, outputs, strict=True)
             ]
             for target in self.targets:
                 check_layout(target.path, target.format, target.layout)

@@ -70,17 +70,17 @@ class BlockGrid:
 
 
 class Geometry:
-    """Where an output lies in its input. Raises `ValueError` if it would be empty."""
+    """Where an output lies in its input. Raises `UsageError` if it would be empty."""
 
     def __init__(self, grid: Grid, halo: Halo, border: str, region: Region = ()) -> None:
         self.input, self.halo = grid, halo
         sizes, described = grid.shape, spell(grid.shape)
         if len(region) > len(sizes):
-            raise ValueError(f"--region has {len(region)} axes, but the image is {described}")
+            raise UsageError(f"--region has {len(region)} axes, but the image is {described}")
         limits = (slice(None),) * (len(sizes) - len(region)) + region
         self._ranges = [range(size)[limit] for size, limit in zip(sizes, limits, strict=True)]
         if not all(self._ranges):
-            raise ValueError(f"--region lies outside this image of {described}" if region else "the image is empty")
+            raise UsageError(f"--region lies outside this image of {described}" if region else "the image is empty")
         if border == "valid":
             self._keep_whole_windows()
         *stack, height, width = map(len, self._ranges)
@@ -91,7 +91,7 @@ class Geometry:
         (_, top, left), (_, bottom, right) = self.halo
         window = top + 1 + bottom, left + 1 + right
         if height < window[0] or width < window[1]:
-            raise ValueError(
+            raise UsageError(
                 f"the image, {height} x {width}, is smaller than the model's window of {window[0]} x {window[1]}, "
                 "so --border valid leaves nothing: use --border mirror"
             )
@@ -99,7 +99,7 @@ class Geometry:
         self._ranges[-2] = range(max(rows.start, top), min(rows.stop, height - bottom))
         self._ranges[-1] = range(max(cols.start, left), min(cols.stop, width - right))
         if not all(self._ranges):
-            raise ValueError("--region holds no pixel with a whole window, so --border valid leaves nothing")
+            raise UsageError("--region holds no pixel with a whole window, so --border valid leaves nothing")
 
     def locate(self, box: Box) -> Box:
         """The input pixels that a box of results belongs to."""

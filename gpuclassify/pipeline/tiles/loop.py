@@ -18,7 +18,6 @@ from gpuclassify.pipeline.tiles.reader import TileReader
 
 ROWS_PER_WINDOW = 16
 """Tiles are at least this many windows tall, where memory allows, so that little of them is halo."""
-
 MASKED_SIDE = 512
 """Under a mask tiles are small, so that many are empty."""
 

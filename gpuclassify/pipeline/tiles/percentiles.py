@@ -11,7 +11,7 @@ that was right, and if not the work is done again with all of them.
 import os
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import cache, partial
 
 import numpy as np
@@ -27,36 +27,43 @@ MOST_THREADS = 12
 DIGIT = 16
 SAMPLED_PARTS, SAMPLE_STEP, SAMPLED_TAIL = 6, 101, 0.02
 
+Read = Callable[[slice, slice], np.ndarray]
 Middle = np.ndarray | None
 """Values strictly between these two are not counted."""
 
 
-def plane_range(source: Source, plane: tuple[int, ...]) -> tuple[float, float]:
-    """What `engines.base.pixels.measure` gives for the whole plane."""
-    middle = _guess_middle(source, plane)
-    low, high = _select(source, plane, middle)
+def plane_range(source: Source, plane: tuple[int, ...], is_stopped: Callable[[], bool]) -> tuple[float, float]:
+    """What `engines.base.pixels.measure` gives for the whole plane. Raises `CancelledError` once it is stopped."""
+
+    def read(rows: slice, cols: slice) -> np.ndarray:
+        if is_stopped():
+            raise CancelledError
+        return source.read(plane, rows, cols)
+
+    middle = _guess_middle(source, read)
+    low, high = _select(source, read, middle)
     if middle is not None and (low > middle[0] or high < middle[1]):
-        low, high = _select(source, plane, None)
+        low, high = _select(source, read, None)
     return float(low), float(high)
 
 
-def _guess_middle(source: Source, plane: tuple[int, ...]) -> Middle:
+def _guess_middle(source: Source, read: Read) -> Middle:
     parts = _parts(source)
     if source.dtype.itemsize == 1 or len(parts) < 4 * SAMPLED_PARTS:
         return None
     chosen = np.linspace(0, len(parts), 2 * SAMPLED_PARTS + 1, dtype=int)[1::2]
-    sample = np.concatenate([source.read(plane, *parts[at]).ravel()[::SAMPLE_STEP].copy() for at in chosen])
+    sample = np.concatenate([read(*parts[at]).ravel()[::SAMPLE_STEP].copy() for at in chosen])
     sample = np.sort(sample[np.isfinite(sample)])
     tail = int(SAMPLED_TAIL * len(sample))
     return sample[[tail, -1 - tail]] if len(sample) else None
 
 
-def _select(source: Source, plane: tuple[int, ...], middle: Middle) -> np.ndarray:
+def _select(source: Source, read: Read, middle: Middle) -> np.ndarray:
     """The two percentiles, if neither lies in the middle. Otherwise one result is on its wrong side."""
     dtype = source.dtype
     bits = 8 * dtype.itemsize
     shift, ascending = max(bits - DIGIT, 0), _first_digits(dtype)
-    counts = _sum_over_parts(source, plane, middle, _count_bytes if bits == 8 else partial(_count_first, shift))
+    counts = _sum_over_parts(source, read, middle, _count_bytes if bits == 8 else partial(_count_first, shift))
     left_out = source.channels * source.grid.height * source.grid.width - int(counts.sum())
     counts = counts[ascending]
     finite = int(counts.sum())
@@ -66,7 +73,7 @@ def _select(source: Source, plane: tuple[int, ...], middle: Middle) -> np.ndarra
     found = [_locate(counts, ascending, rank) for rank in (min(low, finite - 1), max(high - left_out, 0))]
     while shift:
         shift -= DIGIT
-        tallies = _sum_over_parts(source, plane, middle, partial(_count_next, shift, [prefix for prefix, _ in found]))
+        tallies = _sum_over_parts(source, read, middle, partial(_count_next, shift, [prefix for prefix, _ in found]))
         for end, (prefix, rank) in enumerate(found):
             is_negative_float = dtype.kind == "f" and prefix >> (bits - shift - DIGIT - 1)
             digits = np.arange(2**DIGIT)[:: -1 if is_negative_float else 1]
@@ -134,7 +141,7 @@ def _parts(source: Source) -> list[tuple[slice, slice]]:
 
 
 def _sum_over_parts(
-    source: Source, plane: tuple[int, ...], middle: Middle, count: Callable[[np.ndarray], np.ndarray]
+    source: Source, read: Read, middle: Middle, count: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
     """`count` gets each part's values, flat and as unsigned integers of the same bits."""
     waiting, lock = _parts(source)[::-1], threading.Lock()
@@ -147,7 +154,7 @@ def _sum_over_parts(
                     if not waiting:
                         return
                     part = waiting.pop()
-                values = source.read(plane, *part).ravel()
+                values = read(*part).ravel()
                 if middle is not None:
                     values = values.compress(~((values > middle[0]) & (values < middle[1])))
                 counts = count(values.view(f"u{values.itemsize}"))

@@ -12,22 +12,11 @@ from gpuclassify.box import Box, Halo
 from gpuclassify.engines.base.interface import Engine, Pass, Request, Result, Tile
 from gpuclassify.engines.base.pixels import encode, label_type, quantise
 from gpuclassify.errors import UsageError
-from gpuclassify.images.base.sink import SUFFIXES, Layout
+from gpuclassify.images.base.sink import Layout
 from gpuclassify.images.base.source import Grid
 from gpuclassify.model.network import Model
 from gpuclassify.pipeline.tiles import derived, symmetries
 from gpuclassify.pipeline.tiles.classes import choose_classes
-
-
-@dataclass(frozen=True)
-class Output:
-    """One file for each input."""
-
-    suffix: str
-    """What follows the input's stem, before the format's own suffix."""
-    layout: Layout
-    format: str | None = None
-    """None for the format that the user chose."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +61,7 @@ class Products:
         keys = "dtype", "labels", "threshold", "top_k", "sample", "overlay", "symmetries"
         return {"classes": choose_classes(self.classes, model)} | {key: getattr(self, key) for key in keys}
 
-    def outputs(self, model: Model, grid: Grid, record: dict[str, Any]) -> tuple[Output, ...]:
+    def outputs(self, model: Model, grid: Grid, record: dict[str, Any]) -> list[Layout]:
         """The files for a result on this grid, the probabilities first.
 
         Each one's record gains, under `settings`, just the options that its own pixels depend on.
@@ -81,9 +70,8 @@ class Products:
         for content in self.contents:
             bands, dtype, own = self._details(model, content)
             settings = {**record.get("settings", {}), "symmetries": self.symmetries, **own}
-            layout = Layout(grid, bands, dtype, {**record, "settings": settings}, content, model.names)
-            outputs.append(Output(SUFFIXES[content], layout, "png" if content == "overlay" else None))
-        return tuple(outputs)
+            outputs.append(Layout(grid, bands, dtype, {**record, "settings": settings}, content, model.names))
+        return outputs
 
     def _details(self, model: Model, content: str) -> tuple[tuple[str, ...], str, dict[str, Any]]:
         """One output's bands, type and settings."""

@@ -3,7 +3,6 @@
 import threading
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -19,39 +18,12 @@ Plane = tuple[int, ...]
 Range = tuple[float, float]
 
 
-class Stopped(Exception):
-    """The work is no longer wanted."""
-
-
 class Ranges(Protocol):
     """Keeps the percentiles of planes between runs."""
 
     def recall_range(self, plane: Plane) -> Range | None: ...
 
     def keep_range(self, plane: Plane, found: Range) -> None: ...
-
-
-class _Stoppable(Source):
-    """A source that lets a pass over a huge plane end when the run does."""
-
-    def __init__(self, source: Source, is_stopped: Callable[[], bool]) -> None:
-        self._source, self._is_stopped = source, is_stopped
-        self.path, self.grid, self.chunk = source.path, source.grid, source.chunk
-        self.channels, self.dtype = source.channels, source.dtype
-
-    def read(self, plane: Plane, rows: slice, cols: slice) -> np.ndarray:
-        if self._is_stopped():
-            raise Stopped
-        return self._source.read(plane, rows, cols)
-
-    def close(self) -> None:
-        self._source.close()
-
-
-@dataclass
-class _Measured:
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    value: Range | None = None
 
 
 class TileReader:
@@ -65,10 +37,11 @@ class TileReader:
         kept: Ranges | None = None,
         is_stopped: Callable[[], bool] = lambda: False,
     ) -> None:
-        self.source, self.geometry = _Stoppable(source, is_stopped), geometry
-        self._fixed, self._kept = normalization.fixed, kept
+        self.source, self.geometry = source, geometry
+        self._fixed, self._kept, self._is_stopped = normalization.fixed, kept, is_stopped
         self._lock = threading.Lock()
-        self._ranges: dict[Plane, _Measured] = {}
+        self._measuring: dict[Plane, threading.Lock] = {}
+        self._ranges: dict[Plane, Range] = {}
         self._blank: set[Plane] = set()
         self._not_finite: set[Plane] = set()
         self._flat_pixels: Counter[tuple[Plane, float]] = Counter()
@@ -77,16 +50,14 @@ class TileReader:
         """A tile's. The percentiles of a whole plane are left to the engine, which has the pixels anyway."""
         if self._fixed or self.geometry.surround(place).shape == extent(self.source.grid).shape:
             return self._fixed
-        with self._lock:
-            found = self._ranges.setdefault(place.index, _Measured())
-        with found.lock:
-            found.value = found.value or self._measure(place.index)
-        return between(*found.value)
+        with self._measuring.setdefault(place.index, threading.Lock()):
+            self._ranges[place.index] = self._ranges.get(place.index) or self._measure(place.index)
+        return between(*self._ranges[place.index])
 
     def _measure(self, plane: Plane) -> Range:
         found = self._kept.recall_range(plane) if self._kept else None
         if found is None:
-            found = plane_range(self.source, plane)
+            found = plane_range(self.source, plane, self._is_stopped)
             if self._kept:
                 self._kept.keep_range(plane, found)
         return found

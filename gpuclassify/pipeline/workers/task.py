@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from functools import partial
 
@@ -21,7 +22,7 @@ from gpuclassify.pipeline.outputs.writers import FileWriter, StoreWriter, Writer
 from gpuclassify.pipeline.plan.work import Advance, Emit, Outcome, Unit
 from gpuclassify.pipeline.tiles.geometry import BlockGrid
 from gpuclassify.pipeline.tiles.loop import TileLoop
-from gpuclassify.pipeline.tiles.reader import Stopped, TileReader
+from gpuclassify.pipeline.tiles.reader import TileReader
 
 _NO_ROOM = [getattr(errno, name) for name in ("ENOSPC", "EDQUOT", "EROFS") if hasattr(errno, name)]
 
@@ -161,7 +162,7 @@ class Task:
     def _guard(self) -> Iterator[None]:
         try:
             yield
-        except Stopped:
+        except CancelledError:
             pass
         except Exception as error:
             self._error, self._stopped = self._error or error, True

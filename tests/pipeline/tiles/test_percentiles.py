@@ -40,7 +40,7 @@ def test_equal_to_sorting(dtype):
         close = (rng.normal(size=any_bits.shape) * 20 + rng.choice([-60, 0, 60])).astype("i1").astype(dtype)
         crowded = (any_bits.view(f"u{size}") % 251 + close.view(f"u{size}").flat[0]).view(dtype)
         for pixels in (any_bits, close, crowded):
-            assert plane_range(InMemory(pixels, chunk), ()) == measure(pixels)
+            assert plane_range(InMemory(pixels, chunk), (), lambda: False) == measure(pixels)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
@@ -55,12 +55,12 @@ def test_equal_to_sorting(dtype):
     ],
 )
 def test_odd_floats(dtype, values, expected):
-    assert plane_range(InMemory(np.array([[values]], dtype)), ()) == tuple(expected)
+    assert plane_range(InMemory(np.array([[values]], dtype)), (), lambda: False) == tuple(expected)
 
 
 def test_each_tile_is_read_once():
     source = InMemory(noise(1, 300, 700), (64, 64))
-    plane_range(source, ())
+    plane_range(source, (), lambda: False)
     assert all(rows.start % 64 == cols.start % 64 == 0 for rows, cols in source.reads)
     assert sum(source.pixels[0, rows, cols].size for rows, cols in source.reads) == 300 * 700
 
@@ -73,7 +73,7 @@ def test_a_failure_in_any_thread_is_raised():
             return super().read(plane, rows, cols)
 
     with pytest.raises(ImageError, match="damaged"):
-        plane_range(Failing(noise(1, 64, 4096)), ())
+        plane_range(Failing(noise(1, 64, 4096)), (), lambda: False)
 
 
 @pytest.mark.parametrize("options", [{}, {"tile": (128, 128), "compression": "zstd"}], ids=str)
@@ -84,7 +84,7 @@ def test_the_plane_is_never_in_memory(tmp_path, monkeypatch, options):
     tifffile.imwrite(tmp_path / "a.tif", pixels, **options)
     with open_source(tmp_path / "a.tif", ReadOptions(), 1) as source:
         tracemalloc.start()
-        found, peak = plane_range(source, ()), tracemalloc.get_traced_memory()[1]
+        found, peak = plane_range(source, (), lambda: False), tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert found == measure(pixels) and peak < pixels.nbytes / 8
 
@@ -97,9 +97,9 @@ def test_leaving_out_the_middle(monkeypatch, dtype):
     if pixels.dtype.kind == "f":
         pixels[0, ::3, ::2], pixels[0, 5], pixels[0, 7] = np.nan, np.inf, -np.inf
     source = InMemory(pixels)
-    assert plane_range(source, ()) == measure(pixels)
+    assert plane_range(source, (), lambda: False) == measure(pixels)
     assert source.reads.count(min(source.reads, key=lambda box: box[0].start)) == pixels.itemsize // 2
     ordered = np.sort(pixels[np.isfinite(pixels)])
     for ends in ([0, -1], [0, 999], [-999, -1], [500, 500], [len(ordered) // 400 - 1, -999]):
         monkeypatch.setattr(percentiles, "_guess_middle", lambda *_, ends=ends: ordered[ends])
-        assert plane_range(source, ()) == measure(pixels)
+        assert plane_range(source, (), lambda: False) == measure(pixels)

@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 from gpuclassify.engines.base.interface import EngineOptions
 from gpuclassify.engines.choose import open_engine
 from gpuclassify.errors import UsageError
+from gpuclassify.images.base.sink import SUFFIXES
 from gpuclassify.images.base.source import Grid
 from gpuclassify.model.normalization import Stretch
 from gpuclassify.options.table import Options
@@ -36,7 +37,7 @@ def compute(engine, image=IMAGE, **wishes):
     tile = replace(tile, passes=products.passes(engine.model, tile.results))
     arrays = [array[:, 0] for array in products.compute(engine, tile)[0]]
     for output, array in zip(products.outputs(engine.model, Grid(*image.shape[1:]), {}), arrays, strict=True):
-        assert (array.shape, array.dtype) == ((len(output.layout.bands), *image.shape[1:]), output.layout.dtype)
+        assert (array.shape, array.dtype) == ((len(output.bands), *image.shape[1:]), output.dtype)
     return dict(zip(products.contents, arrays, strict=True))
 
 
@@ -142,7 +143,7 @@ def test_each_output_records_only_the_settings_of_its_own_pixels():
     products = Products(threshold=0.25, top_k=2, sample=0, overlay=True, symmetries=4)
     outputs = products.outputs(small_model(), Grid(3, 4), {"settings": {"border": "valid"}})
     shared = {"border": "valid", "symmetries": 4}
-    assert {output.suffix: output.layout.record["settings"] for output in outputs} == {
+    assert {SUFFIXES[output.content]: output.record["settings"] for output in outputs} == {
         "_classified": shared | {"classes": [0], "dtype": "uint8"},
         "_classified_labels": shared | {"threshold": 0.25},
         "_classified_top_classes": shared | {"top_k": 2},
