@@ -22,6 +22,9 @@ class Halo(NamedTuple):
     after: Triple
 
 
+NO_HALO = Halo((0, 0, 0), (0, 0, 0))
+
+
 @dataclass(frozen=True)
 class Box:
     start: Triple

@@ -9,7 +9,7 @@ def plane_tile(model, pixels, scaling=None, border="valid"):
     box = Box((0, 0, 0), (1, *pixels.shape[1:]))
     inner = box.between(model.halo.before, (end - more for end, more in zip(box.stop, model.halo.after, strict=True)))
     results = box if border == "mirror" else inner
-    return Tile(pixels[:, None], box, results, (Pass(results.grow(model.halo)),), scaling)
+    return Tile(pixels[:, None], box, results, ((Pass(results.grow(model.halo), results),),), scaling)
 
 
 def every_class(model, **options):

@@ -22,7 +22,6 @@ from gpuclassify.images.read import open_source
 from gpuclassify.model.load import load_model
 from gpuclassify.options.table import Options
 from gpuclassify.pipeline.plan.settings import Settings, take_settings
-from gpuclassify.pipeline.tiles.geometry import Geometry, extent, read_box
 from gpuclassify.pipeline.tiles.loop import TileLoop
 from gpuclassify.pipeline.tiles.reader import TileReader
 
@@ -101,9 +100,9 @@ class _Scorer:
             open_source(pair.labels, self._label_options, 1, labels=True) as labels,
         ):
             _check_sizes(image, labels)
-            geometry = Geometry(image.grid, settings.products.halo(model), settings.border)
+            geometry = settings.geometry(image, model)
             loop = TileLoop(self._engine, TileReader(image, geometry, settings.normalization), settings.products)
-            parts = (read_box(labels, geometry.locate(box))[0] for box in _tiles(loop))
+            parts = (geometry.input.read(labels, geometry.locate(box))[0] for box in _tiles(loop))
             if unknown := self._label_map.describe_unknown(parts):
                 raise ImageError(
                     pair.labels,
@@ -113,7 +112,7 @@ class _Scorer:
                 )
             counts = Counts.empty(model.classes)
             for box, (probabilities, predicted) in loop.results(_tiles(loop)):
-                truth = self._label_map.apply(read_box(labels, geometry.locate(box))[0])
+                truth = self._label_map.apply(geometry.input.read(labels, geometry.locate(box))[0])
                 counts.add(Counts.count(truth, predicted[0], probabilities))
             heard = [*image.notices, *loop.reader.notices()]
             for path, notices in ((pair.image, heard), (pair.labels, labels.notices)):
@@ -123,9 +122,9 @@ class _Scorer:
 
 
 def _tiles(loop: TileLoop) -> Iterator[Box]:
-    grid = loop.reader.geometry.output
-    for index in np.ndindex(grid.stack):
-        yield from loop.cut(replace(extent(grid), index=index), TILE_BYTES)
+    frame = loop.reader.geometry.output
+    for index in np.ndindex(frame.loops):
+        yield from loop.cut(replace(frame.extent, index=index), TILE_BYTES)
 
 
 def _check_sizes(image: Source, labels: Source) -> None:

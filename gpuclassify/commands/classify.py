@@ -12,10 +12,10 @@ import click
 from gpuclassify.commands.common import run_display
 from gpuclassify.errors import GpuClassifyError
 from gpuclassify.options.option import PATH
-from gpuclassify.options.table import TABLE, with_options
+from gpuclassify.options.table import TABLE, Grouped, with_options
 
 
-@click.command("classify", short_help="Classify every pixel of images, stacks and volumes.")
+@click.command("classify", cls=Grouped, short_help="Classify every pixel of images, stacks and volumes.")
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=PATH)
 @click.argument("output", type=PATH)
 @click.argument("model", type=click.Path(readable=False))

@@ -11,10 +11,10 @@ from gpuclassify.commands.common.table import table
 from gpuclassify.options.engine import ENGINE
 from gpuclassify.options.option import PATH
 from gpuclassify.options.reading import READING
-from gpuclassify.options.table import with_options
+from gpuclassify.options.table import Grouped, with_options
 
 
-@click.command("evaluate", short_help="Score a model against images whose labels are known.")
+@click.command("evaluate", cls=Grouped, short_help="Score a model against images whose labels are known.")
 @click.argument("images", type=PATH)
 @click.argument("labels", type=PATH)
 @click.argument("model", type=click.Path(readable=False))

@@ -38,13 +38,14 @@ BATCHES = (64, 256, 1024, 4096)
 
 def sample(model: Model, size: int) -> Tile:
     box, scaling = Box((0, 0, 0), (1, size, size)), (model.normalization or Normalization()).fixed
-    return Tile(probe_image(model.channels, (size, size))[:, None], box, box, (Pass(box.grow(model.halo)),), scaling)
+    votes = ((Pass(box.grow(model.halo), box),),)
+    return Tile(probe_image(model.channels, (size, size))[:, None], box, box, votes, scaling)
 
 
 def network_input(tile: Tile) -> np.ndarray:
     """(channel, y, x), stretched and mirrored."""
     image = stretch(tile.pixels, tile.scaling or between(*measure(tile.pixels)))
-    return prepare(image, tile.box, tile.passes[0])[:, 0]
+    return prepare(image, tile.box, tile.votes[0][0])[:, 0]
 
 
 def worst_error(model: Model, tile: Tile, probabilities: np.ndarray) -> float:
@@ -77,6 +78,7 @@ def _sweep(engine: GpuEngine, size: int) -> Iterator[Facts]:
 
 def _size_for_cpu(engine: Engine) -> int:
     size = 32
+    assert isinstance(engine.model, Model)
     while size < 1024 and sum(_time(engine, sample(engine.model, size), 0).values()) < SECONDS / 4:
         size *= 2
     return size
@@ -87,7 +89,9 @@ def measure_engine(engine: Engine, size: int) -> Facts:
     while not engine.fits((1, size, size)):
         size = -(-size // 2)
     plan = engine.plan if isinstance(engine, GpuEngine) else None
-    model, info, tile = engine.model, engine.info, sample(engine.model, size)
+    model, info = engine.model, engine.info
+    assert isinstance(model, Model)
+    tile = sample(model, size)
     error = worst_error(model, tile, engine.run(tile, Request(tuple(range(model.classes)))).probabilities)
     facts: Facts = {
         "engine": info.engine,

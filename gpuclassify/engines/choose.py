@@ -8,6 +8,7 @@ from gpuclassify.errors import DeviceError, UsageError
 from gpuclassify.gpu.cards import find_cards
 from gpuclassify.gpu.driver import Driver
 from gpuclassify.gpu.open import find_card, open_driver
+from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.network import Model
 
 log = logging.getLogger(__name__)
@@ -60,8 +61,9 @@ def select_driver(model: Model, options: EngineOptions) -> Driver | None:
         return None
 
 
-def open_engine(model: Model, options: EngineOptions) -> Engine:
+def open_engine(model: AnyModel, options: EngineOptions) -> Engine:
     """Stage a model on one device, and log what was chosen and why."""
+    assert isinstance(model, Model)
     driver = select_driver(model, options)
     if not driver:
         return _open_on_cpu(model, options)

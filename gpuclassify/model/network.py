@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from gpuclassify.box import Halo
+from gpuclassify.model.footprint import Footprint
 from gpuclassify.model.layers import STORED_FIELDS, Conv, InvalidModel, Layer, Pair, Shape, Softmax
 from gpuclassify.model.normalization import Normalization
 
@@ -54,6 +55,15 @@ class Model:
         """How far a pixel's window reaches around it."""
         rows, cols = self.window
         return Halo((0, rows // 2, cols // 2), (0, (rows - 1) // 2, (cols - 1) // 2))
+
+    @property
+    def footprint(self) -> Footprint:
+        window = 1, *self.window
+        return Footprint("windows", 2, self.halo, self.halo, least=window, window=window, bound=True)
+
+    @property
+    def activation(self) -> str:
+        return "softmax"
 
     @property
     def names(self) -> tuple[str, ...]:

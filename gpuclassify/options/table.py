@@ -15,7 +15,27 @@ from gpuclassify.options.running import FILES, SHARING
 
 T = TypeVar("T")
 
-TABLE = {option.name: option for option in (*PRODUCTS, *FILES, *READING, *COVERING, *ENGINE, *SHARING)}
+GROUPS = {
+    "What to make": PRODUCTS,
+    "Files": FILES,
+    "What to read": READING,
+    "How the network sees the image": COVERING,
+    "Where it runs": ENGINE,
+    "Sharing the work": SHARING,
+}
+TABLE = {option.name: option for group in GROUPS.values() for option in group}
+
+
+class Grouped(click.Command):
+    """A command whose help lists the table's options in titled groups, after its own."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        rows = {param.name: row for param in self.get_params(ctx) if (row := param.get_help_record(ctx))}
+        titled = {title: [rows.pop(o.name) for o in group if o.name in rows] for title, group in GROUPS.items()}
+        for title, section in {"Options": list(rows.values()), **titled}.items():
+            if section:
+                with formatter.section(title):
+                    formatter.write_dl(section)
 
 
 def with_options(*wanted: str | Option) -> Callable[[T], T]:

@@ -13,15 +13,15 @@ from gpuclassify.engines import choose
 from gpuclassify.engines.base.interface import EngineOptions
 from gpuclassify.errors import GpuClassifyError, UsageError
 from gpuclassify.images.base.source import Grid, Source
+from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.load import load_model
-from gpuclassify.model.network import Model
 from gpuclassify.options.table import Options
 from gpuclassify.pipeline.plan.names import format_of
 from gpuclassify.pipeline.plan.settings import take_normalization
 from gpuclassify.pipeline.progress import INTERRUPTED
 from gpuclassify.pipeline.report import succeeded
 from gpuclassify.pipeline.run import Run
-from gpuclassify.pipeline.tiles.geometry import Geometry, extent
+from gpuclassify.pipeline.tiles.geometry import Geometry
 from gpuclassify.pipeline.tiles.loop import TileLoop
 from gpuclassify.pipeline.tiles.products import Products
 from gpuclassify.pipeline.tiles.reader import TileReader
@@ -62,8 +62,8 @@ class Classifier:
     The options are `device`, `engine`, `precision`, `driver`, `border`, `normalize`, `symmetries` and `tile`.
     """
 
-    def __init__(self, model: Name | Model, **options: Any) -> None:
-        self._model = model if isinstance(model, Model) else load_model(model)
+    def __init__(self, model: Name | AnyModel, **options: Any) -> None:
+        self._model = model if isinstance(model, AnyModel) else load_model(model)
         given = Options(options)
         engine, self._normalization = given.group(EngineOptions), take_normalization(given, self._model)
         self._border, self._tile = given.take("border"), given.take("tile")
@@ -84,7 +84,7 @@ class Classifier:
         source = _Array(_as_channels(np.asarray(array), self._model.channels))
         geometry = Geometry(source.grid, self._products.halo(self._model), self._border)
         loop = TileLoop(self._engine, TileReader(source, geometry, self._normalization), self._products)
-        whole = extent(geometry.output)
+        whole = geometry.output.extent
         result = np.empty((self._model.classes, *whole.shape), np.float32)
         for box, (probabilities,) in loop.results(loop.cut(whole, TILE_BYTES, self._tile)):
             result[:, *box.within(whole)] = probabilities

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuclassify.model.network import Model
+from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.pipeline.outputs.open_image import OpenImage, Target
 from gpuclassify.pipeline.plan.shards import own_blocks
 from gpuclassify.pipeline.plan.work import Unit
@@ -31,7 +31,7 @@ class Preview:
     error: str | None = None
 
 
-def preview(units: Sequence[Unit], model: Model) -> Iterator[Preview]:
+def preview(units: Sequence[Unit], model: AnyModel) -> Iterator[Preview]:
     threads = ThreadPoolExecutor(THREADS)
     try:
         yield from threads.map(partial(_preview, model=model), units)
@@ -39,7 +39,7 @@ def preview(units: Sequence[Unit], model: Model) -> Iterator[Preview]:
         threads.shutdown(cancel_futures=True)
 
 
-def _preview(unit: Unit, model: Model) -> Preview:
+def _preview(unit: Unit, model: AnyModel) -> Preview:
     item = unit.item
     is_new = not any(map(os.path.lexists, item.outputs))  # Then the input need not be read for its fingerprint.
     try:
@@ -52,7 +52,7 @@ def _preview(unit: Unit, model: Model) -> Preview:
             pixels = int(sizes[own].sum())
             layouts = [target.layout for target in image.targets if target.layout.content != "overlay"]
             size = pixels * sum(len(layout.bands) * np.dtype(layout.dtype).itemsize for layout in layouts)
-            return Preview(item.path, image.geometry.output.shape, pixels, pixels - int(sizes[left].sum()), size)
+            return Preview(item.path, image.geometry.output.grid.shape, pixels, pixels - int(sizes[left].sum()), size)
     except Exception as error:
         return Preview(item.path, error=failure(unit, error).error)
 

@@ -15,6 +15,7 @@ from gpuclassify.engines import choose
 from gpuclassify.engines.base.interface import EngineOptions
 from gpuclassify.errors import OutputError, UsageError, require
 from gpuclassify.images.base.sink import writing
+from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.load import bundled_models, load_model, locate
 from gpuclassify.options.table import Options
 from gpuclassify.pipeline.dry_run import Preview, preview
@@ -40,10 +41,12 @@ class Run:
 
     def __init__(self, model_name: str | os.PathLike[str], given: Mapping[str, Any]) -> None:
         self._began = time.perf_counter()
-        self._model, self._model_path = load_model(model_name), locate(model_name).absolute()
+        self._model: AnyModel = load_model(model_name)
+        self._model_path = locate(model_name).absolute()
         options = Options(given)
         self._engine = options.group(EngineOptions)
         self._settings = take_settings(options, self._model, self._engine.precision)
+        self._model = self._settings.adaptation.apply(self._model)
         self._format = options.take("format")
         self._recursive, self._dask = options.take("recursive"), options.take("dask")
         shard = options.take("shard")
@@ -107,16 +110,15 @@ class Run:
 
     def _open_pool(self) -> Pool:
         bundled = self._model_path == bundled_models().get(self._model_path.stem)  # Installations differ in place.
-        name, normalization = self._model_path.stem if bundled else str(self._model_path), self._settings.normalization
-        staging = Staging(name, self._model.digest, normalization, self._engine)
+        name = self._model_path.stem if bundled else str(self._model_path)
+        staging = Staging(name, self._model.digest, self._settings.adaptation, self._engine)
         if self._dask:
             from gpuclassify.pipeline.workers.dask_pool import DaskPool
 
             return DaskPool(str(self._dask), staging, self._events.put)
         devices = choose_devices(self._engine.device, self._shard.local_rank)
         if len(devices) == 1:
-            model = replace(self._model, normalization=normalization)
-            return LocalPool(model, replace(self._engine, device=devices[0]), self._events.put)
+            return LocalPool(self._model, replace(self._engine, device=devices[0]), self._events.put)
         from gpuclassify.pipeline.workers.process_pool import ProcessPool
 
         return ProcessPool(staging, devices, self._events.put)

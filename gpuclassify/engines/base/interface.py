@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from gpuclassify.box import Box, Halo, Triple, triple
-from gpuclassify.model.network import Model
+from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.normalization import Scaling
 
 
@@ -35,21 +35,56 @@ class Pass(NamedTuple):
 
     source: Box
     """Its input. What lies outside the tile's pixels is their mirror image, as NumPy's `symmetric` gives it."""
+    target: Box
+    """Its output, turned back. What lies outside the tile's results is dropped."""
     view: View = View()
+
+
+Vote = tuple[Pass, ...]
+"""Passes whose scores are blended, in this order, and then activated. Together they cover the tile's results."""
+
+
+class Taps(NamedTuple):
+    """Resampling along one axis: output i is the sum over k of weights[i, k] * input[indices[i, k]]."""
+
+    indices: np.ndarray
+    weights: np.ndarray
+
+
+@dataclass(frozen=True)
+class Resampling:
+    """The way to a network's own pixel size and back. Its passes then lie in `image` and `scores`."""
+
+    inward: tuple[Taps | None, ...]
+    """Along z, y and x, from the tile's stretched pixels to `image`. None leaves an axis as it is."""
+    image: Box
+    scores: Box
+    outward: tuple[Taps | None, ...]
+    """From a vote's blended `scores` to the tile's results."""
+    limits: np.ndarray | None = None
+    """(channel, 1 or z, 2): the least and the most that `image` is clipped to."""
 
 
 @dataclass(frozen=True)
 class Tile:
-    """Raw pixels, and how to make results of them: the mean of some passes. All boxes count from one origin."""
+    """Raw pixels, and how to make results of them: the mean of some votes."""
 
     pixels: np.ndarray
     """(channel, z, y, x), of any real type."""
     box: Box
-    """Where the pixels lie."""
+    """Where the pixels lie, counted as the passes' sources are."""
     results: Box
-    passes: tuple[Pass, ...]
+    """Counted as the passes' targets are."""
+    votes: tuple[Vote, ...]
     scaling: Scaling | None = None
     """None for a whole plane that is stretched between its own percentiles: a GPU measures those as it goes."""
+    inside: Box | None = None
+    """Outside this box the network's input is 0, not a mirror image."""
+    weights: tuple[np.ndarray, ...] | None = None
+    """Along z, y and x of every target, for blending: their product counts. None weighs all alike."""
+    step: int = 1
+    """For a patch model, the pixels along each of its axes from one window to the next."""
+    resampling: Resampling | None = None
 
 
 @dataclass(frozen=True)
@@ -107,7 +142,7 @@ class Engine(ABC):
     `run` blocks, and any number of threads may call it: one thread's transfers then overlap another's kernels.
     """
 
-    model: Model
+    model: AnyModel
     info: EngineInfo
     tile_side: int
     """The side of a square of results that fits the memory and takes about a second or less."""

@@ -71,10 +71,10 @@ class HostEngine(Engine):
         scaling = tile.scaling or between(*measure(tile.pixels))
         image, ready = stretch(tile.pixels, scaling), time.perf_counter()
         total = np.zeros((self.model.classes, *tile.results.shape), np.float32)
-        for one in tile.passes:
+        for (one,) in tile.votes:
             turned = one.view.turn(total)
             turned += self.evaluate(prepare(image, tile.box, one)[:, 0])[:, None]
-        total /= len(tile.passes)
+        total /= len(tile.votes)
         probabilities, labels = encode(total, request)
         seconds = {"normalise": ready - start, "classify": time.perf_counter() - ready}
         return Result(probabilities, labels, scaling, seconds)

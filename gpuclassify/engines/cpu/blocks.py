@@ -41,6 +41,8 @@ def _split(length: int, most: int) -> list[Pair]:
 class BlockEngine(HostEngine):
     """An engine on the CPU that classifies one block of windows on each core."""
 
+    model: Model
+
     def __init__(self, model: Model, name: str, flops_per_pixel: int) -> None:
         self.model = model
         self.concurrency = usable_cores()

@@ -23,6 +23,7 @@ from gpuclassify.engines.cuda.program import Mark, Plan, Program, Schedule
 from gpuclassify.errors import DeviceError, GpuClassifyError
 from gpuclassify.gpu.driver import NO_BUFFER, Driver, Event
 from gpuclassify.kernels.pixels import PixelKernels, placed
+from gpuclassify.model.network import Model
 from gpuclassify.model.normalization import Stretch, between
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,7 @@ class Overflow(Exception):
 
 
 class GpuEngine(Engine):
+    model: Model
     concurrency = LANES
 
     def __init__(self, driver: Driver, plan: Plan, engine: str, precision: str) -> None:
@@ -139,15 +141,16 @@ class GpuEngine(Engine):
             raise DeviceError(f"{self.info.device} has been closed")
         if plan not in self._programs:
             self._programs[plan] = Program(driver, plan, self._stream)
-        schedules = [self._schedule(plan, one.view.order(tile.results.shape)) for one in tile.passes]
-        totals = 4 * self.model.classes * tile.results.pixels if len(tile.passes) > 1 else 0
+        passes = [one for (one,) in tile.votes]
+        schedules = [self._schedule(plan, one.view.order(tile.results.shape)) for one in passes]
+        totals = 4 * self.model.classes * tile.results.pixels if len(passes) > 1 else 0
         *buffers, result["totals"] = self._reserve((*np.max([each.sizes for each in schedules], 0).tolist(), totals))
         driver.follow(self._stream, lane.uploaded)
         driver.record(lane.begun, self._stream)
         mark("")
         if not tile.scaling:
             pixels.measure(source)
-        for number, (one, schedule) in enumerate(zip(tile.passes, schedules, strict=True)):
+        for number, (one, schedule) in enumerate(zip(passes, schedules, strict=True)):
             source["image"], source["pitch"], source["count"] = buffers[0], schedule.pitch, schedule.counts[0]
             source["view"] = placed(one.source, tile.box, *one.view)
             result["view"] = placed(tile.results, tile.results, *one.view)

@@ -32,7 +32,8 @@ def _measure(engine: GpuEngine, unscaled: bool) -> float:
     image = probe_image(model.channels, (SIDE + model.window[0] - 1, SIDE + model.window[1] - 1))[:, None]
     results = Box(model.halo.before, (1, SIDE, SIDE))
     box = results.grow(model.halo)
-    tiles = [Tile(image, box, results, (Pass(box),), each) for each in [between(0, 255), (Stretch(),)][: 1 + unscaled]]
+    votes = ((Pass(box, results),),)
+    tiles = [Tile(image, box, results, votes, each) for each in [between(0, 255), (Stretch(),)][: 1 + unscaled]]
     request, exact = Request(tuple(range(model.classes))), Plan(model, plan_sgemm(model))
     try:
         pairs = [[engine.run_plan(plan, tile, request) for plan in (engine.plan, exact)] for tile in tiles]

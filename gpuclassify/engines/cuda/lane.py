@@ -75,7 +75,7 @@ class Lane:
         result = pixels.struct(
             pixels.OUTPUT, wanted=wanted_at, probabilities=probabilities_at, labels=labels_at * request.labels,
             state=state_at, threshold=-1 if request.threshold is None else request.threshold, classes=model.classes,
-            bands=len(wanted), bytes=probabilities.itemsize, shape=tile.results.shape, passes=len(tile.passes),
+            bands=len(wanted), bytes=probabilities.itemsize, shape=tile.results.shape, passes=len(tile.votes),
         )  # fmt: skip
         return Parcel(state, probabilities, labels, source, result, slice(0, starts[4]), slice(starts[3], starts[6]))
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from gpuclassify.errors import printable
+from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.layers import InvalidModel, Pair
 from gpuclassify.model.network import Model
 from gpuclassify.model.onnx.allowance import Allowance
@@ -55,7 +56,7 @@ def _follow(walk: Walk, source: Input, reading: Reading) -> Model:
     return Model(layers, (reading.shape.rows, reading.shape.cols), reading.shape.channels, provenance=provenance)
 
 
-def announce_scaling(model: Model) -> None:
+def announce_scaling(model: AnyModel) -> None:
     """Say what scaling is assumed for a model that came from ONNX, when the user has chosen no normalisation."""
     if model.normalization is not None or "onnx_input" not in model.provenance:
         return

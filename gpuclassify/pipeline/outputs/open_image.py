@@ -13,12 +13,12 @@ from gpuclassify.images.base.sink import Layout, writing
 from gpuclassify.images.read import open_source
 from gpuclassify.images.write import check_layout, read_record
 from gpuclassify.images.writers import zarr as zarr_sink
-from gpuclassify.model.network import Model
+from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.pipeline.outputs import provenance
+from gpuclassify.pipeline.outputs.blocks import BlockGrid
 from gpuclassify.pipeline.outputs.journal import Journal
 from gpuclassify.pipeline.plan.shards import own_blocks
 from gpuclassify.pipeline.plan.work import Unit
-from gpuclassify.pipeline.tiles.geometry import BlockGrid, Geometry
 from gpuclassify.pipeline.tiles.mask import Mask
 
 
@@ -48,19 +48,18 @@ class Target:
 class OpenImage:
     """An open input and its targets. Making one reads headers alone, and writes nothing."""
 
-    def __init__(self, unit: Unit, model: Model) -> None:
+    def __init__(self, unit: Unit, model: AnyModel) -> None:
         item, settings = unit.item, unit.settings
         self.unit = unit
         with ExitStack() as opened:
             self.source = opened.enter_context(open_source(item.path, settings.read, model.channels))
-            grid = self.source.grid
-            self.geometry = Geometry(grid, settings.products.halo(model), settings.border, settings.region)
-            self.mask = None if settings.mask is None else Mask(settings.mask, item.path, grid)
+            self.geometry = settings.geometry(self.source, model)
+            self.mask = None if settings.mask is None else Mask(settings.mask, item.path, self.geometry.input)
             if self.mask:
                 opened.enter_context(self.mask.source)
             self.identity = unit.identity or provenance.identify(self.source.files)
             record = provenance.make_record(self.identity, unit.mask_identity, model, settings.recorded())
-            outputs = settings.products.outputs(model, self.geometry.output, record)
+            outputs = settings.products.outputs(model, self.geometry.output.grid, record)
             self.targets = [
                 Target(path, "png" if layout.content == "overlay" else item.format, layout)
                 for path, layout in zip(item.outputs, outputs, strict=True)
@@ -68,7 +67,7 @@ class OpenImage:
             for target in self.targets:
                 check_layout(target.path, target.format, target.layout)
             self._opened = opened.pop_all()
-        self.blocks = BlockGrid(self.geometry.output, (zarr_sink.BLOCK_SIDE, zarr_sink.BLOCK_SIDE))
+        self.blocks = BlockGrid(self.geometry.output, (1, zarr_sink.BLOCK_SIDE, zarr_sink.BLOCK_SIDE))
         """What a store is written, resumed and shared out by."""
 
     def unfinished(self) -> list[Target]:

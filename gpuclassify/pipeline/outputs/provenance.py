@@ -11,7 +11,7 @@ from typing import Any
 
 from gpuclassify import __version__
 from gpuclassify.errors import ImageError
-from gpuclassify.model.network import Model
+from gpuclassify.model.adaptation import AnyModel
 
 VERSION = 1
 """Of the record, and of the list of finished blocks that an incomplete Zarr output holds."""
@@ -69,7 +69,7 @@ def _listing(root: Path) -> Iterator[tuple[str, int, int]]:
             yield (folder / name).as_posix(), 0 if is_folder else status.st_size, status.st_mtime_ns
 
 
-def make_record(identity: Record, mask: Record | None, model: Model, settings: Record) -> Record:
+def make_record(identity: Record, mask: Record | None, model: AnyModel, settings: Record) -> Record:
     record = {
         "version": VERSION,
         "software": f"gpuclassify {__version__}",

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpuclassify.model.network import Model
+from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.pipeline.outputs.open_image import OpenImage
 from gpuclassify.pipeline.outputs.writers import prepare_store
 from gpuclassify.pipeline.plan.shards import Shard, deal_files
@@ -37,7 +37,7 @@ def share(items: Sequence[Item], shard: Shard) -> list[Item]:
     return sorted(own, key=lambda item: item.number)
 
 
-def split_store(unit: Unit, model: Model, workers: int) -> tuple[list[Unit], Unit, float]:
+def split_store(unit: Unit, model: AnyModel, workers: int) -> tuple[list[Unit], Unit, float]:
     """Make an input's stores. Return units for the blocks left, one to run after those, and the part done before."""
     with OpenImage(unit, model) as image:
         stores = [target for target in image.unfinished() if target.is_store]

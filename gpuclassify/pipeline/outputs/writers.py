@@ -145,7 +145,7 @@ def prepare_store(image: OpenImage, target: Target) -> None:
         if os.path.lexists(target.path) and image.unit.settings.overwrite:
             _clear(target, even_if_wanted=image.may_replace(target))
     with Temporary(target.path) as staging:
-        zarr_sink.create_store(target.path, target.layout, staging.path, image.blocks.shape[0])
+        zarr_sink.create_store(target.path, target.layout, staging.path, image.blocks.shape[1])
 
 
 def _clear(target: Target, even_if_wanted: bool) -> None:

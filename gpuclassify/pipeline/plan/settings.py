@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpuclassify.images.base.source import ReadOptions
-from gpuclassify.model.network import Model
+from gpuclassify.images.base.source import ReadOptions, Source
+from gpuclassify.model.adaptation import Adaptation, AnyModel
 from gpuclassify.model.normalization import Normalization
 from gpuclassify.model.onnx import announce_scaling
 from gpuclassify.options.table import Options
-from gpuclassify.pipeline.tiles.geometry import Region, format_region, parse_region
+from gpuclassify.pipeline.tiles.geometry import Geometry, Region, format_region, parse_region
 from gpuclassify.pipeline.tiles.products import Products
 
 
@@ -28,6 +28,13 @@ class Settings:
     precision: str
     """As asked for. What `auto` came to does not count, so that a run may be resumed on another device."""
 
+    @property
+    def adaptation(self) -> Adaptation:
+        return Adaptation(self.normalization)
+
+    def geometry(self, source: Source, model: AnyModel) -> Geometry:
+        return Geometry(source.grid, self.products.halo(model), self.border, self.region)
+
     def recorded(self) -> dict[str, Any]:
         """Those that change the pixels of every output, by their options' names.
 
@@ -42,7 +49,7 @@ class Settings:
         }
 
 
-def take_normalization(options: Options, model: Model) -> Normalization:
+def take_normalization(options: Options, model: AnyModel) -> Normalization:
     value = options.take("normalize")
     if value is None:
         announce_scaling(model)
@@ -50,7 +57,7 @@ def take_normalization(options: Options, model: Model) -> Normalization:
     return Normalization.parse(":".join(map(str, value)) if isinstance(value, tuple | list) else str(value))
 
 
-def take_settings(options: Options, model: Model, precision: str) -> Settings:
+def take_settings(options: Options, model: AnyModel, precision: str) -> Settings:
     products, region, mask = options.group(Products), options.take("region"), options.take("mask")
     products.check(model)
     return Settings(

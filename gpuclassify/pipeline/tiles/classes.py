@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 from gpuclassify.errors import UsageError
-from gpuclassify.model.network import Model
+from gpuclassify.model.adaptation import AnyModel
 
 
-def find_class(word: int | str, model: Model, option: str) -> int:
+def find_class(word: int | str, model: AnyModel, option: str) -> int:
     """A class by its name, or else by its number."""
     text = str(word).strip()
     for name in (word, text) if isinstance(word, str) else ():
@@ -18,7 +18,7 @@ def find_class(word: int | str, model: Model, option: str) -> int:
     raise UsageError(f"{option}: the model has no class {word!r}. It has {named or f'0 to {model.classes - 1}'}")
 
 
-def choose_classes(choice: str | Sequence[int | str] | None, model: Model) -> tuple[int, ...]:
+def choose_classes(choice: str | Sequence[int | str] | None, model: AnyModel) -> tuple[int, ...]:
     """The numbers that `--classes` stands for, in the user's order."""
     if choice is None and model.classes == 2:
         return (0,)

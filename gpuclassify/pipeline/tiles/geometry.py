@@ -2,15 +2,14 @@
 
 import math
 import re
-from dataclasses import dataclass, replace
-
-import numpy as np
+from dataclasses import replace
 
 from gpuclassify.box import Box, Halo
 from gpuclassify.errors import UsageError
-from gpuclassify.images.base.source import Grid, Source
+from gpuclassify.images.base.source import Grid
 from gpuclassify.images.base.stored import spell
 from gpuclassify.model.layers import Pair
+from gpuclassify.pipeline.tiles.frame import Frame
 
 Region = tuple[slice, ...]
 """Limits on the last axes of a grid: y and x, after any stack axes."""
@@ -31,49 +30,11 @@ def format_region(region: Region) -> str:
     return ",".join(f"{part.start}:{'' if part.stop is None else part.stop}" for part in region)
 
 
-def extent(grid: Grid) -> Box:
-    """The box that each of a grid's planes fills."""
-    return Box((0, 0, 0), (1, grid.height, grid.width))
-
-
-def read_box(source: Source, box: Box) -> np.ndarray:
-    """(channel, z, y, x)."""
-    return source.read(box.index, *box.within(extent(source.grid))[1:])[:, None]
-
-
-@dataclass(frozen=True)
-class BlockGrid:
-    """A grid's blocks of one shape, numbered plane by plane and row by row. None is held in memory."""
-
-    grid: Grid
-    shape: Pair
-
-    @property
-    def per_axis(self) -> Pair:
-        return -(-self.grid.height // self.shape[0]), -(-self.grid.width // self.shape[1])
-
-    def __len__(self) -> int:
-        return math.prod(self.grid.stack) * math.prod(self.per_axis)
-
-    def __getitem__(self, number: int) -> Box:
-        if not 0 <= number < len(self):
-            raise IndexError("past the last block")
-        *index, row, col = map(int, np.unravel_index(number, (*self.grid.stack, *self.per_axis)))
-        block = Box((0, row * self.shape[0], col * self.shape[1]), (1, *self.shape), tuple(index))
-        return block.intersect(extent(self.grid))
-
-    def sizes(self) -> np.ndarray:
-        """The pixels in each block."""
-        sides = self.grid.height, self.grid.width
-        heights, widths = (np.diff([*range(0, n, step), n]) for n, step in zip(sides, self.shape, strict=True))
-        return np.tile(np.outer(heights, widths).ravel(), math.prod(self.grid.stack))
-
-
 class Geometry:
     """Where an output lies in its input. Raises `UsageError` if it would be empty."""
 
     def __init__(self, grid: Grid, halo: Halo, border: str, region: Region = ()) -> None:
-        self.input, self.halo = grid, halo
+        self.input, self.halo = Frame(grid), halo
         sizes, described = grid.shape, spell(grid.shape)
         if len(region) > len(sizes):
             raise UsageError(f"--region has {len(region)} axes, but the image is {described}")
@@ -84,10 +45,10 @@ class Geometry:
         if border == "valid":
             self._keep_whole_windows()
         *stack, height, width = map(len, self._ranges)
-        self.output = replace(grid, height=height, width=width, stack=tuple(stack))
+        self.output = Frame(replace(grid, height=height, width=width, stack=tuple(stack)))
 
     def _keep_whole_windows(self) -> None:
-        height, width = self.input.height, self.input.width
+        _, height, width = self.input.extent.shape
         (_, top, left), (_, bottom, right) = self.halo
         window = top + 1 + bottom, left + 1 + right
         if height < window[0] or width < window[1]:
@@ -108,7 +69,7 @@ class Geometry:
 
     def surround(self, place: Box) -> Box:
         """The pixels to read for some input pixels: those, and as much of their halo as the image has."""
-        return place.grow(self.halo).intersect(extent(self.input))
+        return place.grow(self.halo).intersect(self.input.extent)
 
 
 def tile_shape(size: Pair, side: int, least_rows: int | None = None) -> Pair:

@@ -10,7 +10,7 @@ from itertools import islice
 import numpy as np
 
 from gpuclassify.box import Box, Triple
-from gpuclassify.engines.base.interface import Engine
+from gpuclassify.engines.base.interface import Engine, Tile
 from gpuclassify.pipeline.tiles.geometry import tile_shape
 from gpuclassify.pipeline.tiles.mask import Mask
 from gpuclassify.pipeline.tiles.products import Products
@@ -46,7 +46,7 @@ class TileLoop:
         elif self._mask:
             rows, cols = tile_shape((rows, cols), min(most, MASKED_SIDE))
         else:
-            rows, cols = tile_shape((rows, cols), most, ROWS_PER_WINDOW * model.window[0])
+            rows, cols = tile_shape((rows, cols), most, ROWS_PER_WINDOW * model.footprint.least[1])
         return box.split(fitting(self._engine, (1, rows, cols)))
 
     def classify(self, box: Box) -> tuple[list[np.ndarray] | None, Counter[str]]:
@@ -55,9 +55,10 @@ class TileLoop:
         if self._mask and (outside := self._mask.outside(place)).all():
             return None, Counter()
         masked = time.perf_counter()
-        scaling = self.reader.scaling(place)
+        around = self.reader.geometry.surround(place)
+        scaling = self.reader.scaling(around)
         measured = time.perf_counter()
-        tile = self.reader.read(place, scaling, self._products.passes(self._engine.model, place))
+        tile = Tile(self.reader.read(around), around, place, self._products.votes(self._engine.model, place), scaling)
         seconds = Counter({"read": time.perf_counter() - measured + masked - start, "normalise": measured - masked})
         arrays, result = self._products.compute(self._engine, tile)
         self.reader.examine(place, tile.pixels, result.scaling)

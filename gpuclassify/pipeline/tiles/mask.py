@@ -1,22 +1,22 @@
 """An image that says which pixels to classify. Results are 0 wherever it is 0."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from gpuclassify.box import Box
 from gpuclassify.errors import ImageError
-from gpuclassify.images.base.source import Grid, ReadOptions
+from gpuclassify.images.base.source import ReadOptions
 from gpuclassify.images.base.stored import spell
 from gpuclassify.images.read import open_source
-from gpuclassify.pipeline.tiles.geometry import read_box
+from gpuclassify.pipeline.tiles.frame import Frame
 
 
 class Mask:
     """An open mask. It has a plane for each of the input's, or a single one for all."""
 
-    def __init__(self, path: Path, image: Path, grid: Grid) -> None:
+    def __init__(self, path: Path, image: Path, frame: Frame) -> None:
+        self._frame, grid = frame, frame.grid
         self.source = open_source(path, ReadOptions(), 1)
         own = self.source.grid
         if (own.height, own.width) != (grid.height, grid.width) or own.stack not in ((), grid.stack):
@@ -25,7 +25,9 @@ class Mask:
 
     def outside(self, place: Box) -> np.ndarray:
         """Whether each of these input pixels is left out."""
-        return read_box(self.source, place if self.source.grid.stack else replace(place, index=()))[0] == 0
+        if self.source.grid.stack:
+            return self._frame.read(self.source, place)[0] == 0
+        return np.broadcast_to(self.source.read((), *place.within(self._frame.extent)[1:]) == 0, place.shape)
 
 
 def mask_files(path: Path) -> list[Path]:

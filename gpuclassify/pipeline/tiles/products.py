@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from gpuclassify.box import Box, Halo
-from gpuclassify.engines.base.interface import Engine, Pass, Request, Result, Tile
+from gpuclassify.engines.base.interface import Engine, Request, Result, Tile, Vote
 from gpuclassify.engines.base.pixels import encode, label_type, quantise
 from gpuclassify.errors import UsageError
 from gpuclassify.images.base.sink import Layout
 from gpuclassify.images.base.source import Grid
-from gpuclassify.model.network import Model
+from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.pipeline.tiles import derived, symmetries
 from gpuclassify.pipeline.tiles.classes import choose_classes
 
@@ -33,7 +33,7 @@ class Products:
     overlay: bool = False
     symmetries: int = 1
 
-    def check(self, model: Model) -> None:
+    def check(self, model: AnyModel) -> None:
         """Raise `UsageError` unless all of this can be made with the model."""
         choose_classes(self.classes, model)
         if self.threshold is not None and math.isnan(self.threshold):
@@ -56,12 +56,12 @@ class Products:
         }
         return tuple(content for content in wanted if wanted[content])
 
-    def recorded(self, model: Model) -> dict[str, Any]:
+    def recorded(self, model: AnyModel) -> dict[str, Any]:
         """For the report."""
         keys = "dtype", "labels", "threshold", "top_k", "sample", "overlay", "symmetries"
         return {"classes": choose_classes(self.classes, model)} | {key: getattr(self, key) for key in keys}
 
-    def outputs(self, model: Model, grid: Grid, record: dict[str, Any]) -> list[Layout]:
+    def outputs(self, model: AnyModel, grid: Grid, record: dict[str, Any]) -> list[Layout]:
         """The files for a result on this grid, the probabilities first.
 
         Each one's record gains, under `settings`, just the options that its own pixels depend on.
@@ -73,7 +73,7 @@ class Products:
             outputs.append(Layout(grid, bands, dtype, {**record, "settings": settings}, content, model.names))
         return outputs
 
-    def _details(self, model: Model, content: str) -> tuple[tuple[str, ...], str, dict[str, Any]]:
+    def _details(self, model: AnyModel, content: str) -> tuple[tuple[str, ...], str, dict[str, Any]]:
         """One output's bands, type and settings."""
         numbers = label_type(model.classes).name
         ranks = tuple(f"rank {rank + 1}" for rank in range(self.top_k or 0))
@@ -91,18 +91,18 @@ class Products:
                 return ("sampled",), numbers, {"sample": self.sample}
         return ("brightness", "labels"), numbers, {"threshold": self.threshold}
 
-    def halo(self, model: Model) -> Halo:
+    def halo(self, model: AnyModel) -> Halo:
         """The pixels that a tile needs around its results, real or mirrored. `--border valid` trims as many."""
-        return symmetries.halo(model.halo, self.symmetries)
+        return symmetries.halo(model.footprint.halo, self.symmetries)
 
-    def passes(self, model: Model, results: Box) -> tuple[Pass, ...]:
-        return symmetries.passes(results, model.halo, self.symmetries)
+    def votes(self, model: AnyModel, results: Box) -> tuple[Vote, ...]:
+        return symmetries.votes(results, model.footprint.halo, self.symmetries)
 
     @property
     def _needs_all_classes(self) -> bool:
         return self.top_k is not None or self.sample is not None
 
-    def bytes_per_pixel(self, model: Model) -> int:
+    def bytes_per_pixel(self, model: AnyModel) -> int:
         """Roughly the host memory that `compute` takes for each result of a tile, beyond the engine's own."""
         details = [self._details(model, content) for content in self.contents]
         stored = sum(len(bands) * np.dtype(dtype).itemsize for bands, dtype, _ in details)

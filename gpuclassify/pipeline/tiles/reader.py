@@ -8,10 +8,9 @@ from typing import Protocol
 import numpy as np
 
 from gpuclassify.box import Box
-from gpuclassify.engines.base.interface import Pass, Tile
 from gpuclassify.images.base.source import Source
 from gpuclassify.model.normalization import Normalization, Scaling, between
-from gpuclassify.pipeline.tiles.geometry import Geometry, extent, read_box
+from gpuclassify.pipeline.tiles.geometry import Geometry
 from gpuclassify.pipeline.tiles.percentiles import plane_range
 
 Plane = tuple[int, ...]
@@ -46,13 +45,13 @@ class TileReader:
         self._not_finite: set[Plane] = set()
         self._flat_pixels: Counter[tuple[Plane, float]] = Counter()
 
-    def scaling(self, place: Box) -> Scaling | None:
-        """A tile's. The percentiles of a whole plane are left to the engine, which has the pixels anyway."""
-        if self._fixed or self.geometry.surround(place).shape == extent(self.source.grid).shape:
+    def scaling(self, box: Box) -> Scaling | None:
+        """For the pixels in a box. The percentiles of a whole plane are left to the engine, which has them anyway."""
+        if self._fixed or box.shape == self.geometry.input.extent.shape:
             return self._fixed
-        with self._measuring.setdefault(place.index, threading.Lock()):
-            self._ranges[place.index] = self._ranges.get(place.index) or self._measure(place.index)
-        return between(*self._ranges[place.index])
+        with self._measuring.setdefault(box.index, threading.Lock()):
+            self._ranges[box.index] = self._ranges.get(box.index) or self._measure(box.index)
+        return between(*self._ranges[box.index])
 
     def _measure(self, plane: Plane) -> Range:
         found = self._kept.recall_range(plane) if self._kept else None
@@ -62,10 +61,9 @@ class TileReader:
                 self._kept.keep_range(plane, found)
         return found
 
-    def read(self, place: Box, scaling: Scaling | None, passes: tuple[Pass, ...]) -> Tile:
-        """The tile that gives the results for these input pixels."""
-        box = self.geometry.surround(place)
-        return Tile(read_box(self.source, box), box, place, passes, scaling)
+    def read(self, box: Box) -> np.ndarray:
+        """(channel, z, y, x) of a box of input pixels."""
+        return self.geometry.input.read(self.source, box)
 
     def examine(self, place: Box, pixels: np.ndarray, applied: Scaling) -> None:
         """Note what the user should hear of a tile's plane."""
@@ -81,7 +79,7 @@ class TileReader:
                 self._flat_pixels[place.index, float(first)] += place.pixels
 
     def notices(self) -> list[str]:
-        area = extent(self.geometry.output).pixels
+        area = self.geometry.output.extent.pixels
         flat = {plane for (plane, _), pixels in self._flat_pixels.items() if pixels == area}
         kinds = [
             (self._blank, "blank", "the percentiles are equal, so pixels above them count as 1 and the rest as 0"),

@@ -5,7 +5,7 @@ window reaches further on some sides of that pixel than on others, and turning t
 """
 
 from gpuclassify.box import Box, Halo
-from gpuclassify.engines.base.interface import Pass, View
+from gpuclassify.engines.base.interface import Pass, View, Vote
 
 _ROTATIONS = [(False, False, False), (False, True, True), (True, True, False), (True, False, True)]
 VIEWS = [View((False, y, x != mirrored), swap) for mirrored in (False, True) for y, x, swap in _ROTATIONS]
@@ -18,5 +18,5 @@ def halo(own: Halo, views: int) -> Halo:
     return own if views == 1 else Halo((0, reach, reach), (0, reach, reach))
 
 
-def passes(results: Box, own: Halo, views: int) -> tuple[Pass, ...]:
-    return tuple(Pass(results.grow(view.halo_before_turning(own)), view) for view in VIEWS[:views])
+def votes(results: Box, own: Halo, views: int) -> tuple[Vote, ...]:
+    return tuple((Pass(results.grow(view.halo_before_turning(own)), results, view),) for view in VIEWS[:views])

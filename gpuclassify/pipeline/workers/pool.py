@@ -3,15 +3,14 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from gpuclassify import __version__
 from gpuclassify.engines import choose
 from gpuclassify.engines.base.interface import EngineOptions
 from gpuclassify.errors import GpuClassifyError, ModelError
+from gpuclassify.model.adaptation import Adaptation, AnyModel
 from gpuclassify.model.load import load_model
-from gpuclassify.model.network import Model
-from gpuclassify.model.normalization import Normalization
 from gpuclassify.pipeline.plan.work import Emit, Message, Unit
 from gpuclassify.pipeline.workers.worker import Worker
 
@@ -37,7 +36,7 @@ class Pool(ABC):
 class LocalPool(Pool):
     is_local = True
 
-    def __init__(self, model: Model, options: EngineOptions, emit: Emit) -> None:
+    def __init__(self, model: AnyModel, options: EngineOptions, emit: Emit) -> None:
         self._worker, self._emit = Worker(choose.open_engine(model, options)), emit
         emit(self._worker.ready())
 
@@ -55,7 +54,7 @@ class Staging:
 
     model: str
     digest: str
-    normalization: Normalization
+    adaptation: Adaptation
     options: EngineOptions
     version: str = __version__
 
@@ -65,7 +64,7 @@ class Staging:
         model = load_model(self.model)
         if model.digest != self.digest:
             raise ModelError(self.model, "a worker finds another model under this name")
-        return Worker(choose.open_engine(replace(model, normalization=self.normalization), self.options))
+        return Worker(choose.open_engine(self.adaptation.apply(model), self.options))
 
 
 class Forward(logging.Handler):

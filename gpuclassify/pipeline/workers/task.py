@@ -17,10 +17,10 @@ from gpuclassify.engines.base.interface import Engine
 from gpuclassify.errors import DeviceError, GpuClassifyError, OutputError
 from gpuclassify.images.base.sink import writing
 from gpuclassify.images.writers.overlay import shown_plane
+from gpuclassify.pipeline.outputs.blocks import BlockGrid
 from gpuclassify.pipeline.outputs.open_image import OpenImage, Target
 from gpuclassify.pipeline.outputs.writers import FileWriter, StoreWriter, Writer, prepare_store
 from gpuclassify.pipeline.plan.work import Advance, Emit, Outcome, Unit
-from gpuclassify.pipeline.tiles.geometry import BlockGrid
 from gpuclassify.pipeline.tiles.loop import TileLoop
 from gpuclassify.pipeline.tiles.reader import TileReader
 
@@ -89,8 +89,8 @@ class Task:
 
     def _cut(self, image: OpenImage, stores: list[StoreWriter], loop: TileLoop) -> Iterator[tuple[int, Box]]:
         """The tiles to do, each with the number of its block. For files, a block is a plane."""
-        grid = image.geometry.output
-        blocks = image.blocks if stores else BlockGrid(grid, (grid.height, grid.width))
+        frame, grid = image.geometry.output, image.geometry.output.grid
+        blocks = image.blocks if stores else BlockGrid(frame, frame.extent.shape)
         left = np.any([store.left for store in stores], 0) if stores else np.zeros(len(blocks), bool)
         for index, writer in self._writers.items():
             if isinstance(writer, FileWriter):

@@ -49,7 +49,7 @@ def test_stretch_border_rounding_and_labels_are_those_of_the_cpu(driver):
         for image in images:
             for scaling, views in ((None, 8), (each_its_own, 1), (between(9, 9), 4)):
                 tile = plane_tile(model, image, scaling, "mirror")
-                tile = replace(tile, passes=symmetries.passes(tile.results, model.halo, views))
+                tile = replace(tile, votes=symmetries.votes(tile.results, model.halo, views))
                 result, right = (each.run(tile, every_class(model)) for each in (engine, cpu))
                 assert result.scaling == right.scaling
                 assert reference.worst_error(result.probabilities, right.probabilities) <= 2e-6

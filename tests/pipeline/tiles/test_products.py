@@ -34,7 +34,7 @@ def compute(engine, image=IMAGE, **wishes):
     products = Products(**wishes)
     products.check(engine.model)
     tile = plane_tile(engine.model, image, None, "mirror")
-    tile = replace(tile, passes=products.passes(engine.model, tile.results))
+    tile = replace(tile, votes=products.votes(engine.model, tile.results))
     arrays = [array[:, 0] for array in products.compute(engine, tile)[0]]
     for output, array in zip(products.outputs(engine.model, Grid(*image.shape[1:]), {}), arrays, strict=True):
         assert (array.shape, array.dtype) == ((len(output.bands), *image.shape[1:]), output.dtype)

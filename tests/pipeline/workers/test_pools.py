@@ -13,6 +13,7 @@ import tifffile
 
 from gpuclassify.engines.base.interface import EngineOptions
 from gpuclassify.errors import GpuClassifyError
+from gpuclassify.model.adaptation import Adaptation
 from gpuclassify.model.normalization import Normalization
 from gpuclassify.pipeline import run
 from gpuclassify.pipeline.workers import dask_pool, dask_worker
@@ -119,7 +120,7 @@ def test_two_workers_on_one_device_are_right(classify, request, tmp_path, model,
 
 
 def test_a_worker_refuses_another_version_and_another_model(model, model_file):
-    staging = Staging(str(model_file), model.digest, Normalization(), EngineOptions("cpu"))
+    staging = Staging(str(model_file), model.digest, Adaptation(Normalization()), EngineOptions("cpu"))
     staging.start().close()
     with pytest.raises(GpuClassifyError, match=r"and this command 0\.0\.1"):
         replace(staging, version="0.0.1").start()

@@ -1,0 +1,30 @@
+"""All that the pipeline knows of a network's geometry."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gpuclassify.box import NO_HALO, Halo, Triple
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """How a network covers an image. For a 2-D network, every depth is 1 and no halo has any."""
+
+    way: Literal["windows", "tiles", "blended"]
+    """One answer for each window; a local network, on tiles with a halo; or a global one, on blended windows."""
+    axes: int
+    """2 or 3."""
+    halo: Halo
+    """How far around a pixel the input can change its result. For a global network, the rim."""
+    rim: Halo = NO_HALO
+    """What the output lacks of the input. For a patch model, the halo."""
+    alignment: Triple = (1, 1, 1)
+    """The total stride: moving the input by a multiple of it moves the output likewise."""
+    least: Triple = (1, 1, 1)
+    """The smallest input. The others that the stride fits are larger by multiples of `alignment`."""
+    window: Triple | None = None
+    """The input that it takes at once: a patch, a global network's window, or the size that it is bound to."""
+    bound: bool = False
+    """Whether it takes no other input than `window`."""
+    reason: str = ""
+    """Why it takes this way, naming the operator that decided it."""

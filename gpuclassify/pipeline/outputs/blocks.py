@@ -1,0 +1,38 @@
+"""The blocks by which an output is written, resumed and shared out."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpuclassify.box import Box, Triple
+from gpuclassify.pipeline.tiles.frame import Frame
+
+
+@dataclass(frozen=True)
+class BlockGrid:
+    """A frame's blocks of one shape, numbered by its loops, then by z, y and x. None is held in memory."""
+
+    frame: Frame
+    shape: Triple
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        sides = zip(self.frame.extent.shape, self.shape, strict=True)
+        return *self.frame.loops, *(-(-side // step) for side, step in sides)
+
+    def __len__(self) -> int:
+        return math.prod(self.counts)
+
+    def __getitem__(self, number: int) -> Box:
+        if not 0 <= number < len(self):
+            raise IndexError("past the last block")
+        *index, z, y, x = map(int, np.unravel_index(number, self.counts))
+        start = z * self.shape[0], y * self.shape[1], x * self.shape[2]
+        return Box(start, self.shape, tuple(index)).intersect(self.frame.extent)
+
+    def sizes(self) -> np.ndarray:
+        """The pixels in each block."""
+        sides = (np.diff([*range(0, n, step), n]) for n, step in zip(self.frame.extent.shape, self.shape, strict=True))
+        return np.tile(functools.reduce(np.multiply.outer, sides).ravel(), math.prod(self.frame.loops))

@@ -1,0 +1,38 @@
+"""How boxes lie in a grid of planes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpuclassify.box import Box
+from gpuclassify.images.base.source import Grid, Source
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A grid, of whose stack axes one may be the depth of boxes. The others are looped over."""
+
+    grid: Grid
+    depth_axis: int | None = None
+
+    @property
+    def loops(self) -> tuple[int, ...]:
+        """The sizes of the axes that a `Box.index` counts along."""
+        return tuple(size for axis, size in enumerate(self.grid.stack) if axis != self.depth_axis)
+
+    @property
+    def extent(self) -> Box:
+        """The box that each plane or volume fills."""
+        depth = 1 if self.depth_axis is None else self.grid.stack[self.depth_axis]
+        return Box((0, 0, 0), (depth, self.grid.height, self.grid.width))
+
+    def planes(self, box: Box) -> list[tuple[int, ...]]:
+        """The place in the stack of each of a box's planes."""
+        if (axis := self.depth_axis) is None:
+            return [box.index]
+        return [(*box.index[:axis], z, *box.index[axis:]) for z in range(box.start[0], box.stop[0])]
+
+    def read(self, source: Source, box: Box) -> np.ndarray:
+        """(channel, z, y, x)."""
+        planes = [source.read(plane, *box.within(self.extent)[1:]) for plane in self.planes(box)]
+        return planes[0][:, None] if len(planes) == 1 else np.stack(planes, 1)
