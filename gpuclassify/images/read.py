@@ -97,52 +97,55 @@ class _Planes(Source):
             )
         shown = dict(zip("YX", "XY" if self._turned else "YX", strict=True)) | {axis: axis for axis in letters}
         y, x = axes.index(shown["Y"]), axes.index(shown["X"])
-        spacing = {
-            axis: header.spacing[own]
-            for axis, own in shown.items()
-            if own in header.spacing and (header.axes or axes).find(own) == axes.find(own)
-        }
+        as_stated = {axis: own for axis, own in shown.items() if (header.axes or axes).find(own) == axes.find(own)}
+        spacing, origin = (
+            {axis: stated[own] for axis, own in as_stated.items() if own in stated}
+            for stated in (header.spacing, {} if header.orientation in ORIENTATIONS else header.origin)
+        )
         fastest = max(x, y)
         chunks = header.chunks or [RAW_RUN if at == fastest else 1 for at in range(len(shape))]
 
         self.path, self.files, self.notices = path, (path, *header.other_files), tuple(header.notices)
-        self.grid = Grid(shape[y], shape[x], stack, letters, spacing)
+        self.grid = Grid(shape[y], shape[x], stack, letters, spacing, origin)
         self.channels, self.dtype = channels, self._brightness.dtype
         self.chunk = min(chunks[y], shape[y]), min(chunks[x], shape[x])
+        self.chunk_planes = tuple(min(chunks[at], shape[at]) for at in self._stack)
         self._opened = opened.pop_all()
 
     def close(self) -> None:
         self._opened.close()
 
-    def read(self, plane: tuple[int, ...], rows: slice, cols: slice) -> np.ndarray:
+    def read(self, plane: tuple[int | slice, ...], rows: slice, cols: slice) -> np.ndarray:
         shape = self._stored.header.shape
         index = [slice(0, 1)] * len(self._axes)
         for at, position, size in zip(self._stack, plane, self.grid.stack, strict=True):
-            if not 0 <= position < size:
+            start, stop, step = position.indices(size) if isinstance(position, slice) else (position, position + 1, 1)
+            if not 0 <= start < stop <= size or step != 1:
                 raise IndexError(f"there is no plane {plane} in a stack of {self.grid.stack}")
-            index[at] = slice(position, position + 1)
+            index[at] = slice(start, stop)
+        depth = [at for at, position in zip(self._stack, plane, strict=True) if isinstance(position, slice)]
         spans = rows.indices(self.grid.height)[:2], cols.indices(self.grid.width)[:2]
         stored_spans = spans[::-1] if self._turned else spans
         for axis, (start, stop), backwards in zip("YX", stored_spans, self._backwards, strict=True):
             at = self._axes.index(axis)
             index[at] = slice(shape[at] - stop, shape[at] - start) if backwards else slice(start, stop)
         with _reading(self.path):
-            pixels = self._read_components(index)
-            pixels = pixels[:, :: -1 if self._backwards[0] else 1, :: -1 if self._backwards[1] else 1]
-            return self._brightness(pixels.swapaxes(1, 2) if self._turned else pixels)
+            pixels = self._read_components(index, [*depth, *map(self._axes.index, "YX")])
+            pixels = pixels[..., :: -1 if self._backwards[0] else 1, :: -1 if self._backwards[1] else 1]
+            return self._brightness(pixels.swapaxes(-1, -2) if self._turned else pixels)
 
-    def _read_components(self, index: list[slice]) -> np.ndarray:
-        """(component, y, x) as stored. A pixel's samples lie together, so they are read together."""
+    def _read_components(self, index: list[slice], kept: list[int]) -> np.ndarray:
+        """An axis of components, then the `kept` axes. A pixel's samples lie together, so they are read together."""
         axes, components = self._axes, self._brightness.components
         samples = [component.sample for component in components]
         if "S" in axes:
             index[axes.index("S")] = slice(min(samples), max(samples) + 1)
-        order = sorted(range(len(axes)), key=lambda at: "YX".find(axes[at]))
+        order = [at for at in range(len(axes)) if at not in kept] + kept
         parts = {}
         for channel in {component.channel for component in components}:
             if "C" in axes:
                 index[axes.index("C")] = slice(channel, channel + 1)
             part = self._stored.read(tuple(index)).transpose(order)
-            parts[channel] = part.reshape(-1, *part.shape[-2:])
+            parts[channel] = part.reshape(-1, *part.shape[-len(kept) :])
         planes = [parts[component.channel][component.sample - min(samples)] for component in components]
         return planes[0][np.newaxis] if len(planes) == 1 else np.stack(planes)

@@ -53,7 +53,7 @@ class Brightness:
         self.dtype = self._stored_type if palette is None else palette.dtype
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        """Contiguous (channel, y, x), from the stored (component, y, x), which may be overwritten."""
+        """Contiguous (channel, ..., y, x), from the stored (component, ..., y, x), which may be overwritten."""
         return np.ascontiguousarray(self._convert(pixels.astype(self._stored_type, copy=False)))
 
     def _convert(self, pixels: np.ndarray) -> np.ndarray:

@@ -23,6 +23,8 @@ class Grid:
     """A letter for each stack axis, in the file's order: T (time), Z (depth), or another for anything else."""
     spacing: dict[str, float] = field(default_factory=dict)
     """Micrometres along X, Y and Z, and seconds along T, for the axes whose file states a valid one."""
+    origin: dict[str, float] = field(default_factory=dict)
+    """Where the first sample lies along each axis, in samples: times the spacing, its position. 0 if left out."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -66,12 +68,17 @@ class Source(ABC):
     dtype: np.dtype
     chunk: tuple[int, int]
     """The rows and columns that are decoded together: reading less costs as much."""
+    chunk_planes: tuple[int, ...] = ()
+    """The planes that are decoded together, along each stack axis."""
     notices: tuple[str, ...] = ()
     """Conversions and guesses that the user should hear of."""
 
     @abstractmethod
-    def read(self, plane: tuple[int, ...], rows: slice, cols: slice) -> np.ndarray:
-        """(channel, y, x) of one plane, in native byte order. Raises `ImageError`."""
+    def read(self, plane: tuple[int | slice, ...], rows: slice, cols: slice) -> np.ndarray:
+        """(channel, y, x) of one plane, in native byte order. Raises `ImageError`.
+
+        One entry of `plane` may be a slice of consecutive planes, which are read at once, as (channel, z, y, x).
+        """
 
     @abstractmethod
     def close(self) -> None: ...

@@ -1,7 +1,8 @@
-"""Pixel sizes in micrometres and intervals in seconds, where a file's numbers are a calibration."""
+"""Pixel sizes in micrometres, intervals in seconds, and positions, where a file's numbers are a calibration."""
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 
 PRINTER_DPI = 2500
 """The highest resolution that programs write for screens and printers, unasked."""
@@ -29,6 +30,17 @@ def calibration(steps: Iterable[tuple[str, object, object]]) -> dict[str, float]
         if axis in ("T", "Z", "Y", "X") and 0 < value < math.inf:
             spacing[axis] = float(f"{value:.12g}")  # Without the rounding errors of the conversion.
     return spacing
+
+
+def placement(starts: Iterable[tuple[str, object, object]]) -> dict[str, float]:
+    """`Grid.origin` from (axis, position, step) in one unit, without those that are 0 or make no sense."""
+    origin = {}
+    for axis, position, step in starts:
+        with suppress(ValueError, ZeroDivisionError):
+            samples = float(str(position)) / float(str(step))
+            if axis in ("T", "Z", "Y", "X") and samples and math.isfinite(samples):
+                origin[axis] = samples
+    return origin
 
 
 def from_dpi(x: float, y: float, least: float = PRINTER_DPI) -> dict[str, float]:

@@ -40,6 +40,7 @@ class Header:
     chunks: tuple[int, ...] | None = None
     """The shape of what is decoded together. None if the pixels are not encoded."""
     spacing: dict[str, float] = field(default_factory=dict)
+    origin: dict[str, float] = field(default_factory=dict)
     channel_names: Sequence[str] = ()
     rgb: bool = False
     """Whether S starts with red, green and blue."""

@@ -8,7 +8,7 @@ import numpy as np
 from gpuclassify.errors import require
 from gpuclassify.images.base.raw import RawArray, RawFile
 from gpuclassify.images.base.source import ReadOptions
-from gpuclassify.images.base.spacing import calibration
+from gpuclassify.images.base.spacing import calibration, placement
 from gpuclassify.images.base.stored import Header, Stored, Unreadable
 
 IMOD_STAMP, IMOD_STAMP_OFFSET, IMOD_SIGNED_BYTES = 1146047817, 152, 1
@@ -34,6 +34,8 @@ def open_stored(file: RawFile, options: ReadOptions, opened: ExitStack) -> Store
     header = Header((int(fields.nz), int(fields.ny), int(fields.nx)), dtype, "ZYX", spacing=_spacing(fields))
     stamp, flags = np.frombuffer(data, order + "i4", 2, IMOD_STAMP_OFFSET)
     unsigned = not flags & IMOD_SIGNED_BYTES if stamp == IMOD_STAMP else fields.dmin >= 0 and fields.dmax > 127
+    if stamp != IMOD_STAMP:  # IMOD's origin has either sign, by its version.
+        header.origin = _origin(fields, header.spacing)
     if fields.mode == 0 and unsigned:
         header.dtype = np.dtype(np.uint8)
     mapping = [int(fields.maps), int(fields.mapr), int(fields.mapc)]
@@ -44,6 +46,14 @@ def open_stored(file: RawFile, options: ReadOptions, opened: ExitStack) -> Store
         header.shape = (int(fields.nz // fields.mz), int(fields.mz), *header.shape[1:])
         header.axes = f"I{header.axes}"
     return RawArray(file, layout.itemsize + int(fields.nsymbt), header)
+
+
+def _origin(fields: SimpleNamespace, spacing: dict[str, float]) -> dict[str, float]:
+    """`Grid.origin`, from MRC2014's origin in angstroms, or else from CCP4's first column, row and section."""
+    stated = zip("XYZ", fields.origin.item(), strict=True)
+    axes = (dict(enumerate("XYZ", 1)).get(int(number), "") for number in (fields.mapc, fields.mapr, fields.maps))
+    starts = zip(axes, (fields.nxstart, fields.nystart, fields.nzstart), (1, 1, 1), strict=True)
+    return placement((axis, start / 1e4, spacing.get(axis)) for axis, start in stated) or placement(starts)
 
 
 def _spacing(fields: SimpleNamespace) -> dict[str, float]:

@@ -13,7 +13,7 @@ from gpuclassify.images.base.axes import letters_from
 from gpuclassify.images.base.formats import is_zarr
 from gpuclassify.images.base.record import KEY
 from gpuclassify.images.base.source import ReadOptions
-from gpuclassify.images.base.spacing import calibration
+from gpuclassify.images.base.spacing import calibration, placement
 from gpuclassify.images.base.stored import Header, Index, Stored, Unreadable, cache_bytes, check_limits, list_choices
 
 MOST_GROUPS = 10_000
@@ -135,7 +135,12 @@ def _describe_axes(multiscale: dict[str, Any], level: dict[str, Any], header: He
         return
     header.axes = letters
     transformations = [*level.get("coordinateTransformations", ()), *multiscale.get("coordinateTransformations", ())]
-    scales = [step["scale"] for step in transformations if len(step.get("scale", ())) == len(axes)]
-    if scales:
-        steps = np.prod(np.array(scales, float), axis=0)
+    steps, start = np.ones(len(axes)), np.zeros(len(axes))
+    for transformation in transformations:
+        if len(scale := transformation.get("scale", ())) == len(axes):
+            steps, start = steps * scale, start * scale
+        if len(translation := transformation.get("translation", ())) == len(axes):
+            start = start + translation
+    if any(len(transformation.get("scale", ())) == len(axes) for transformation in transformations):
         header.spacing = calibration(zip(letters, steps, (axis.get("unit") for axis in axes), strict=True))
+    header.origin = placement(zip(letters, start, steps, strict=True))

@@ -24,7 +24,7 @@ def luma(rgb):
 
 
 def load(path, channels=1, labels=False, **options):
-    """The closed source, and its (stack..., channel if several, y, x). Random regions must agree with whole planes."""
+    """The closed source, and its (stack..., channel if several, y, x). Random boxes must agree with whole planes."""
     rng = np.random.default_rng(0)
     with open_source(path, ReadOptions(**options), channels, labels) as source:
         grid = source.grid
@@ -37,6 +37,12 @@ def load(path, channels=1, labels=False, **options):
                 part = source.read(plane, rows, cols)
                 assert part.flags.c_contiguous
                 np.testing.assert_array_equal(part, whole[:, rows, cols], strict=True)
+        for axis, size in enumerate(grid.stack):
+            planes = [int(rng.integers(side)) for side in grid.stack]
+            planes[axis] = slice(*sorted(rng.choice(size + 1, 2, replace=False).tolist()))
+            part = source.read(tuple(planes), rows, cols)
+            assert part.flags.c_contiguous
+            np.testing.assert_array_equal(part, pixels[*planes][..., rows, cols].swapaxes(0, 1), strict=True)
     return source, pixels if channels > 1 else pixels[..., 0, :, :]
 
 

@@ -13,6 +13,7 @@ from tifffile import TIFF, TiffFile, TiffPageSeries
 from gpuclassify.images.base.axes import names_a_plane
 from gpuclassify.images.base.raw import RawArray, RawFile
 from gpuclassify.images.base.source import ReadOptions
+from gpuclassify.images.base.spacing import placement
 from gpuclassify.images.base.stored import (
     UNKNOWN,
     Header,
@@ -94,6 +95,10 @@ def _open(file: RawFile, pages: int, options: ReadOptions, opened: ExitStack, by
             header.spacing, header.channel_names = dict(image.spacing), image.channel_names
     if "X" not in header.spacing:
         header.spacing |= resolution(series)
+    if tiff.is_imagej:  # It states which pixel lies at 0.
+        header.origin = placement(
+            (axis, (tiff.imagej_metadata or {}).get(f"{axis.lower()}origin"), -1) for axis in "ZYX"
+        )
 
     first = series.keyframe
     in_one_piece = pages == 1 or series.kind in IN_ONE_PIECE
