@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gpuclassify.errors import ImageError, OutputError
 from gpuclassify.images.base import formats
 from gpuclassify.images.base.sink import SUFFIXES
-from gpuclassify.images.base.stored import Unreadable, list_choices
+from gpuclassify.images.base.stored import list_choices
 from gpuclassify.images.readers import ome_xml
 from gpuclassify.images.write import read_record
 from gpuclassify.options.running import FORMATS
@@ -21,8 +21,9 @@ log = logging.getLogger(__name__)
 JUNK = ("thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "lost+found")
 OTHER_IMAGES = {
     *(".czi", ".nd2", ".lif", ".oib", ".oir", ".vsi", ".ims", ".dm3", ".dm4", ".emd", ".ser", ".eer", ".dv", ".ndpi"),
-    *(".bmp", ".gif", ".webp", ".jp2", ".pgm", ".nii", ".nrrd", ".dcm", ".n5", ".npz"),
+    *(".bmp", ".gif", ".webp", ".jp2", ".pgm", ".nii", ".nrrd", ".dcm", ".n5", ".npz", ".ozx"),
 }
+PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 MOST_TIFFS_OPENED = 256
 """The most TIFFs that are searched for OME sets. Among more, only those with `.ome.` in their names are."""
 
@@ -66,7 +67,7 @@ def _natural_order(name: str) -> tuple[list[str | int], str]:
 class _Folder:
     def __init__(self, root: Path, recursive: bool, output: Path | None, overwrite: bool) -> None:
         self._root, self._recursive, self._overwrite = root, recursive, overwrite
-        self._output = output and output.resolve()
+        self._output = output and _real(output)
         self._others: list[str] = []
         self._subfolders = self._results = 0
 
@@ -74,7 +75,7 @@ class _Folder:
         images = list(self._walk(self._root, "", ()))
         if not images:
             raise ImageError(self._root, f"no image to classify ({formats.NAMES}); {self._contents()}")
-        unread = Counter(suffix for name in self._others if (suffix := _suffix(name)) in OTHER_IMAGES)
+        unread = Counter(suffix for name in self._others if (suffix := _unread_suffix(name)))
         if unread:
             counts = ", ".join(f"{count} {suffix}" for suffix, count in unread.items())
             log.warning("%s: passing over images in formats that are not read (%s)", self._root, counts)
@@ -91,23 +92,30 @@ class _Folder:
         return "it holds " + " and ".join(parts) if parts else "it is empty"
 
     def _walk(self, folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[Found]:
-        real = folder.resolve()
+        real = _real(folder)
         if real in above:  # A link back up.
             return
         in_output = self._output is not None and real.is_relative_to(self._output)
-        with os.scandir(folder) as listing:
-            entries = sorted(listing, key=lambda entry: _natural_order(entry.name))
+        try:
+            with os.scandir(folder) as listing:
+                entries = sorted(listing, key=lambda entry: _natural_order(entry.name))
+        except OSError:
+            if not above:
+                raise
+            yield Found(folder, prefix.rstrip("/"))  # It fails when its turn comes, and the others go on.
+            return
         for entry in entries:
             name, path = entry.name, folder / entry.name
             format, stem = formats.BY_SUFFIX.get(_suffix(name)), name.rpartition(".")[0] or name
+            is_folder = _is_folder(entry)
             if name.startswith(".") or name.lower() in JUNK:
                 self._others.append(prefix + name)
-            elif entry.is_dir() and format != formats.ZARR and not formats.is_zarr(path):
+            elif is_folder and format != formats.ZARR and not formats.is_zarr(path):
                 if self._recursive:
                     yield from self._walk(path, f"{prefix}{name}/", (*above, real))
-                elif path.resolve() != self._output:
+                elif _real(path) != self._output:
                     self._subfolders += 1
-            elif not entry.is_dir() and format is None:
+            elif not is_folder and format is None:
                 self._others.append(prefix + name)
             elif in_output and stem.endswith(tuple(SUFFIXES.values())) and self._is_result(path):
                 self._results += 1
@@ -122,8 +130,29 @@ class _Folder:
             return True
 
 
+def _real(path: Path) -> Path:
+    """A path without links. `Path.resolve` would raise on a link to itself."""
+    return Path(os.path.realpath(path))
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # A link that leads nowhere.
+        return False
+
+
 def _suffix(name: str) -> str:
     return name[name.rfind(".") :].lower()
+
+
+def _unread_suffix(name: str) -> str | None:
+    """The ending of an image in a format that is not read, or of one that is packed. None for any other file."""
+    suffix = _suffix(name)
+    inner = _suffix(name[: -len(suffix)])
+    if suffix in PACKED and (inner in formats.BY_SUFFIX or inner in OTHER_IMAGES):
+        return inner + suffix
+    return suffix if suffix in OTHER_IMAGES else None
 
 
 def _once_for_each_set(inputs: list[Found]) -> list[Found]:
@@ -153,8 +182,8 @@ def _companions(path: Path) -> set[str]:
         ome = ome_xml.parse(text)
         if ome and ome.metadata_file:
             ome = ome_xml.parse(ome_xml.read_description(path.parent / ome.metadata_file))
-    except (OSError, Unreadable, ValueError):
-        return set()  # It is named when its turn comes.
+    except Exception:  # Whatever is wrong with it is told when its turn comes.
+        return set()
     shared, foreign = set[str](), set[str]()
     for image in ome.images if ome else ():
         (shared if path.name in image.files else foreign).update(image.files)

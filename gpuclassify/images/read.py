@@ -1,7 +1,8 @@
-"""Opens an input of any format as planes of brightness. A format's library is imported only when it is used."""
+"""Opens an input of any format as planes of brightness or of labels. A format's library is imported when it is used."""
 
 import importlib
 import math
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -9,13 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuclassify.errors import GpuClassifyError, ImageError
+from gpuclassify.errors import ImageError
 from gpuclassify.images.base import formats
-from gpuclassify.images.base.axes import choose_axes
+from gpuclassify.images.base.axes import choose_axes, spread
 from gpuclassify.images.base.channels import Brightness
+from gpuclassify.images.base.labels import Labels
 from gpuclassify.images.base.raw import RawFile
 from gpuclassify.images.base.source import Grid, ReadOptions, Source
-from gpuclassify.images.base.stored import MAX_PLANES, Stored, Unreadable, check_limits
+from gpuclassify.images.base.stored import MAX_PLANES, PART_PIXELS, Header, Stored, Unreadable, check_limits, explain
 
 ORIENTATIONS = {
     2: (False, False, True),
@@ -33,12 +35,54 @@ RAW_RUN = 4096
 
 
 def open_source(path: Path, options: ReadOptions, channels: int, labels: bool = False) -> Source:
-    """Open an image for a model that takes `channels`. It reads no pixels. Raises `ImageError`.
-
-    With `labels` the values stand for classes: a colour palette gives its indices, and true colour is refused.
-    """
+    """Open an image for a model that takes `channels`. It reads no pixels. Raises `ImageError`."""
+    if labels:
+        return open_labels(path, options)
     with _reading(path), ExitStack() as opened:
-        return _Planes(path, _open_stored(path, options, opened), options, channels, labels, opened)
+        stored = _open_stored(path, options, opened)
+        axes = choose_axes(stored.header, options.axes, channels)
+        brightness = Brightness(stored.header, axes, options.channel, channels, options.invert)
+        return _Planes(path, stored, axes, brightness, opened)
+
+
+def open_labels(path: Path, options: ReadOptions, image: Grid | None = None, is_mask: bool = False) -> Source:
+    """Open a label image, or a mask, which reads as 1 inside and 0 outside. Raises `ImageError`.
+
+    If it is stored in the shape of the `image` that it belongs to, it has that one's stack.
+    """
+    try:
+        with _reading(path), ExitStack() as opened:
+            stored = _open_stored(path, options, opened)
+            axes = _axes_of_image(stored.header, image) or choose_axes(stored.header, options.axes, 1)
+            labels = Labels(stored.header, axes, is_mask)
+            source = _Planes(path, stored, axes, labels, opened)
+            if labels.has_opacity:
+                opened.callback(source.close)
+                labels.judge_opacity(source.stored_parts())
+                source.notices = tuple(stored.header.notices)
+                opened.pop_all()
+            return source
+    except ImageError as error:
+        raise ImageError(path, _advise(error.cause, is_mask)) from error.__cause__
+
+
+def _axes_of_image(header: Header, image: Grid | None) -> str | None:
+    """The image's axes, for a stack of its shape whose own are unnamed, or which its writer took for channels."""
+    long = {at: side for at, side in enumerate(header.shape) if side > 1}
+    if image is None or not image.stack or tuple(long.values()) != image.shape:
+        return None
+    own = "".join(header.axes[at] for at in long) if header.axes else None
+    if own is None or (own.endswith("YX") and {"C", "S"} & set(own)):
+        return spread(image.axes + "YX", header.shape)
+    return None
+
+
+def _advise(cause: str, is_mask: bool) -> str:
+    """A cause that names only options that apply to a mask, or to labels."""
+    cause = cause.replace(" --dataset ", " --mask-dataset " if is_mask else " --label-dataset ")
+    if others := re.search("--series|--axes" if is_mask else "--series", cause):
+        return f"{cause}. But {others[0]} applies to the images alone: save this one as a plain TIFF"
+    return cause
 
 
 @contextmanager
@@ -47,14 +91,8 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except ImageError:
         raise
-    except (Unreadable, GpuClassifyError) as error:
-        raise ImageError(path, str(error)) from None
-    except MemoryError:
-        raise ImageError(path, "there is not enough memory to read it") from None
     except Exception as error:  # The libraries raise every kind of exception on a damaged file.
-        detail = str(error).partition(" [")[0][:300] or type(error).__name__
-        cause = getattr(error, "strerror", None) or f"the file is damaged, or of a kind that is not read ({detail})"
-        raise ImageError(path, cause) from error
+        raise ImageError(path, explain(error)) from error
 
 
 def _open_stored(path: Path, options: ReadOptions, opened: ExitStack) -> Stored:
@@ -78,13 +116,12 @@ def _open_stored(path: Path, options: ReadOptions, opened: ExitStack) -> Stored:
 
 
 class _Planes(Source):
-    def __init__(
-        self, path: Path, stored: Stored, options: ReadOptions, channels: int, labels: bool, opened: ExitStack
-    ) -> None:
+    """A stored array as the planes that a viewer shows, with `values` made from its components."""
+
+    def __init__(self, path: Path, stored: Stored, axes: str, values: Brightness | Labels, opened: ExitStack) -> None:
         header = stored.header
-        self._stored, self._axes = stored, choose_axes(header, options.axes, channels)
-        self._brightness = Brightness(header, self._axes, options.channel, channels, options.invert, labels)
-        shape, axes = header.shape, self._axes
+        self._stored, self._axes, self._values = stored, axes, values
+        shape = header.shape
         self._stack = [at for at, axis in enumerate(axes) if axis not in "YXCS" and shape[at] > 1]
         stack, letters = tuple(shape[at] for at in self._stack), "".join(axes[at] for at in self._stack)
         if math.prod(stack) > MAX_PLANES:
@@ -107,7 +144,7 @@ class _Planes(Source):
 
         self.path, self.files, self.notices = path, (path, *header.other_files), tuple(header.notices)
         self.grid = Grid(shape[y], shape[x], stack, letters, spacing, origin)
-        self.channels, self.dtype = channels, self._brightness.dtype
+        self.channels, self.dtype = values.channels, values.dtype
         self.chunk = min(chunks[y], shape[y]), min(chunks[x], shape[x])
         self.chunk_planes = tuple(min(chunks[at], shape[at]) for at in self._stack)
         self._opened = opened.pop_all()
@@ -116,6 +153,19 @@ class _Planes(Source):
         self._opened.close()
 
     def read(self, plane: tuple[int | slice, ...], rows: slice, cols: slice) -> np.ndarray:
+        pixels = self._read_shown(plane, rows, cols)
+        with _reading(self.path):
+            return self._values(pixels)
+
+    def stored_parts(self) -> Iterator[np.ndarray]:
+        """The components of all pixels, a few rows at a time."""
+        rows = max(PART_PIXELS // self.grid.width, 1)
+        for plane in np.ndindex(self.grid.stack):
+            for top in range(0, self.grid.height, rows):
+                yield self._read_shown(plane, slice(top, top + rows), slice(None))
+
+    def _read_shown(self, plane: tuple[int | slice, ...], rows: slice, cols: slice) -> np.ndarray:
+        """The components, turned as they are shown."""
         shape = self._stored.header.shape
         index = [slice(0, 1)] * len(self._axes)
         for at, position, size in zip(self._stack, plane, self.grid.stack, strict=True):
@@ -131,12 +181,12 @@ class _Planes(Source):
             index[at] = slice(shape[at] - stop, shape[at] - start) if backwards else slice(start, stop)
         with _reading(self.path):
             pixels = self._read_components(index, [*depth, *map(self._axes.index, "YX")])
-            pixels = pixels[..., :: -1 if self._backwards[0] else 1, :: -1 if self._backwards[1] else 1]
-            return self._brightness(pixels.swapaxes(-1, -2) if self._turned else pixels)
+        pixels = pixels[..., :: -1 if self._backwards[0] else 1, :: -1 if self._backwards[1] else 1]
+        return pixels.swapaxes(-1, -2) if self._turned else pixels
 
     def _read_components(self, index: list[slice], kept: list[int]) -> np.ndarray:
         """An axis of components, then the `kept` axes. A pixel's samples lie together, so they are read together."""
-        axes, components = self._axes, self._brightness.components
+        axes, components = self._axes, self._values.components
         samples = [component.sample for component in components]
         if "S" in axes:
             index[axes.index("S")] = slice(min(samples), max(samples) + 1)

@@ -1,11 +1,14 @@
 import logging
+import os
 from pathlib import Path
 
 import pytest
 
 from gpuclassify.errors import ImageError
 from gpuclassify.images import find
+from gpuclassify.images.base.source import ReadOptions
 from gpuclassify.images.find import find_inputs
+from gpuclassify.images.read import open_source
 from gpuclassify.images.readers import ome_xml
 
 
@@ -79,3 +82,28 @@ def test_a_large_folder_is_not_opened(tmp_path, monkeypatch):
     touch(tmp_path, "a.ome.tif", "b.OME.tiff", *(f"{number}.tif" for number in range(find.MOST_TIFFS_OPENED)))
     assert len(names(tmp_path)) == find.MOST_TIFFS_OPENED + 2
     assert opened == ["a.ome.tif", "b.OME.tiff"]
+
+
+def test_packed_images_get_a_notice(tmp_path, caplog):
+    touch(tmp_path, "a.tif", "b.tif.gz", "c.nrrd.bz2", "d.ozx", "notes.txt.gz", "backup.zip")
+    assert names(tmp_path) == ["a"]
+    assert "(1 .tif.gz, 1 .nrrd.bz2, 1 .ozx)" in caplog.text
+
+
+def test_a_bad_entry_fails_by_itself(tmp_path, monkeypatch):
+    touch(tmp_path, "a.tif", "locked/c.tif")
+    for name in ("b.tif", "loop"):
+        (tmp_path / name).symlink_to(name)
+    scandir = os.scandir
+
+    def unless_locked(folder):
+        if Path(folder).name == "locked":
+            raise PermissionError(13, "Permission denied")
+        return scandir(folder)
+
+    monkeypatch.setattr(os, "scandir", unless_locked)
+    assert names(tmp_path, output=tmp_path / "loop") == ["a", "b"]
+    assert names(tmp_path, recursive=True) == ["a", "b", "locked"]
+    for name, cause in (("b.tif", "symbolic links"), ("locked", "Permission denied")):
+        with pytest.raises(ImageError, match=cause):
+            open_source(tmp_path / name, ReadOptions(), 1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from gpuclassify.images.base.stored import UNKNOWN, Header, Unreadable, spell
+from gpuclassify.images.base.stored import UNKNOWN, Header, Unreadable, list_choices, spell
 
 MOST_SAMPLES = 4
 """The longest last axis that is more likely a pixel's channels than an image's width."""
@@ -17,11 +17,15 @@ _LETTERS = {
 }
 
 
-def letters_from(names: Iterable[object], count: int) -> str | None:
-    """The letters for the names that a file gives its `count` axes, or None if they do not tell Y and X."""
-    texts = (name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in names)
+def name_axes(header: Header, names: Iterable[object]) -> None:
+    """Give a header that has no axes yet the letters for a file's names, or a doubt if they do not tell Y and X."""
+    texts = [name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in names]
     letters = "".join(_LETTERS.get(text.strip().lower(), UNKNOWN) for text in texts)
-    return letters if len(letters) == count and names_a_plane(letters) else None
+    if header.axes is None and len(letters) == len(header.shape) and names_a_plane(letters):
+        header.axes, header.doubt = letters, None
+    elif header.axes is None and any(texts):
+        listing = list_choices([repr(text[:20]) for text in texts], ", ", 8)
+        header.doubt = f"the names of its axes ({listing}) do not tell Y and X, and are ignored; --axes names them"
 
 
 def names_a_plane(letters: str) -> bool:
@@ -33,25 +37,36 @@ def choose_axes(header: Header, given: str | None, channels: int) -> str:
     shape, axes = header.shape, header.axes
     long = [side for side in shape if side > 1]
     if given is not None:
-        if len(given) not in (len(shape), len(long)):
-            raise Unreadable(f"--axes {given} names {len(given)} axes, but the image is {spell(shape)}")
-        return given if len(given) == len(shape) else _spread(given, shape)
+        return _fit(given, header)
+    header.notices += [header.doubt] if header.doubt else []
     if axes is not None:
-        header.notices += [header.doubt] if header.doubt else []
         # tifffile stores a bare (y, x, channel) array as many narrow pages.
         if not (axes.endswith(UNKNOWN + "YX") and shape[-1] <= MOST_SAMPLES < min(shape[-3:-1])):
             return axes
     elif len(long) == 2:
-        return _spread("YX", shape)
+        return spread("YX", shape)
     elif len(long) < 2:
         return UNKNOWN * (len(shape) - 2) + "YX"
     elif len(long) == 3 and channels == 1 and long[2] > MOST_SAMPLES and 2 * long[2] >= min(long[:2]):
         header.notices.append("the file does not name its axes: it is read as a stack, ZYX (--axes says otherwise)")
-        return _spread("ZYX", shape)
+        return spread("ZYX", shape)
     raise Unreadable(f"the file does not say what its axes of {spell(shape)} are: give {_choices(long)}")
 
 
-def _spread(letters: str, shape: tuple[int, ...]) -> str:
+def _fit(given: str, header: Header) -> str:
+    """The user's letters on the header's axes. They may include those of length 1, or leave them all out."""
+    shape = header.shape
+    if len(given) == len(shape):
+        return given
+    for spelt in ([side for side in shape if side > 1], *header.full_shapes):
+        if len(given) == len(spelt):
+            letters = "".join(letter for letter, side in zip(given, spelt, strict=True) if side > 1)
+            if names_a_plane(letters):
+                return spread(letters, shape)
+    raise Unreadable(f"--axes {given} names {len(given)} axes, but the image is {spell(shape)}")
+
+
+def spread(letters: str, shape: tuple[int, ...]) -> str:
     """Put the letters on the axes that are longer than 1."""
     remaining = iter(letters)
     return "".join(next(remaining) if side > 1 else UNKNOWN for side in shape)

@@ -27,29 +27,27 @@ class Component(NamedTuple):
 class Brightness:
     """Which stored components to read, and what to do to them. Conversions are added to the header's notices."""
 
-    def __init__(self, header: Header, axes: str, wanted: str | None, channels: int, invert: bool, labels: bool):
-        self._notices = header.notices
+    def __init__(self, header: Header, axes: str, wanted: str | None, channels: int, invert: bool):
+        self.channels, self._notices, self._stored_type = channels, header.notices, native_type(header)
         self._steps: list[Callable[[np.ndarray], np.ndarray]] = []
-        dtype = header.dtype.newbyteorder("=")
-        self._stored_type = np.dtype(WIDER.get(dtype.char, dtype))
-        bits = 1 if dtype.kind == "b" else header.bits
-        choices, rgb = _components(header, axes)
-        palette = header.palette
+        choices, rgb, _ = components_of(header, axes)
+        palette, advice = header.palette, "--channel picks one colour"
         if palette is not None:
-            if len(choices) > 1:
-                raise Unreadable("it has both a palette and several channels, which is not supported")
             rgb = bool((palette != palette[0]).any())
-            if wanted == "index" or (labels and rgb):
+            if wanted == "index":
                 palette, wanted, rgb = None, None, False
             elif rgb:
                 choices = [Component(0, sample, name) for sample, name in enumerate(COLOURS)]
-        self.components = self._choose(choices, rgb, wanted, channels, labels)
+                advice += ", and --channel index the stored values in place of the palette's"
+        self.components = self._choose(choices, rgb, wanted, advice)
         if palette is not None:
             # Converting the palette is the same as converting every pixel.
             table = self._convert(palette[[component.sample for component in self.components], np.newaxis])[:, 0]
-            self.components, self._steps, bits = [Component(0, 0, "")], [partial(_look_up, table)], None
+            self.components, self._steps = [Component(0, 0, "")], [partial(look_up, table)]
         if header.min_is_white != invert:
-            self._steps.append(partial(_invert, bits))
+            self._steps.append(partial(swap_ends, header) if palette is None else np.invert)
+            if header.display_only and not invert:
+                self._notices.append("it is read inverted, as it is shown; --invert gives the stored values")
         self.dtype = self._stored_type if palette is None else palette.dtype
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
@@ -61,9 +59,8 @@ class Brightness:
             pixels = step(pixels)
         return pixels
 
-    def _choose(
-        self, choices: list[Component], rgb: bool, wanted: str | None, channels: int, labels: bool
-    ) -> list[Component]:
+    def _choose(self, choices: list[Component], rgb: bool, wanted: str | None, advice: str) -> list[Component]:
+        channels = self.channels
         chosen = choices if wanted is None else _pick(choices, wanted)
         if len(chosen) == channels:
             return chosen
@@ -71,9 +68,8 @@ class Brightness:
             self._notices.append("the model takes colour, and gets this grey image as red, green and blue alike")
             return chosen * 3
         if wanted is None and rgb and channels == 1:
-            self._steps.append(_only_grey if labels else _luma)
-            if not labels:
-                self._notices.append("colour is read as grey, 0.299 R + 0.587 G + 0.114 B; --channel picks one colour")
+            self._steps.append(_luma)
+            self._notices.append(f"colour is read as grey, 0.299 R + 0.587 G + 0.114 B; {advice}")
             return chosen
         takes = f"the model takes {channels} channel{'s' * (channels > 1)}"
         if len(choices) < channels and wanted is None:
@@ -83,8 +79,13 @@ class Brightness:
         raise Unreadable(f"{takes}, but {has}: choose with --channel from {_listing(choices)}{otherwise}")
 
 
-def _components(header: Header, axes: str) -> tuple[list[Component], bool]:
-    """The components that are not transparency, and whether they are red, green and blue."""
+def native_type(header: Header) -> np.dtype:
+    """The type that stored values are read as."""
+    return np.dtype(WIDER.get(header.dtype.char, header.dtype.newbyteorder("=")))
+
+
+def components_of(header: Header, axes: str) -> tuple[list[Component], bool, tuple[int, ...]]:
+    """The components that are not alpha, whether they are red, green and blue, and the samples that are alpha."""
     count, samples = (header.shape[axes.index(axis)] if axis in axes else 1 for axis in "CS")
     if count * samples > MOST_CHANNELS:
         raise Unreadable(f"it has {count * samples:,} channels, past the limit of {MOST_CHANNELS:,}")
@@ -100,7 +101,10 @@ def _components(header: Header, axes: str) -> tuple[list[Component], bool]:
     places = [(channel, sample) for channel in range(count) for sample in kept]
     if len(names) != len(places):
         names = [""] * len(places)
-    return [Component(*place, name) for place, name in zip(places, names, strict=True)], rgb and len(places) == 3
+    if header.palette is not None and len(places) > 1:
+        raise Unreadable("it has both a palette and several channels, which is not supported")
+    components = [Component(*place, name) for place, name in zip(places, names, strict=True)]
+    return components, rgb and len(places) == 3, alpha
 
 
 def _pick(choices: list[Component], wanted: str) -> list[Component]:
@@ -136,19 +140,16 @@ def _luma(pixels: np.ndarray) -> np.ndarray:
     return np.where((pixels == pixels[0]).all(0), pixels[:1], grey)
 
 
-def _only_grey(pixels: np.ndarray) -> np.ndarray:
-    if (pixels != pixels[0]).any():
-        raise Unreadable("it is in true colour, but labels must be grey values or a palette's indices")
-    return pixels[:1]
-
-
-def _look_up(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
+def look_up(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """(row, ..., y, x) from a table of (row, entry) and its indices, (1, ..., y, x)."""
     if indices.max() >= table.shape[1]:
         raise Unreadable(f"a pixel has the index {indices.max()}, but the palette has {table.shape[1]} entries")
     return table[:, indices[0]]
 
 
-def _invert(bits: int | None, pixels: np.ndarray) -> np.ndarray:
+def swap_ends(header: Header, pixels: np.ndarray) -> np.ndarray:
+    """Invert stored values in place, within their bits."""
+    bits = 1 if header.dtype.kind == "b" else header.bits
     if pixels.dtype.kind == "f":
         return np.negative(pixels, out=pixels)
     if bits is not None and pixels.dtype.kind == "u":

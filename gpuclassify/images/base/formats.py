@@ -1,5 +1,6 @@
 """The input formats, and how to know them."""
 
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ TIFF = Format(
     (".tif", ".tiff", ".btf", ".tf2", ".tf8", ".lsm", ".stk", ".svs", ".qptiff"),
     (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),
 )
-HDF5 = Format("HDF5", "hdf5", (".h5", ".hdf5", ".hdf"), (b"\x89HDF\r\n\x1a\n",))
+HDF5 = Format("HDF5", "hdf5.source", (".h5", ".hdf5", ".hdf"), (b"\x89HDF\r\n\x1a\n",))
 MRC = Format("MRC", "mrc", (".mrc", ".mrcs", ".map", ".rec", ".st", ".ali"))
 ZARR = Format("Zarr", "zarr", (".zarr",))
 FORMATS = (
@@ -49,4 +50,5 @@ def identify(path: Path, start: bytes) -> Format | None:
 
 
 def is_zarr(folder: Path) -> bool:
-    return any((folder / marker).is_file() for marker in ZARR_MARKERS)
+    """Whether a folder is a Zarr array or group. One that cannot be entered is not."""
+    return any(os.path.isfile(folder / marker) for marker in ZARR_MARKERS)  # noqa: PTH113 (is_file would raise)

@@ -58,7 +58,7 @@ class ReadOptions:
 
 
 class Source(ABC):
-    """An open image, with brightness as its values. Thread-safe."""
+    """An open image, with brightness or labels as its values. Thread-safe."""
 
     path: Path
     files: tuple[Path, ...]

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+from gpuclassify.errors import GpuClassifyError, printable
+
 MAX_SIDE = 2**24
 MAX_PLANES = 2**24
 MAX_VALUES = 2**50
@@ -17,6 +19,8 @@ MAX_PIECE_BYTES = 2**31
 
 CACHE_BYTES = 2**29
 MOST_TILE_ROWS = 4096
+PART_PIXELS = 2**22
+"""The size of the parts in which a whole picture is gone through."""
 
 UNKNOWN = "Q"
 """The letter of an axis that the file does not name."""
@@ -37,6 +41,8 @@ class Header:
     dtype: np.dtype
     axes: str | None = None
     """A letter for each axis: C for channels, S for a pixel's colour samples. None if not even Y and X are known."""
+    full_shapes: tuple[tuple[int, ...], ...] = ()
+    """The shape as the file's metadata may spell it, if `shape` leaves out axes of length 1."""
     chunks: tuple[int, ...] | None = None
     """The shape of what is decoded together. None if the pixels are not encoded."""
     spacing: dict[str, float] = field(default_factory=dict)
@@ -51,6 +57,9 @@ class Header:
     bits: int | None = None
     """The width of an unsigned value that does not fill its type."""
     min_is_white: bool = False
+    display_only: bool = False
+    """Whether the palette and `min_is_white` only say how to show the values, as ImageJ's lookup tables do."""
+    lossy: bool = False
     orientation: int = 1
     """How the picture is turned for display, as TIFF and Exif number it."""
     notices: list[str] = field(default_factory=list)
@@ -67,6 +76,18 @@ class Stored(ABC):
     @abstractmethod
     def read(self, index: Index) -> np.ndarray:
         """A new array, with every axis of the header."""
+
+
+def explain(error: Exception) -> str:
+    """Why a file cannot be read, from whatever was raised while it was."""
+    if isinstance(error, Unreadable | GpuClassifyError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "there is not enough memory to read it"
+    detail = printable(str(error).partition(" [")[0][:300]) or type(error).__name__
+    if isinstance(error, NotImplementedError | ImportError):
+        return f"it is stored in a way that is not read ({detail})"
+    return getattr(error, "strerror", None) or f"the file is damaged, or of a kind that is not read ({detail})"
 
 
 def spell(shape: Iterable[int]) -> str:

@@ -8,9 +8,7 @@ from contextlib import ExitStack
 import numpy as np
 from PIL import ExifTags, Image
 
-from gpuclassify.images.base.stored import Header, Index, Stored
-
-PART_PIXELS = 2**22
+from gpuclassify.images.base.stored import PART_PIXELS, Header, Index, Stored
 
 
 class WholePicture(Stored):

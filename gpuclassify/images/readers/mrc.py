@@ -1,5 +1,6 @@
 """MRC and CCP4 maps. mrcfile knows the header and its modes; the pixels are read in place."""
 
+import math
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -9,10 +10,14 @@ from gpuclassify.errors import require
 from gpuclassify.images.base.raw import RawArray, RawFile
 from gpuclassify.images.base.source import ReadOptions
 from gpuclassify.images.base.spacing import calibration, placement
-from gpuclassify.images.base.stored import Header, Stored, Unreadable
+from gpuclassify.images.base.stored import Header, Stored, Unreadable, check_holds
 
 IMOD_STAMP, IMOD_STAMP_OFFSET, IMOD_SIGNED_BYTES = 1146047817, 152, 1
 VOLUME_STACKS = range(401, 631)
+STACK_SUFFIXES = (".mrcs", ".st", ".ali")
+SAMPLED_RUNS, SAMPLED_RUN = 64, 4096
+MOST_CLASSES = 8
+"""So few different values are labels, whose neighbours jump anyway."""
 
 
 def open_stored(file: RawFile, options: ReadOptions, opened: ExitStack) -> Stored:
@@ -31,13 +36,22 @@ def open_stored(file: RawFile, options: ReadOptions, opened: ExitStack) -> Store
     except ValueError:
         raise Unreadable(f"MRC mode {fields.mode} is not supported; 0, 1, 2, 6 and 12 are") from None
 
-    header = Header((int(fields.nz), int(fields.ny), int(fields.nx)), dtype, "ZYX", spacing=_spacing(fields))
+    header = Header((int(fields.nz), int(fields.ny), int(fields.nx)), dtype, "ZYX")
     stamp, flags = np.frombuffer(data, order + "i4", 2, IMOD_STAMP_OFFSET)
-    unsigned = not flags & IMOD_SIGNED_BYTES if stamp == IMOD_STAMP else fields.dmin >= 0 and fields.dmax > 127
+    # Space group 0 means a stack of images, but RELION gives it to volumes too, and tells them apart by MZ.
+    like_relion = fields.mz == fields.nz > 1 and stamp != IMOD_STAMP and file.path.suffix.lower() not in STACK_SUFFIXES
+    header.spacing = _spacing(fields, "XYZ" if fields.ispg or like_relion else "XY")
     if stamp != IMOD_STAMP:  # IMOD's origin has either sign, by its version.
         header.origin = _origin(fields, header.spacing)
-    if fields.mode == 0 and unsigned:
-        header.dtype = np.dtype(np.uint8)
+    offset = layout.itemsize + int(fields.nsymbt)
+    if fields.mode == 0:
+        if stamp == IMOD_STAMP:
+            unsigned = not flags & IMOD_SIGNED_BYTES
+        elif fields.dmin < fields.dmax:
+            unsigned = fields.dmin >= 0 and fields.dmax > 127
+        else:
+            unsigned = _looks_unsigned(file, offset, header)
+        header.dtype = np.dtype(np.uint8 if unsigned else np.int8)
     mapping = [int(fields.maps), int(fields.mapr), int(fields.mapc)]
     if sorted(mapping) == [1, 2, 3] and mapping != [3, 2, 1]:
         header.axes = "".join("XYZ"[number - 1] for number in mapping)
@@ -45,7 +59,21 @@ def open_stored(file: RawFile, options: ReadOptions, opened: ExitStack) -> Store
     if fields.ispg in VOLUME_STACKS and 0 < fields.mz < fields.nz and fields.nz % fields.mz == 0:
         header.shape = (int(fields.nz // fields.mz), int(fields.mz), *header.shape[1:])
         header.axes = f"I{header.axes}"
-    return RawArray(file, layout.itemsize + int(fields.nsymbt), header)
+    return RawArray(file, offset, header)
+
+
+def _looks_unsigned(file: RawFile, offset: int, header: Header) -> bool:
+    """Guess the sign of bytes, with a notice. Under the wrong one, neighbours jump from one end to the other."""
+    count = math.prod(header.shape)
+    check_holds(header.shape, offset + count, file.size)
+    run = min(count, SAMPLED_RUN)
+    starts = sorted({(count - run) * number // SAMPLED_RUNS for number in range(SAMPLED_RUNS + 1)})
+    sample = np.frombuffer(b"".join(file.read(offset + start, run) for start in starts), np.uint8)
+    as_unsigned, as_signed = (abs(np.diff(sample.view(kind).astype(int))).sum() for kind in (np.uint8, np.int8))
+    unsigned = bool(as_unsigned <= as_signed or len(np.unique(sample)) <= MOST_CLASSES)
+    guess = "unsigned" if unsigned else "signed"
+    header.notices.append(f"its header has no minimum and maximum to tell its bytes' sign: they are read as {guess}")
+    return unsigned
 
 
 def _origin(fields: SimpleNamespace, spacing: dict[str, float]) -> dict[str, float]:
@@ -56,11 +84,9 @@ def _origin(fields: SimpleNamespace, spacing: dict[str, float]) -> dict[str, flo
     return placement((axis, start / 1e4, spacing.get(axis)) for axis, start in stated) or placement(starts)
 
 
-def _spacing(fields: SimpleNamespace) -> dict[str, float]:
-    """`Grid.spacing`. Programs write exactly 1 angstrom when they do not know, and a stack of images has no depth."""
-    cell = zip(
-        "XY" if fields.ispg == 0 else "XYZ", fields.cella.item(), (fields.mx, fields.my, fields.mz), strict=False
-    )
+def _spacing(fields: SimpleNamespace, axes: str) -> dict[str, float]:
+    """`Grid.spacing`. Programs write exactly 1 angstrom when they do not know."""
+    cell = zip(axes, fields.cella.item(), (fields.mx, fields.my, fields.mz), strict=False)
     steps = {axis: length / int(count) for axis, length, count in cell if count > 0}
     if all(step == 1 for step in steps.values()):
         return {}

@@ -1,6 +1,8 @@
 """Zarr 2 and 3 and OME-Zarr. tensorstore reads the chunks; the attributes say which array is the image."""
 
 import json
+import os
+import re
 from collections import deque
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpuclassify.errors import require
-from gpuclassify.images.base.axes import letters_from
+from gpuclassify.images.base.axes import name_axes
 from gpuclassify.images.base.formats import is_zarr
 from gpuclassify.images.base.record import KEY
 from gpuclassify.images.base.source import ReadOptions
@@ -17,10 +19,12 @@ from gpuclassify.images.base.spacing import calibration, placement
 from gpuclassify.images.base.stored import Header, Index, Stored, Unreadable, cache_bytes, check_limits, list_choices
 
 MOST_GROUPS = 10_000
+CODECS_ADVICE = "save it with Blosc, Zstandard or gzip alone"
 
 
 def open_stored(folder: Path, options: ReadOptions, opened: ExitStack) -> Stored:
     if not is_zarr(folder):
+        os.scandir(folder).close()  # It says why, if the folder cannot be entered.
         raise Unreadable("it is a folder, but no Zarr array or group")
     node = _choose_image(folder, options)
     attributes = _attributes(node)
@@ -29,21 +33,50 @@ def open_stored(folder: Path, options: ReadOptions, opened: ExitStack) -> Stored
     if not _is_array(node):
         node /= attributes["multiscales"][0]["datasets"][0]["path"]
     tensorstore = require("tensorstore", "zarr", "Reading Zarr")
-    spec = {
-        "driver": "zarr3" if (node / "zarr.json").is_file() else "zarr",
-        "kvstore": {"driver": "file", "path": f"{node.resolve()}/"},
-        "recheck_cached_data": False,
-    }
-    array = tensorstore.open(spec, read=True).result()
+    spec = _spec(node)
+    try:
+        array = tensorstore.open(spec, read=True).result()
+    except ValueError as error:
+        if lacking := re.search(r'"([^"]{1,40})" is not registered', str(error)):
+            raise Unreadable(f"it is encoded with {lacking[1]!r}, which is not read: {CODECS_ADVICE}") from None
+        raise
     header = Header(array.shape, array.dtype.numpy_dtype, chunks=array.chunk_layout.read_chunk.shape)
     check_limits(header)
     names = _attributes(node).get("_ARRAY_DIMENSIONS") or _attributes(node).get("axes") or array.domain.labels
-    header.axes = letters_from(names, array.ndim)
     _describe_level(node.resolve(), header)
+    name_axes(header, names)
+    if not (_has_chunks(node, "/") or _has_chunks(node, ".")):
+        header.notices.append(f"it holds no chunks, so every pixel is read as its fill value, {array.fill_value or 0}")
     context = tensorstore.Context({"cache_pool": {"total_bytes_limit": cache_bytes(header)}})
     stored = _Array(tensorstore.open(spec, read=True, context=context).result(), header)
     opened.callback(stored.release)
     return stored
+
+
+def _spec(array: Path) -> dict[str, Any]:
+    """How tensorstore is to open an array. Of Zarr 2's metadata it takes less than other libraries write."""
+    spec = {"kvstore": {"driver": "file", "path": f"{array.resolve()}/"}, "recheck_cached_data": False}
+    if (array / "zarr.json").is_file():
+        return spec | {"driver": "zarr3"}
+    stated = json.loads((array / ".zarray").read_bytes())
+    if stated.get("filters"):
+        names = list_choices([repr(step["id"]) for step in stated["filters"]], ", ")
+        raise Unreadable(f"it is encoded with the filters {names}, which are not read: {CODECS_ADVICE}")
+    metadata = {key: stated[key] for key in ("zarr_format", "shape", "chunks", "dtype", "order", "fill_value")}
+    if codec := stated["compressor"]:
+        codec = {key: value for key, value in codec.items() if key not in ("checksum", "typesize")}  # Chunks say these.
+    separator = stated.get("dimension_separator") or "."
+    if not _has_chunks(array, separator):  # Early nested stores do not state theirs.
+        separator = "/" if separator == "." else "."
+    metadata |= {"compressor": codec, "filters": None, "dimension_separator": separator}
+    return spec | {"driver": "zarr", "metadata": metadata, "open": True, "assume_metadata": True}
+
+
+def _has_chunks(array: Path, separator: str) -> bool:
+    """Whether any chunk is named with this separator."""
+    pattern = r"(c|[0-9]+)(\.[0-9]+)+" if separator == "." else "c|[0-9]+"
+    with os.scandir(array) as entries:
+        return any(re.fullmatch(pattern, entry.name) for entry in entries)
 
 
 class _Array(Stored):
@@ -130,10 +163,9 @@ def _describe_axes(multiscale: dict[str, Any], level: dict[str, Any], header: He
     # Before version 0.4 an axis was only a name, and before 0.3 they were always these five.
     axes = [axis if isinstance(axis, dict) else {"name": axis} for axis in multiscale.get("axes", "tczyx")]
     names = [axis["type"] if axis.get("type") in ("time", "channel") else axis["name"] for axis in axes]
-    letters = letters_from(names, len(header.shape))
-    if letters is None:
+    name_axes(header, names)
+    if (letters := header.axes) is None:
         return
-    header.axes = letters
     transformations = [*level.get("coordinateTransformations", ()), *multiscale.get("coordinateTransformations", ())]
     steps, start = np.ones(len(axes)), np.zeros(len(axes))
     for transformation in transformations:

@@ -5,7 +5,7 @@ import pytest
 
 from gpuclassify.errors import ImageError
 from gpuclassify.images.base.source import ReadOptions
-from gpuclassify.images.read import open_source
+from gpuclassify.images.read import open_labels, open_source
 
 ALL = slice(None)
 
@@ -24,9 +24,14 @@ def luma(rgb):
 
 
 def load(path, channels=1, labels=False, **options):
+    given = ReadOptions(**options)
+    return read_whole(open_labels(path, given) if labels else open_source(path, given, channels))
+
+
+def read_whole(source):
     """The closed source, and its (stack..., channel if several, y, x). Random boxes must agree with whole planes."""
-    rng = np.random.default_rng(0)
-    with open_source(path, ReadOptions(**options), channels, labels) as source:
+    rng, channels = np.random.default_rng(0), source.channels
+    with source:
         grid = source.grid
         pixels = np.empty((*grid.stack, channels, grid.height, grid.width), source.dtype)
         for plane in np.ndindex(grid.stack):

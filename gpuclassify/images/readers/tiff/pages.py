@@ -14,7 +14,17 @@ import numpy as np
 from tifffile import COMPRESSION, PHOTOMETRIC, TiffFrame, TiffPage, TiffPageSeries
 
 from gpuclassify.images.base.raw import RawFile
-from gpuclassify.images.base.stored import Header, Index, Stored, Unreadable, cache_bytes, check_holds, lengths
+from gpuclassify.images.base.stored import (
+    Header,
+    Index,
+    Stored,
+    Unreadable,
+    cache_bytes,
+    check_holds,
+    check_limits,
+    lengths,
+)
+from gpuclassify.images.readers.tiff import codecs
 from gpuclassify.images.readers.tiff.complaints import complaints
 
 BEST_RATIOS: dict[int, float] = {
@@ -36,6 +46,10 @@ def segment_shape(page: TiffPage) -> tuple[int, ...]:
     return 1, 1, min(page.rowsperstrip, page.imagelength), *page.shaped[3:]
 
 
+def _segment_counts(page: TiffPage) -> list[int]:
+    return [-(-side // step) for side, step in zip(page.shaped, segment_shape(page), strict=True)]
+
+
 class TiffPages(Stored):
     """A series of pages. Its axes are some that count pages, then those of `page.shaped` that `page_axes` lists."""
 
@@ -44,14 +58,13 @@ class TiffPages(Stored):
         self._path = os.path.realpath(file.path)
         self._first = first = series.keyframe
         self._leading = header.shape[: len(header.shape) - len(page_axes)]
-        self._segment = segment_shape(first)
-        self._counts = [-(-side // step) for side, step in zip(first.shaped, self._segment, strict=True)]
+        segment = segment_shape(first)
         self._lock = threading.Lock()
         self._page = lru_cache(maxsize=16)(self._load_page)
         self._kept: OrderedDict[tuple[int, int], _Segment] = OrderedDict()
         if not first.is_final:
-            header.chunks = (1,) * len(self._leading) + tuple(self._segment[axis] for axis in page_axes)
-        self._most_kept = cache_bytes(header) // (math.prod(self._segment) * header.dtype.itemsize)
+            header.chunks = (1,) * len(self._leading) + tuple(segment[axis] for axis in page_axes)
+        self._most_kept = cache_bytes(header) // (math.prod(segment) * header.dtype.itemsize)
         for number in {0, math.prod(self._leading) - 1}:
             if 0 in self._page(number).databytecounts:
                 header.notices.append("some of its strips or tiles were never written, and are read as 0")
@@ -96,10 +109,11 @@ class TiffPages(Stored):
         return page
 
     def _check_extent(self, page: Page) -> None:
-        first, offsets, counts = self._first, page.dataoffsets, page.databytecounts
+        first, offsets, counts = page.keyframe or self._first, page.dataoffsets, page.databytecounts
         least = math.prod(first.shaped) * first.bitspersample / 8 if isinstance(first.bitspersample, int) else 0
         if not first.is_final:
-            check_holds(first.shape, math.prod(self._counts), min(len(offsets), len(counts)))
+            check_limits(Header(first.shaped, self.header.dtype, chunks=segment_shape(first)))
+            check_holds(first.shape, math.prod(_segment_counts(first)), min(len(offsets), len(counts)))
         if first.is_final or 0 not in counts:
             check_holds(first.shape, least / BEST_RATIOS.get(first.compression, math.inf), sum(counts))
         if not any(counts) or any(count and not offset for offset, count in zip(offsets, counts, strict=False)):
@@ -114,9 +128,13 @@ class TiffPages(Stored):
                 dtype = self.header.dtype.newbyteorder(page.parent.byteorder)
                 return file.read_array(page.dataoffsets[0], self._first.shaped, dtype, index)
             out = np.empty(lengths(index), self.header.dtype)
-            for overlaps in itertools.product(*map(_overlaps, index, self._segment)):
+            layout = page.keyframe or self._first
+            counts = _segment_counts(layout)
+            for overlaps in itertools.product(*map(_overlaps, index, segment_shape(layout))):
                 position, source, target = zip(*overlaps, strict=True)
-                pixels = self._decoded(file, page, number, _flat(position, self._counts))
+                pixels = self._decoded(file, page, number, _flat(position, counts))
+                if pixels is not None and pixels[source[1:]].shape != lengths(source[1:]):
+                    raise Unreadable(f"page {number + 1} is damaged: a strip or tile is too small")
                 out[target] = 0 if pixels is None else pixels[source[1:]]
             return out
 
@@ -129,13 +147,20 @@ class TiffPages(Stored):
         with kept.lock:
             if kept.pixels is None and page.databytecounts[segment]:
                 data = file.read(page.dataoffsets[segment], page.databytecounts[segment])
-                tables, header = page.jpegtables, self._first.jpegheader
-                with complaints() as heard:
-                    pixels = page.decode(data, segment, jpegtables=tables, jpegheader=header)[0]
-                if heard:
-                    raise Unreadable(f"page {number + 1} is damaged: {heard[0]!r}")
-                kept.pixels = pixels
+                kept.pixels = _decode(page, number, segment, data)
             return kept.pixels
+
+
+def _decode(page: Page, number: int, segment: int, data: bytearray) -> np.ndarray | None:
+    layout = page.keyframe
+    assert layout is not None
+    if layout.compression in codecs.RARER:
+        return codecs.decode(layout, data, segment_shape(layout))
+    with complaints() as heard:
+        pixels = page.decode(data, segment, jpegtables=page.jpegtables, jpegheader=layout.jpegheader)[0]
+    if heard:
+        raise Unreadable(f"page {number + 1} is damaged: {heard[0]!r}")
+    return pixels
 
 
 class _Segment:
@@ -153,8 +178,7 @@ def _is_like(page: TiffPage, first: TiffPage) -> bool:
 
 def _appearance(page: TiffPage) -> tuple[object, ...]:
     palette = page.colormap.tobytes() if page.photometric == PHOTOMETRIC.PALETTE and page.colormap is not None else b""
-    layout = page.shaped, segment_shape(page), page.dtype, page.bitspersample, page.compression
-    return *layout, page.photometric, palette
+    return page.shaped, page.dtype, page.bitspersample, page.photometric, palette
 
 
 def _flat(position: Sequence[int], shape: Sequence[int]) -> int:

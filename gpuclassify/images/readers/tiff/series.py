@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from tifffile import TiffPage, TiffPageSeries
 
+from gpuclassify.images.base.source import ReadOptions
 from gpuclassify.images.base.stored import Unreadable, list_choices, spell
 
 ASIDES = ("thumbnail", "label", "macro", "overview")
@@ -13,10 +14,10 @@ LEAST_HIDDEN_BYTES = 2**13
 
 
 def choose_series(
-    every: Sequence[TiffPageSeries], own: Sequence[TiffPageSeries], wanted: int | None, notices: list[str]
+    every: Sequence[TiffPageSeries], own: Sequence[TiffPageSeries], options: ReadOptions, notices: list[str]
 ) -> TiffPageSeries:
     """The image, among the `own` series, which have pages in this very file. A guess adds a notice."""
-    if wanted is not None:
+    if (wanted := options.series) is not None:
         if wanted >= len(every):
             raise Unreadable(f"there is no --series {wanted}: choose from {_listing(every)}")
         return every[wanted]
@@ -35,11 +36,14 @@ def choose_series(
     images = [series for series in images if not any(series is copy for copy in copies)]
     if len(images) == 1:
         return largest
-    if all(_is_lone_page(series) and series.keyframe.hash == largest.keyframe.hash for series in images):
-        notices.append(f"its {len(images)} images of one size are read as a stack; --series picks one")
-        pages = [series.keyframe for series in images]
-        return TiffPageSeries(pages, (len(pages), *pages[0].shape), largest.dtype, "I" + pages[0].axes, kind="generic")
-    raise Unreadable(f"it holds several images: choose with --series from {_listing(every)}")
+    several = f"it holds several images: choose with --series from {_listing(every)}"
+    if not all(_is_part_of_stack(series, largest.keyframe) for series in images):
+        raise Unreadable(several)
+    if options.axes is None and any(series.kind == "shaped" and len(series) > 1 for series in images):
+        raise Unreadable(f"{several}; or read all their planes as one stack, with --axes Z{largest.keyframe.axes}")
+    notices.append(f"its {len(images)} images of one size are read as a stack; --series picks one")
+    pages = sorted((page.aspage() for series in images for page in series if page), key=lambda page: page.treeindex)
+    return TiffPageSeries(pages, (len(pages), *pages[0].shape), largest.dtype, "I" + pages[0].axes, kind="generic")
 
 
 def _listing(every: Sequence[TiffPageSeries]) -> str:
@@ -60,8 +64,12 @@ def _is_flagged(series: TiffPageSeries) -> bool:
     return page.is_reduced or page.is_subifd or series.kind not in ("generic", "shaped")
 
 
-def _is_lone_page(series: TiffPageSeries) -> bool:
-    return series.kind == "shaped" and not series.name and series.shape == series.keyframe.shape
+def _is_part_of_stack(series: TiffPageSeries, like: TiffPage) -> bool:
+    """Whether it is a nameless run of pages like another, however these are cut up or compressed."""
+    page = series.keyframe
+    alike = (page.shaped, page.dtype, page.photometric) == (like.shaped, like.dtype, like.photometric)
+    is_run = series.size == len(series) * page.size and series.ndim <= page.ndim + 1
+    return alike and is_run and series.kind in ("generic", "shaped") and not series.name
 
 
 def _is_aside(series: TiffPageSeries) -> bool:

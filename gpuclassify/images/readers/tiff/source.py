@@ -25,11 +25,12 @@ from gpuclassify.images.base.stored import (
     spell,
 )
 from gpuclassify.images.readers import ome_xml
+from gpuclassify.images.readers.tiff.colour import describe_colour
 from gpuclassify.images.readers.tiff.complaints import complaints
 from gpuclassify.images.readers.tiff.directories import Directories
 from gpuclassify.images.readers.tiff.pages import TiffPages
+from gpuclassify.images.readers.tiff.pixel_size import pixel_size
 from gpuclassify.images.readers.tiff.series import choose_series
-from gpuclassify.images.readers.tiff.tags import describe_colour, resolution
 
 MOST_PAGES_COMPARED = 1000
 """The most pages that are sorted into series by size. Among more, an odd one is refused when it is reached."""
@@ -79,7 +80,7 @@ def _open(file: RawFile, pages: int, options: ReadOptions, opened: ExitStack, by
         raise Unreadable(
             "its OME metadata describe other files, not this one: was it renamed?" if every else "it is empty"
         )
-    series = choose_series(every, own, options.series, notices)
+    series = choose_series(every, own, options, notices)
     _check_series(tiff, series, ome, pages, notices)
     if (claimed := _claimed_pages(tiff, series)) > pages and not _fits_in_one_piece(series, claimed, file.size):
         raise _TooFewPages(f"the header claims {claimed:,} planes, more than the file holds")
@@ -94,7 +95,7 @@ def _open(file: RawFile, pages: int, options: ReadOptions, opened: ExitStack, by
             image = ome.images[next(number for number, other in enumerate(every) if other is series)]
             header.spacing, header.channel_names = dict(image.spacing), image.channel_names
     if "X" not in header.spacing:
-        header.spacing |= resolution(series)
+        header.spacing |= pixel_size(series.keyframe, notices)
     if tiff.is_imagej:  # It states which pixel lies at 0.
         header.origin = placement(
             (axis, (tiff.imagej_metadata or {}).get(f"{axis.lower()}origin"), -1) for axis in "ZYX"
@@ -151,8 +152,8 @@ def _check_series(
         raise Unreadable(cause + (missing and f", with the files {missing}"))
     if listed < pages:
         notices.append(f"its metadata list {listed} of its {pages} pages, and only those are read")
-    if series.kind == "generic" and ome:
-        notices.append("its OME metadata do not fit its pages, which are read as they come")
+    if series.kind != "ome" and ome:
+        notices.append("its OME metadata do not fit its pages, and are ignored: was it renamed?")
 
 
 def _claimed_pages(tiff: TiffFile, series: TiffPageSeries) -> int:
@@ -190,5 +191,7 @@ def _header(series: TiffPageSeries) -> tuple[Header, list[int]]:
         named = UNKNOWN * len(axes) + "".join("SZYXS"[axis] for axis in page_axes)
     orientation = page.tags.valueof("Orientation", 1)
     header = Header(tuple(map(int, shape)), np.dtype(page.dtype), named)
+    full = series.get_shape(False)  # It ends with the samples, which nobody counts if there is one.
+    header.full_shapes = tuple(spelt for spelt in (series.shape, full[:-1], full) if math.prod(spelt) == series.size)
     header.orientation = int(orientation) if isinstance(orientation, int) else 1
     return header, page_axes

@@ -1,0 +1,88 @@
+"""From stored values to a label image's values or a mask's. What only says how they are displayed is set aside."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from gpuclassify.images.base.channels import Component, components_of, look_up, native_type, swap_ends
+from gpuclassify.images.base.stored import Header, Unreadable
+
+
+class Labels:
+    """Which stored components to read, and how they give one value a pixel. Guesses are added to the notices.
+
+    A mask's value is 1 where it is inside, and otherwise 0.
+    """
+
+    channels = 1
+
+    def __init__(self, header: Header, axes: str, is_mask: bool) -> None:
+        self._header, self._is_mask, self._stored_type = header, is_mask, native_type(header)
+        self.components, self._rgb, opacity = components_of(header, axes)
+        self._colours = len(self.components)
+        self.has_opacity = bool(opacity)
+        self.components += [Component(0, sample, "") for sample in opacity[:1]]
+        self._by_opacity_alone = False
+        self._table = self._palette_values()
+        self._inverted = header.min_is_white and not header.display_only
+        if self._inverted:
+            header.notices.append("it is stored min-is-white, and is read as it is shown: black is 0")
+        if header.lossy:
+            header.notices.append("it is a JPEG, whose compression changes the values near every edge: prefer PNG")
+        self.dtype = np.dtype(np.uint8) if is_mask else self._stored_type if self._table is None else self._table.dtype
+
+    def _palette_values(self) -> np.ndarray | None:
+        """The value of each index, as (1, entries), or None if the indices are the values."""
+        palette = self._header.palette
+        if palette is None or self._header.display_only:
+            return None
+        if (palette == palette[0]).all():  # Programs that shrink grey pictures put their greys in any order.
+            if self._is_mask and palette[0, 0]:
+                self._header.notices.append("its palette's greys are read, not its indices: black is outside")
+            return palette[:1]
+        coloured = palette.any(0)
+        if not self._is_mask or not coloured[0]:
+            return None
+        unpadded = np.trim_zeros(coloured, "b")
+        if not unpadded.all() or len(coloured) == len(unpadded) + 1:
+            self._header.notices.append("its palette's colours are read, not its indices: black is outside")
+            return coloured[np.newaxis]
+        self._header.notices.append(f"its palette's index 0, shown as RGB {palette[:, 0].tolist()}, is outside")
+        return None
+
+    def judge_opacity(self, parts: Iterable[np.ndarray]) -> None:
+        """Settle what the alpha channel means, from as many parts of the stored components as it takes."""
+        any_shown = any_hidden = False
+        for pixels in parts:
+            shown = pixels[-1] != 0
+            if (self._values(pixels[:-1].astype(self._stored_type))[0][shown] != 0).any():
+                return
+            any_shown, any_hidden = any_shown or bool(shown.any()), any_hidden or not shown.all()
+        if not any_shown:  # Some programs leave the channel empty.
+            self.has_opacity, self.components = False, self.components[:-1]
+        elif any_hidden and self._is_mask:
+            self._by_opacity_alone = True
+            self._header.notices.append("it is painted in black on a transparent ground: what is painted is inside")
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        """Contiguous (1, ..., y, x), from the stored (component, ..., y, x), which may be overwritten."""
+        pixels = pixels.astype(self._stored_type, copy=False)
+        values = pixels[-1:] != 0 if self._by_opacity_alone else self._values(pixels[: self._colours])
+        if self.has_opacity:
+            values[pixels[-1:] == 0] = 0
+        return np.ascontiguousarray(values, self.dtype)
+
+    def _values(self, pixels: np.ndarray) -> np.ndarray:
+        if self._table is not None:
+            pixels = look_up(self._table, pixels)
+        if self._inverted:
+            pixels = swap_ends(self._header, pixels)
+        if self._is_mask:
+            pixels = (pixels != 0) & ~np.isnan(pixels)  # ImageJ's thresholds can leave NaN as the background.
+            if self._rgb:
+                return pixels.any(0, keepdims=True)
+        if len(pixels) > 1 and (pixels != pixels[0]).any():
+            if self._rgb:
+                raise Unreadable("it is in true colour, but labels must be grey values or a palette's indices")
+            raise Unreadable(f"its {len(pixels)} channels differ: save the one that is meant as an image of its own")
+        return pixels[:1]

@@ -1,0 +1,59 @@
+"""Strips and tiles that are pictures in a rarer format. Their decoders are less proven, so they run in a sandbox."""
+
+import math
+
+import numpy as np
+from PIL import Image
+from tifffile import COMPRESSION, PHOTOMETRIC, TIFF, TiffPage
+
+from gpuclassify.images.base import sandbox
+from gpuclassify.images.base.stored import Unreadable, spell
+
+JPEG_2000 = (COMPRESSION.APERIO_JP2000_RGB, COMPRESSION.JPEG_2000_LOSSY, COMPRESSION.JPEG2000)
+RARER = (
+    *JPEG_2000,
+    COMPRESSION.APERIO_JP2000_YCBC,
+    COMPRESSION.JPEGXR,
+    COMPRESSION.JPEGXR_NDPI,
+    COMPRESSION.JPEGXL,
+    COMPRESSION.JPEGXL_DNG,
+)
+
+START, CODING_STYLE = b"\xff\x4f\xff\x51", b"\xff\x52"
+"""The markers that begin a bare JPEG 2000 codestream, and its segment on how it is coded."""
+COMPONENTS_AT, TRANSFORM_AT = 42, 8
+"""Where three bytes for each component follow `START`; where the colour transform follows `CODING_STYLE`."""
+
+
+def holds_ycbcr(page: TiffPage) -> bool:
+    """Whether a page holds Y, Cb and Cr in JPEG 2000. Aperio says so by its compression, and tags the page as RGB."""
+    tagged = page.photometric == PHOTOMETRIC.YCBCR and page.compression in JPEG_2000
+    return (tagged or page.compression == COMPRESSION.APERIO_JP2000_YCBC) and (page.shaped[4], page.dtype) == (3, "u1")
+
+
+def decode(page: TiffPage, data: bytearray, shape: tuple[int, ...]) -> np.ndarray:
+    """(1, rows, columns, samples) of a strip or tile of at most this shape. Y, Cb and Cr become RGB."""
+    most_bytes = math.prod(shape) * np.dtype(page.dtype).itemsize
+    with sandbox.borrow() as process:
+        pixels = np.atleast_3d(process.call(_decode, int(page.compression), data, decoded_bytes=most_bytes))
+    if pixels.shape[1] not in (shape[-2], page.imagewidth % shape[-2]) or pixels.shape[2:] != shape[-1:]:
+        raise Unreadable(f"it is damaged: a strip or tile has {spell(pixels.shape)} values, not {spell(shape[-3:])}")
+    if holds_ycbcr(page) and _is_left_as_stored(data):
+        rows, cols, _ = pixels.shape
+        pixels = np.asarray(Image.frombytes("YCbCr", (cols, rows), pixels.tobytes()).convert("RGB"))
+    return pixels[np.newaxis]
+
+
+def _decode(compression: int, data: bytearray) -> np.ndarray:
+    return TIFF.DECOMPRESSORS[compression](data)
+
+
+def _is_left_as_stored(data: bytearray) -> bool:
+    """Whether the decoder makes no RGB, as it sees no container, no subsampled chroma and no transform."""
+    if not data.startswith(START):
+        return False
+    components = data[COMPONENTS_AT : COMPONENTS_AT + 9]
+    at = 2
+    while at < len(data) and not data.startswith(CODING_STYLE, at):
+        at += 2 + int.from_bytes(data[at + 2 : at + 4])
+    return {*components[1::3], *components[2::3]} == {1} and not data[at + TRANSFORM_AT]

@@ -1,0 +1,64 @@
+"""What a TIFF's tags say of its colours."""
+
+import numpy as np
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffPageSeries
+
+from gpuclassify.images.base.stored import Header, Unreadable
+from gpuclassify.images.readers.tiff.codecs import holds_ycbcr
+
+GREY = (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MASK, PHOTOMETRIC.LINEAR_RAW)
+JPEG = (COMPRESSION.OJPEG, COMPRESSION.JPEG, COMPRESSION.ALT_JPEG, COMPRESSION.JPEG_LOSSY)
+SMOOTH_STEP = 12 / 255
+"""The largest usual step between the neighbouring colours of a lookup table that shows a measurement."""
+
+
+def describe_colour(series: TiffPageSeries, header: Header) -> None:
+    page, axes = series.keyframe, header.axes or ""
+    samples, interleaved = page.samplesperpixel, page.shaped[4] > 1
+    # Without the tag, tifffile reports min-is-white.
+    kind = page.photometric if "PhotometricInterpretation" in page.tags else PHOTOMETRIC.MINISBLACK
+    if (kind == PHOTOMETRIC.YCBCR and page.compression in JPEG and interleaved) or holds_ycbcr(page):
+        kind = PHOTOMETRIC.RGB  # It is converted as it is decoded.
+    if kind not in (*GREY, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE):
+        raise Unreadable(f"its colour space, {getattr(kind, 'name', kind)}, is not supported: save it as grey or RGB")
+    header.min_is_white = kind == PHOTOMETRIC.MINISWHITE
+    header.lossy = page.compression in JPEG
+    if header.min_is_white or kind == PHOTOMETRIC.PALETTE:
+        unasked = page.bitspersample == 1 and page.software == "tifffile.py"  # It tags any boolean array min-is-white.
+        header.display_only = page.parent.is_imagej or series.kind == "ome" or unasked
+    header.rgb = kind == PHOTOMETRIC.RGB and samples >= 3
+    first_extra = max(samples - len(page.extrasamples), 1)
+    extras = enumerate(page.extrasamples[: samples - first_extra], first_extra)
+    header.alpha = tuple(sample for sample, extra in extras if extra != EXTRASAMPLE.UNSPECIFIED)
+    if isinstance(page.bitspersample, int) and page.bitspersample < 8 * header.dtype.itemsize:
+        header.bits = page.bitspersample
+    if kind == PHOTOMETRIC.PALETTE:
+        _describe_palette(series, header)
+    if header.rgb and interleaved and samples == 3 and axes.endswith("C") and "S" not in axes:
+        header.axes = axes[:-1] + "S"
+    if header.rgb and not interleaved and series.kind == "shaped" and "S" in axes:
+        # That is what tifffile makes, unasked, of any array with 3 or 4 planes.
+        header.doubt = f"its {samples} planes are tagged as colour; if they are slices, give --axes"
+
+
+def _describe_palette(series: TiffPageSeries, header: Header) -> None:
+    palette = series.keyframe.colormap
+    if palette is None or palette.ndim != 2 or header.dtype.kind not in "bu":
+        raise Unreadable("its palette is missing or damaged")
+    if series.kind == "lsm" or (header.display_only and _is_tint(palette)):
+        header.notices.append("its palette only tints the display: the stored values are read")
+    elif palette.max() < 256:
+        header.palette = palette.astype(np.uint8)
+    elif not (palette % 256).any() or not (palette % 257).any():  # The two ways to write 8 bits as 16.
+        header.palette = (palette >> 8).astype(np.uint8)
+    else:
+        header.palette = palette.astype(np.uint16)
+
+
+def _is_tint(palette: np.ndarray) -> bool:
+    """Whether a palette is in colour and is a ramp, or runs smoothly, as that of a reduced colour picture does not."""
+    steps = np.diff(palette.astype(int))
+    if (palette == palette[0]).all():
+        return False
+    sizes = abs(steps).max(0, initial=0)
+    return bool((steps >= 0).all() or np.median(sizes[sizes > 0]) <= SMOOTH_STEP * palette.max())
