@@ -40,6 +40,7 @@ class ReadOptions:
     channel: str | None = None
     axes: str | None = None
     invert: bool = False
+    mask_dataset: str | None = None
 
     def __post_init__(self) -> None:
         """Check the values, and give each the one spelling under which a result records it."""

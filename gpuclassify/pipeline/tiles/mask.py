@@ -1,27 +1,29 @@
 """An image that says which pixels to classify. Results are 0 wherever it is 0."""
 
+import logging
 from pathlib import Path
 
 import numpy as np
 
 from gpuclassify.box import Box
 from gpuclassify.errors import ImageError
-from gpuclassify.images.base.source import ReadOptions
+from gpuclassify.images.base.source import Grid, ReadOptions
 from gpuclassify.images.base.stored import spell
-from gpuclassify.images.read import open_source
+from gpuclassify.images.read import open_labels
 from gpuclassify.pipeline.tiles.frame import Frame
+
+log = logging.getLogger(__name__)
 
 
 class Mask:
     """An open mask. It has a plane for each of the input's, or a single one for all."""
 
-    def __init__(self, path: Path, image: Path, frame: Frame) -> None:
+    def __init__(self, path: Path, image: Path, frame: Frame, dataset: str | None = None) -> None:
         self._frame, grid = frame, frame.grid
-        self.source = open_source(path, ReadOptions(), 1)
-        own = self.source.grid
-        if (own.height, own.width) != (grid.height, grid.width) or own.stack not in ((), grid.stack):
+        self.source = open_labels(path, ReadOptions(dataset), grid, is_mask=True)
+        if misfit := _misfit(self.source.grid, grid):
             self.source.close()
-            raise ImageError(image, f"the image is {spell(grid.shape)}, but the mask {path} is {spell(own.shape)}")
+            raise ImageError(image, f"the image is {misfit[0]}, but the mask {path} is {misfit[1]}")
 
     def outside(self, place: Box) -> np.ndarray:
         """Whether each of these input pixels is left out."""
@@ -30,7 +32,18 @@ class Mask:
         return np.broadcast_to(self.source.read((), *place.within(self._frame.extent)[1:]) == 0, place.shape)
 
 
-def mask_files(path: Path) -> list[Path]:
-    """Raises `ImageError` if the mask cannot be read: better once than for every input."""
-    with open_source(path, ReadOptions(), 1) as source:
+def _misfit(mask: Grid, image: Grid) -> tuple[str, str] | None:
+    """The image's and the mask's shapes, or the order of their axes, if these differ."""
+    if mask.shape not in (image.shape, image.shape[-2:]):
+        return spell(image.shape), spell(mask.shape)
+    if mask.axes != image.axes and sorted(mask.axes) == sorted(image.axes):
+        return f"{image.axes}YX", f"{mask.axes}YX"
+    return None
+
+
+def mask_files(path: Path, dataset: str | None = None) -> list[Path]:
+    """The files of a mask. Its notices are logged, and its `ImageError` raised: better once than for every input."""
+    with open_labels(path, ReadOptions(dataset), is_mask=True) as source:
+        for notice in source.notices:
+            log.warning("%s: %s", path, notice)
         return [file.absolute() for file in source.files]
