@@ -8,7 +8,7 @@ import click
 
 from gpuclassify.errors import UsageError
 from gpuclassify.options.engine import ENGINE
-from gpuclassify.options.option import FLAG, PATH, Option
+from gpuclassify.options.option import FLAG, PATH, SIZE, Option
 from gpuclassify.options.products import COVERING, PRODUCTS
 from gpuclassify.options.reading import READING
 from gpuclassify.options.running import FILES, SHARING
@@ -66,7 +66,7 @@ class Options:
         if value is None or option.kind is None:
             return option.default if value is None else value
         try:
-            return option.kind(value if option.kind is PATH else str(value))
+            return option.kind(value if option.kind in (PATH, SIZE) else str(value))
         except click.BadParameter as error:
             raise UsageError(f"{option.flag} {error.message.rstrip('.')}") from None
 

@@ -25,6 +25,9 @@ class View(NamedTuple):
         flipped = np.flip(array, tuple(1 + np.flatnonzero(self.flips)))
         return flipped.swapaxes(2, 3) if self.swap else flipped
 
+    def turn_back(self, array: np.ndarray) -> np.ndarray:
+        return np.flip(array.swapaxes(2, 3) if self.swap else array, tuple(1 + np.flatnonzero(self.flips)))
+
     def halo_before_turning(self, halo: Halo) -> Halo:
         before, after = map(self.order, halo)
         return Halo(triple(np.where(self.flips, after, before)), triple(np.where(self.flips, before, after)))
@@ -38,6 +41,8 @@ class Pass(NamedTuple):
     target: Box
     """Its output, turned back. What lies outside the tile's results is dropped."""
     view: View = View()
+    kept: Box | None = None
+    """The part of its target that counts, if not all: a network that is bound to one size spoils the rest."""
 
 
 Vote = tuple[Pass, ...]
@@ -97,7 +102,7 @@ class Request:
     labels: bool = False
     """Also the most probable class (the first of equals), taken before rounding."""
     threshold: float | None = None
-    """For two classes: the label is 1 where class 1 has at least this probability."""
+    """For two classes: the label is 1 where class 1 has at least this probability. For sigmoids, None is 0.5."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +110,7 @@ class Result:
     probabilities: np.ndarray
     """(requested class, z, y, x)."""
     labels: np.ndarray | None
-    """(z, y, x): uint8, or uint16 past 256 classes."""
+    """(band, z, y, x): uint8, or uint16 past 256 classes. Only several sigmoids give more than one band."""
     scaling: Scaling
     """What was applied."""
     seconds: dict[str, float] = field(default_factory=dict)

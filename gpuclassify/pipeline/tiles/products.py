@@ -115,15 +115,17 @@ class Products:
         result = engine.run(tile, Request(tuple(range(model.classes))) if self._needs_all_classes else request)
         start, arrays = time.perf_counter(), _encoded(result.probabilities, result.labels)
         if self._needs_all_classes:
-            arrays = self._derive(result.probabilities, request, tile.results)
+            arrays = self._derive(result.probabilities, request, tile.results, model)
         if self.overlay:
             arrays["overlay"] = np.stack([derived.brightness(tile, result.scaling), arrays["labels"][0]])
         if self._needs_all_classes or self.overlay:
             result.seconds["derive"] = time.perf_counter() - start
         return [arrays[content] for content in self.contents], result
 
-    def _derive(self, probabilities: np.ndarray, request: Request, place: Box) -> dict[str, np.ndarray]:
-        arrays, plane = _encoded(*encode(probabilities, request)), probabilities[:, 0]
+    def _derive(
+        self, probabilities: np.ndarray, request: Request, place: Box, model: AnyModel
+    ) -> dict[str, np.ndarray]:
+        arrays, plane = _encoded(*encode(probabilities, request, model)), probabilities[:, 0]
         if self.top_k is not None:
             classes, best = derived.top_k(plane, self.top_k)
             arrays |= {"top_classes": classes[:, None], "top_probabilities": quantise(best, self.dtype)[:, None]}
@@ -133,4 +135,6 @@ class Products:
 
 
 def _encoded(probabilities: np.ndarray, labels: np.ndarray | None) -> dict[str, np.ndarray]:
-    return {"probabilities": probabilities} | ({} if labels is None else {"labels": labels[None]})
+    return {"probabilities": probabilities} | (
+        {} if labels is None else {"labels": labels.reshape(-1, *probabilities.shape[1:])}
+    )

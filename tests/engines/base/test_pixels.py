@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gpuclassify.engines.base.interface import Request
-from gpuclassify.engines.base.pixels import encode, measure, quantise, stretch
+from gpuclassify.engines.base.pixels import encode, label, measure, quantise, stretch
 from gpuclassify.engines.cpu.dense import CpuDense
 from gpuclassify.model.normalization import Normalization, between
 from tests import reference
@@ -12,6 +12,7 @@ from tests.networks import noise, small_model
 from tests.tiles import plane_tile
 
 pytestmark = pytest.mark.filterwarnings("error")
+CHAIN = small_model()
 ODD = np.array([np.nan, -np.inf, np.inf, 2, 3, 6])
 
 
@@ -59,19 +60,19 @@ def test_integers_are_rounded(dtype, expected):
 
 def test_labels_come_from_all_classes_before_rounding():
     probabilities = np.float32([[[0.4, 0.4999, 0.1]], [[0.4, 0.5001, 0.2]], [[0.2, 0, 0.7]]])
-    chosen, labels = encode(probabilities, Request((1, 0), "uint8", labels=True))
+    chosen, labels = encode(probabilities, Request((1, 0), "uint8", labels=True), CHAIN)
     assert chosen.tolist() == [[[102, 128, 51]], [[102, 127, 26]]]
-    assert (labels.dtype, labels.tolist()) == (np.uint8, [[0, 1, 2]])
-    assert encode(probabilities, Request((0,)))[1] is None
+    assert (labels.dtype, labels.tolist()) == (np.uint8, [[[0, 1, 2]]])
+    assert encode(probabilities, Request((0,)), CHAIN)[1] is None
 
 
 def test_a_threshold_includes_its_own_value():
     second = np.float32([[0.29, 0.3, 0.9]])
-    assert encode(np.stack([1 - second, second]), Request((), labels=True, threshold=0.3))[1].tolist() == [[0, 1, 1]]
+    assert label(np.stack([1 - second, second]), 0.3, CHAIN).tolist() == [[[0, 1, 1]]]
 
 
 def test_labels_past_256_classes():
-    assert encode(np.eye(300, dtype=np.float32)[:, None, -1:], Request((0,), labels=True))[1].tolist() == [[299]]
+    assert label(np.eye(300, dtype=np.float32)[:, None, -1:], None, CHAIN).tolist() == [[[299]]]
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (2, 30), (13, 11)])
