@@ -1,17 +1,23 @@
 """Opens an output in any format. A format's library is imported only when that format is used."""
 
+import errno
 import importlib
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from gpuclassify.errors import OutputError
 from gpuclassify.images.base.record import record_in
-from gpuclassify.images.base.sink import Layout, Sink
+from gpuclassify.images.base.sink import Layout, Sink, writing
 from gpuclassify.options.running import FORMATS
+
+_OF_THE_FILE = (None, errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EINVAL, errno.ELOOP)
 
 
 def _module(format: str, content: str = "") -> ModuleType:
-    """Each has `check(path, layout)` and `read_document(path)`; those of single files have `create` too."""
+    """Each has `check`, `read_document` and `is_whole`; those of single files have `create` too."""
     name = "overlay" if content == "overlay" else FORMATS[format]
     return importlib.import_module(f"gpuclassify.images.writers.{name}")
 
@@ -29,9 +35,22 @@ def create_sink(path: Path, format: str, layout: Layout) -> Sink:
 
 def read_record(path: Path, format: str) -> dict[str, Any] | None:
     """The `Layout.record` that a result was written with, or None if the file is not a result of ours."""
-    read_document = _module(format).read_document
-    try:
-        text = read_document(path)
-    except Exception:  # Anything may lie under a result's name, and the libraries raise all sorts on it.
-        return None
-    return record_in(path, text)
+    return record_in(path, _examine(path, _module(format).read_document))
+
+
+def is_whole(path: Path, format: str, layout: Layout) -> bool:
+    """Whether a result of ours still has all that it was written with, as far as that shows without its pixels."""
+    return bool(_examine(path, partial(_module(format).is_whole, layout=layout)))
+
+
+def _examine(path: Path, look: Callable[[Path], object]) -> object:
+    """What `look` finds, or None if it fails for what the file holds. If the system is the cause, it raises."""
+    with writing(path, doing="read"):
+        try:
+            return None if path.is_fifo() else look(path)
+        except (MemoryError, OutputError):
+            raise
+        except Exception as error:  # Anything may lie under a result's name, and the libraries raise all sorts on it.
+            if isinstance(error, OSError) and error.errno not in _OF_THE_FILE:
+                raise
+            return None

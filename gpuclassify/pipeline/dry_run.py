@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from gpuclassify.model.adaptation import AnyModel
-from gpuclassify.pipeline.outputs.open_image import OpenImage, Target
+from gpuclassify.pipeline.outputs.open_image import OpenImage
+from gpuclassify.pipeline.plan.identity import UNREAD
 from gpuclassify.pipeline.plan.shards import own_blocks
 from gpuclassify.pipeline.plan.work import Unit
 from gpuclassify.pipeline.workers.task import failure
@@ -43,19 +44,15 @@ def _preview(unit: Unit, model: AnyModel) -> Preview:
     item = unit.item
     is_new = not any(map(os.path.lexists, item.outputs))  # Then the input need not be read for its fingerprint.
     try:
-        with OpenImage(replace(unit, identity={"name": item.path.name}) if is_new else unit, model) as image:
+        with OpenImage(replace(unit, identity=UNREAD) if is_new else unit, model) as image:
             sizes = image.blocks.sizes()
             own = own_blocks(sizes, item.shard, item.number)
             left = np.zeros_like(own)
             for target in image.unfinished():
-                left |= image.blocks_left(target) if _resumes(target) else own
+                left |= image.blocks_left(target) if image.resumes(target) else own
             pixels = int(sizes[own].sum())
             layouts = [target.layout for target in image.targets if target.layout.content != "overlay"]
-            size = pixels * sum(len(layout.bands) * np.dtype(layout.dtype).itemsize for layout in layouts)
+            size = pixels * sum(layout.pixel_bytes for layout in layouts)
             return Preview(item.path, image.geometry.output.grid.shape, pixels, pixels - int(sizes[left].sum()), size)
     except Exception as error:
         return Preview(item.path, error=failure(unit, error).error)
-
-
-def _resumes(target: Target) -> bool:
-    return target.is_store and not target.is_complete() and not target.difference()

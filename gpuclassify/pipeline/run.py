@@ -19,8 +19,9 @@ from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.load import bundled_models, load_model, locate
 from gpuclassify.options.table import Options
 from gpuclassify.pipeline.dry_run import Preview, preview
-from gpuclassify.pipeline.outputs import provenance, store_parts
+from gpuclassify.pipeline.outputs import store_parts
 from gpuclassify.pipeline.plan import names
+from gpuclassify.pipeline.plan.identity import identify
 from gpuclassify.pipeline.plan.settings import take_settings
 from gpuclassify.pipeline.plan.shards import ALONE, parse_shard
 from gpuclassify.pipeline.plan.work import Advance, Event, Item, Outcome, Unit
@@ -68,10 +69,10 @@ class Run:
     def _adopt(self, items: Sequence[Item]) -> None:
         if any(item.format == "zarr" for item in items):
             require("tensorstore", "zarr", "--format zarr")  # Once, not for every input.
-        mask = [] if self._settings.mask is None else mask_files(self._settings.mask)
+        mask = [] if self._settings.mask is None else mask_files(self._settings.mask, self._settings.read.mask_dataset)
         names.check_names(items, [self._model_path, *mask], self._report_path)
         self._plan = {"inputs": len(items), "fingerprint": names.fingerprint(items)}
-        identity = provenance.identify(mask) if mask else None
+        identity = identify(mask) if mask else None
         self._units = [Unit(item, self._settings, identity) for item in store_parts.share(items, self._shard)]
         if self._shard.total > 1:
             log.info("Shard %s works on %d of the %d inputs.", self._shard, len(self._units), len(items))

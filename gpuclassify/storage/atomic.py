@@ -14,6 +14,7 @@ import shutil
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -47,7 +48,8 @@ def _start_heartbeat() -> None:
                 with suppress(OSError):
                     os.utime(path)
 
-    threading.Thread(target=beat, name="gpuclassify-heartbeat", daemon=True).start()
+    with suppress(RuntimeError):  # With no thread to spare, the work matters more.
+        threading.Thread(target=beat, name="gpuclassify-heartbeat", daemon=True).start()
 
 
 class Temporary:
@@ -59,12 +61,24 @@ class Temporary:
         _live.add(self.path)
         _start_heartbeat()
 
-    def commit(self) -> None:
-        """Rename it. The data reach the disk first, or a power cut could leave the name without them."""
-        with self.path.open("r+b", buffering=0) as file:
-            sync(file.fileno())
-        self.path.replace(self.final)
-        _live.discard(self.path)
+    def commit(self, may_replace: Callable[[], bool] | None = None) -> None:
+        """Give it its name. The data reach the disk first, or a power cut could leave the name without them.
+
+        If something has that name, `may_replace` says whether it must go. Otherwise it does.
+        """
+        sync_file(self.path)
+        if may_replace is None or (not self._take_free_name() and may_replace()):
+            self.path.replace(self.final)
+        self.discard()
+
+    def _take_free_name(self) -> bool:
+        try:
+            os.link(self.path, self.final)  # Unlike a rename, it never replaces.
+        except OSError:  # Some file systems have no links.
+            if os.path.lexists(self.final):
+                return False
+            self.path.replace(self.final)
+        return True
 
     def discard(self) -> None:
         _remove(self.path)
@@ -77,13 +91,20 @@ class Temporary:
         self.discard()
 
 
-def sync(descriptor: int) -> None:
-    """Wait until a file is on its disk, where the file system can tell."""
+def sync(descriptor: int) -> bool:
+    """Wait until a file is on its disk. False where the file system cannot tell."""
     try:
         os.fsync(descriptor)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
             raise
+        return False
+    return True
+
+
+def sync_file(path: Path) -> None:
+    with path.open("r+b", buffering=0) as file:
+        sync(file.fileno())
 
 
 def write_whole(path: Path, content: bytes) -> None:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -12,19 +13,20 @@ from tests.pipeline.runs import ENVIRONMENT, wait_until, write_images
 
 @pytest.fixture
 def synced_before_named(monkeypatch):
-    """The names under which a rename has put a file that was synced at its full size."""
-    synced, named, fsync, replace = set(), [], os.fsync, os.replace
+    """The names under which a file was put that was synced at its full size."""
+    synced, named, fsync = set(), [], os.fsync
 
     def identity(status):
         return status.st_ino, status.st_size
 
-    def replacing(source, target):
+    def naming(give_name, source, target):
         if identity(os.lstat(source)) in synced:
             named.append(os.fspath(target))
-        replace(source, target)
+        give_name(source, target)
 
     monkeypatch.setattr(os, "fsync", lambda file: (fsync(file), synced.add(identity(os.fstat(file)))))
-    monkeypatch.setattr(os, "replace", replacing)
+    for name in ("replace", "link"):
+        monkeypatch.setattr(os, name, partial(naming, getattr(os, name)))
     return named
 
 

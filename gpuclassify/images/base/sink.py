@@ -1,7 +1,9 @@
 """What every output format takes: tiles of results, as they finish."""
 
+import errno
 import os
 import re
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,6 +41,8 @@ class Layout:
     """One of `SUFFIXES`, and the HDF5 dataset's name."""
     class_names: tuple[str, ...] = ()
     """All of the model's, by class number."""
+    raw: bool = False
+    """Whether the values are a network's own, and so no probabilities."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -50,18 +54,24 @@ class Layout:
         return self.grid.axes + ("CYX" if len(self.bands) > 1 else "YX")
 
     @property
+    def pixel_bytes(self) -> int:
+        return len(self.bands) * np.dtype(self.dtype).itemsize
+
+    @property
     def holds_classes(self) -> bool:
         """Whether the values are class numbers, which must never be averaged."""
         return not self.content.endswith("probabilities")
 
     @property
-    def largest_value(self) -> int:
-        """The top of the range that a viewer should show."""
+    def value_range(self) -> tuple[int, int] | None:
+        """What a viewer should show, if that is known."""
+        if self.content == "labels" and len(self.bands) > 1:  # A band of 0 and 1 for each sigmoid.
+            return 0, 1
         if self.holds_classes:
-            return max(len(self.class_names) - 1, 1)
-        return 1 if self.dtype == "float32" else int(np.iinfo(self.dtype).max)
+            return 0, max(len(self.class_names) - 1, 1)
+        return None if self.raw else (0, 1 if self.dtype == "float32" else int(np.iinfo(self.dtype).max))
 
-    def check_block(self, plane: tuple[int, ...], top: int, left: int, tile: np.ndarray) -> None:
+    def check_tile(self, plane: tuple[int, ...], top: int, left: int, tile: np.ndarray) -> None:
         """Refuse a tile that is out of place, which would silently land on other pixels."""
         grid, (bands, rows, cols) = self.grid, tile.shape
         in_stack = all(0 <= index < size for index, size in zip(plane, grid.stack, strict=True))
@@ -85,21 +95,26 @@ def time_and_depth(grid: Grid) -> dict[str, int] | None:
     return dict(sorted(roles.items()))
 
 
+_WINDOWS_ERRORS = {2: errno.ENOENT, 3: errno.ENOENT, 4: errno.EMFILE, 5: errno.EACCES, 19: errno.EROFS}
+_WINDOWS_ERRORS |= dict.fromkeys((39, 112, 1295), errno.ENOSPC)
+
+
 def _error_number(error: BaseException | None) -> int | None:
-    """The system's `errno` behind an error, which tensorstore gives only as text."""
-    stated = re.search(r"\[os_error_code='([0-9]+)'\]", str(error))
-    return getattr(error, "errno", None) or (int(stated[1]) if stated else None)
+    """The `errno` behind an error. tensorstore gives only text, and on Windows with that system's own number."""
+    if stated := re.search(r"\[os_error_code='([0-9]+)'\]", str(error)):
+        return _WINDOWS_ERRORS.get(int(stated[1])) if sys.platform == "win32" else int(stated[1])
+    return getattr(error, "errno", None)
 
 
 @contextmanager
-def writing(path: Path, *others: type[Exception]) -> Iterator[None]:
+def writing(path: Path, *others: type[Exception], doing: str = "written") -> Iterator[None]:
     """Report the system's errors, and a library's `others`, as an `OutputError`."""
     kinds: tuple[type[Exception], ...] = (OSError, *others)
     try:
         yield
     except kinds as error:
         number = _error_number(error)
-        raise OutputError(path, f"cannot be written: {os.strerror(number) if number else error}", number) from error
+        raise OutputError(path, f"cannot be {doing}: {os.strerror(number) if number else error}", number) from error
 
 
 class Sink(ABC):

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import threading
 import weakref
 from collections.abc import Iterator
@@ -11,10 +12,13 @@ from typing import Any
 import h5py
 import numpy as np
 
+from gpuclassify.images.base import sandbox
 from gpuclassify.images.base.record import KEY, describe
 from gpuclassify.images.base.sink import Layout, Sink, writing
 
 CHUNK_SIDE = 256
+AXIS_TYPES = {"C": 1, "X": 2, "Y": 2, "Z": 2, "T": 8}
+"""VIGRA's flags. An axis of another kind has 64."""
 
 
 def check(path: Path, layout: Layout) -> None:
@@ -26,8 +30,19 @@ def create(path: Path, layout: Layout) -> Sink:
 
 
 def read_document(path: Path) -> object:
+    path.open("rb").close()  # The system's errors would not come out of the sandbox as they are.
+    with sandbox.borrow() as process:  # A damaged string can crash the library.
+        return process.call(_document_in, path.absolute())
+
+
+def _document_in(path: Path) -> object:
     with h5py.File(path, "r", locking=False) as file:
         return file.attrs.get(KEY)
+
+
+def is_whole(path: Path, layout: Layout) -> bool:
+    """The library gives no record of a file that is cut off."""
+    return True
 
 
 class _QuietFile(io.FileIO):
@@ -74,7 +89,7 @@ class Hdf5Sink(Sink):
             self._close = weakref.finalize(self, opened.pop_all().close)
 
     def write(self, plane: tuple[int, ...], top: int, left: int, tile: np.ndarray) -> None:
-        self._layout.check_block(plane, top, left, tile)
+        self._layout.check_tile(plane, top, left, tile)
         bands, rows, cols = tile.shape
         with self._lock, writing(self._path, RuntimeError):
             self._raw.raise_failure()
@@ -96,7 +111,11 @@ def _create_dataset(file: h5py.File, layout: Layout) -> h5py.Dataset:
     chunks = (1,) * (len(shape) - 2) + tuple(min(side, CHUNK_SIDE) for side in shape[-2:])
     dataset = file.create_dataset(layout.content, shape, layout.dtype, chunks=chunks)
     dataset.attrs["DIMENSION_LABELS"] = list(layout.axes.lower())
-    spatial = [axis for axis in "ZYX" if axis in layout.axes]
-    if all(axis in spacing for axis in spatial):
-        dataset.attrs["element_size_um"] = [spacing[axis] for axis in spatial]
+    tags = [
+        {"key": axis.lower(), "typeFlags": AXIS_TYPES.get(axis, 64), "resolution": 0, "description": ""}
+        for axis in layout.axes
+    ]
+    dataset.attrs["axistags"] = json.dumps({"axes": tags})  # All that ilastik reads.
+    if all(axis in spacing for axis in "ZYX" if axis in layout.axes):
+        dataset.attrs["element_size_um"] = [spacing.get(axis, 1.0) for axis in "ZYX"]  # Fiji wants all three.
     return dataset

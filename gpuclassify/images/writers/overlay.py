@@ -48,7 +48,7 @@ class OverlaySink(Sink):
         self._counts = np.zeros(len(layout.class_names), np.int64)
 
     def write(self, plane: tuple[int, ...], top: int, left: int, tile: np.ndarray) -> None:
-        self._layout.check_block(plane, top, left, tile)
+        self._layout.check_tile(plane, top, left, tile)
         if plane != shown_plane(self._layout.grid):
             return
         step = max(PART_PIXELS // tile.shape[2], 1)

@@ -5,6 +5,7 @@ gather in a nameless file beside the output, which is compressed part by part at
 """
 
 import contextlib
+import os
 import struct
 import tempfile
 import zlib
@@ -27,7 +28,7 @@ UP_FILTER = 2
 def check(path: Path, layout: Layout) -> None:
     others = "--format tif, h5 or zarr"
     if layout.dtype == "float32":
-        raise OutputError(path, f"PNG cannot hold float32: use --dtype uint16, or {others}")
+        raise OutputError(path, f"PNG cannot hold float32: use {'' if layout.raw else '--dtype uint16, or '}{others}")
     if any(size > 1 for size in layout.grid.stack):
         raise OutputError(path, f"PNG cannot hold a stack: use {others}")
     if len(layout.bands) > 1:
@@ -46,6 +47,12 @@ def read_document(path: Path) -> object:
         return image.info.get(KEY)
 
 
+def is_whole(path: Path, layout: Layout) -> bool:
+    with path.open("rb") as file:
+        file.seek(-8, os.SEEK_END)
+        return file.read(4) == b"IEND"
+
+
 class PngSink(Sink):
     def __init__(self, path: Path, layout: Layout) -> None:
         self._path, self._layout = path, layout
@@ -54,7 +61,7 @@ class PngSink(Sink):
         self._planes = RawPlanes(self._spool, 0, layout.grid.height, layout.grid.width)
 
     def write(self, plane: tuple[int, ...], top: int, left: int, tile: np.ndarray) -> None:
-        self._layout.check_block(plane, top, left, tile)
+        self._layout.check_tile(plane, top, left, tile)
         with writing(self._path):
             self._planes.write(0, top, left, tile[0])
 

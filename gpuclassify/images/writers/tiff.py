@@ -40,6 +40,13 @@ def read_document(path: Path) -> object:
         return tiff.pages.first.tags.valueof("IJMetadata", {}).get("Info")
 
 
+def is_whole(path: Path, layout: Layout) -> bool:
+    """The pixels follow the first directory, and the other directories the pixels."""
+    with tifffile.TiffFile(path) as tiff:
+        end = tiff.pages.first.dataoffsets[0] + math.prod(layout.shape) * np.dtype(layout.dtype).itemsize
+        return end <= tiff.filehandle.size and bool(tiff.pages[math.prod(layout.shape[:-2]) - 1].dataoffsets)
+
+
 class TiffSink(Sink):
     def __init__(self, path: Path, layout: Layout) -> None:
         self._path, self._layout = path, layout
@@ -52,7 +59,7 @@ class TiffSink(Sink):
             self._planes = RawPlanes(path.open("r+b", buffering=0), offset, grid.height, grid.width)
 
     def write(self, plane: tuple[int, ...], top: int, left: int, tile: np.ndarray) -> None:
-        self._layout.check_block(plane, top, left, tile)
+        self._layout.check_tile(plane, top, left, tile)
         index = 0
         for axis in self._order:
             index = index * self._layout.grid.stack[axis] + plane[axis]
@@ -75,8 +82,8 @@ def _write_directories(path: Path, layout: Layout, roles: dict[str, int] | None)
     pages, row_bytes = math.prod(layout.shape[:-2]), grid.width * np.dtype(layout.dtype).itemsize
     strip_rows = max(STRIP_BYTES // row_bytes, 1)
     extras: dict[str, Any] = {"Info": describe(layout), "Labels": _page_labels(layout)}
-    if len(layout.bands) > 1:
-        extras["Ranges"] = (0.0, float(layout.largest_value)) * len(layout.bands)
+    if len(layout.bands) > 1 and layout.value_range:
+        extras["Ranges"] = tuple(map(float, layout.value_range)) * len(layout.bands)
     tags = tifffile.imagej_metadata_tag(extras, "<" if np.little_endian else ">")
     page_bytes = grid.height * row_bytes + DIRECTORY_BYTES + 8 * (grid.height // strip_rows)
     resolution = _resolution(grid.spacing)
@@ -114,7 +121,7 @@ def _resolution(spacing: dict[str, float]) -> tuple[float, float] | None:
 def _description(layout: Layout, roles: dict[str, int], calibrated: bool) -> str:
     grid = layout.grid
     shape = (*(grid.stack[axis] for axis in roles.values()), len(layout.bands), grid.height, grid.width)
-    details: dict[str, Any] = {"min": 0.0, "max": float(layout.largest_value)}
+    details: dict[str, Any] = dict(zip(("min", "max"), map(float, layout.value_range or ()), strict=False))
     if calibrated:
         details["unit"] = "micron"
     if "Z" in roles and "Z" in grid.spacing:

@@ -1,39 +1,38 @@
 """One multiscale OME-Zarr image that many processes write, block by block.
 
-A block is a square of one plane, in all bands. It covers whole chunks of the finest levels, and is written to all
-of those at once, so every chunk has one writer and no locks are needed. `finish` makes the coarser levels, which
+A block is a box of one plane or volume, in all bands. It covers whole chunks of the finest levels, and is written to
+all of those at once, so every chunk has one writer and no locks are needed. `finish` makes the coarser levels, which
 hold under 1% of the pixels, and only then adds the attributes by which viewers know an image.
 
-Every file lands by rename, with contents that do not depend on who wrote it. Doing anything twice is harmless.
+Every file lands whole, with contents that do not depend on who wrote it. Doing anything twice is harmless.
 """
 
 import contextlib
-import itertools
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from gpuclassify.box import Box, Triple, triple
 from gpuclassify.errors import OutputError, require
 from gpuclassify.images.base.record import KEY, describe
-from gpuclassify.images.base.sink import Layout, Sink, time_and_depth, writing
+from gpuclassify.images.base.sink import Layout, time_and_depth, writing
 from gpuclassify.images.writers import ome_zarr
-from gpuclassify.storage.atomic import write_whole
+from gpuclassify.images.writers.chunking import Chunking, at_level, count_levels
+from gpuclassify.storage.atomic import sync_file, write_whole
+from gpuclassify.storage.folder import HeldFolder
 
-BLOCK_SIDE = 2048
-
-CONTEXT = {"file_io_locking": {"mode": "none"}}
-"""tensorstore's settings. Network file systems often have no locks."""
+RESUME_VERSION = 2
+"""The newest of the resume records. Blocks of one plane are version 1, and deep ones version 2."""
 
 TEMPORARY_SUFFIX = ".__lock"
 """What tensorstore calls a file until it is whole."""
-
-Plane = tuple[int, ...]
 
 
 def _tensorstore() -> Any:
@@ -42,33 +41,32 @@ def _tensorstore() -> Any:
 
 def check(path: Path, layout: Layout) -> None:
     _tensorstore()
-    if re.search("[\ud800-\udfff]", str(path.resolve())):
-        raise OutputError(path, "the Zarr library takes only paths in UTF-8: rename it, or use --format tif or h5")
+    real = Path(os.path.realpath(path)).as_posix()
+    if re.search("[\ud800-\udfff\\\\]", real):
+        cause = "the Zarr library takes only paths in UTF-8 without a backslash"
+        raise OutputError(path, f"{cause}: rename it, or use --format tif or h5")
     if time_and_depth(layout.grid) is None:
         raise OutputError(
             path, f"OME-Zarr holds two stack axes, not the {layout.grid.axes} of this one: use --format h5"
         )
 
 
-def create_store(path: Path, layout: Layout, staging: Path, block_side: int = BLOCK_SIDE) -> None:
-    """Make an empty store, unless this very one is there. It is built at `staging`, an unused name beside it."""
+def create_store(path: Path, layout: Layout, chunking: Chunking, staging: Path) -> None:
+    """Make an empty store, unless something is there. It is built at `staging`, an unused name beside it."""
     check(path, layout)
-    if block_side < 2 ** (ome_zarr.BLOCK_LEVELS - 1) or block_side.bit_count() != 1:
-        raise ValueError(f"blocks of {block_side} pixels cannot be halved for every level")
-    if not _attributes(path):
-        with writing(path):
-            try:
-                _write_skeleton(staging, layout, block_side)
-                staging.rename(path)  # Only the first of several gets through: the others meet a full folder.
-            except OSError:
-                if not path.exists():
-                    raise
-            finally:
-                shutil.rmtree(staging, ignore_errors=True)
-    stored = _attributes(path)
-    same_arrays = _read_json(path / "0/.zarray") == ome_zarr.array_metadata(layout, 0, block_side)
-    if not same_arrays or (stored.get(KEY), stored.get("block_side")) != (json.loads(describe(layout)), block_side):
-        raise OutputError(path, "holds something other than this result: use --overwrite to replace it")
+    if _attributes(path):
+        return
+    with writing(path):
+        try:
+            _write_skeleton(staging, layout, chunking)
+            with contextlib.suppress(OSError):
+                path.rmdir()  # Workflow engines make an output's folder beforehand.
+            staging.rename(path)  # Only the first of several gets through: the others meet a full folder.
+        except OSError:
+            if not path.exists():
+                raise
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
 
 
 def is_complete(path: Path) -> bool:
@@ -76,14 +74,42 @@ def is_complete(path: Path) -> bool:
 
 
 def read_document(path: Path) -> object:
-    return json.dumps(_attributes(path).get(KEY))
+    return json.dumps(json.loads((path / ".zattrs").read_bytes()).get(KEY))
+
+
+def stored_block(path: Path) -> Triple | None:
+    """The shape of the blocks that a store was begun with."""
+    attributes = _attributes(path)
+    if (version := attributes.get("resume_version", 1)) not in range(1, RESUME_VERSION + 1):
+        raise OutputError(path, f"has resume records of version {version!r}: update gpuclassify")
+    with contextlib.suppress(KeyError, TypeError, ValueError, OverflowError):
+        block = triple(attributes["block_shape"] if version == 2 else (1, *[attributes["block_side"]] * 2))
+        return Chunking(block, block).block
+    return None
+
+
+def fits(path: Path, layout: Layout, chunking: Chunking) -> bool:
+    """Whether a store has this output's blocks and, unless it has lost it, its array."""
+    wanted = ome_zarr.array_metadata(layout, chunking, 0)
+    return stored_block(path) == chunking.block and _read_json(path / "0/.zarray") in ({}, wanted)
+
+
+def is_whole(path: Path, layout: Layout) -> bool:
+    """Whether a store has all its arrays and, if it is complete, as many bytes of chunks as it ended with."""
+    levels = count_levels(layout.grid.height, layout.grid.width)
+    if not all(_read_json(path / f"{level}/.zarray") for level in range(levels)):
+        return False
+    size = _attributes(path).get("chunk_bytes")
+    return (path / ".zgroup").exists() and (size is None or size == _chunk_bytes(path))
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return {}
+    """Empty if there is none. Where the system will not tell, that is an error."""
+    with writing(path.parent, doing="read"):
+        try:
+            content = json.loads(path.read_bytes())
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, RecursionError):
+            return {}
     return content if isinstance(content, dict) else {}
 
 
@@ -91,92 +117,142 @@ def _attributes(path: Path) -> dict[str, Any]:
     return _read_json(path / ".zattrs")
 
 
-def _write_skeleton(folder: Path, layout: Layout, block_side: int) -> None:
+def _write_skeleton(folder: Path, layout: Layout, chunking: Chunking) -> None:
     files: dict[str, dict[str, Any]] = {".zgroup": {"zarr_format": 2}}
-    for level in range(len(ome_zarr.level_shapes(layout))):
-        files[f"{level}/.zarray"] = ome_zarr.array_metadata(layout, level, block_side)
-    files[".zattrs"] = {"complete": False, "block_side": block_side, KEY: json.loads(describe(layout))}
+    for level in range(chunking.levels):
+        files[f"{level}/.zarray"] = ome_zarr.array_metadata(layout, chunking, level)
+    deep = {"resume_version": 2, "block_shape": chunking.block}
+    blocks = {"block_side": chunking.block[1]} if chunking.depth_axis is None else deep
+    files[".zattrs"] = {"complete": False, **blocks, KEY: json.loads(describe(layout))}
+    folder.mkdir()
     for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).parent.mkdir(exist_ok=True)
         write_whole(folder / name, json.dumps(content, indent=1).encode())
 
 
-class ZarrSink(Sink):
-    """A writer to a store that exists. It takes whole blocks, from any process."""
+def block_bytes(path: Path, layout: Layout, chunking: Chunking, block: Box) -> int:
+    """The size of a block's chunks as they lie in a store now."""
+    names = (
+        name
+        for level in range(chunking.block_levels)
+        for _, _, name in ome_zarr.chunks_in(layout, chunking, level, at_level(block, level))
+    )
+    return sum(_size(path / name) for name in names)
 
-    def __init__(self, path: Path, layout: Layout) -> None:
-        self._path, self._layout, self._attributes = path, layout, _attributes(path)
-        if "block_side" not in self._attributes:
-            raise OutputError(path, "is gone, or is no longer the result that was being written")
-        self._side: int = self._attributes["block_side"]
-        self._roles, self._shapes = time_and_depth(layout.grid) or {}, ome_zarr.level_shapes(layout)
-        self._last_block_level = min(ome_zarr.BLOCK_LEVELS, len(self._shapes)) - 1
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
+
+
+def _files(path: Path) -> Iterator[Path]:
+    """Those of the levels. Other programs may add folders, such as `labels`."""
+
+    def fail(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError):
+            raise error
+
+    for folder, folders, names in os.walk(path, onerror=fail):
+        folders[:] = filter(str.isdigit, folders)
+        yield from (Path(folder, name) for name in names)
+
+
+def _chunk_bytes(path: Path) -> int:
+    return sum(_size(file) for file in _files(path) if file.name.isdigit())
+
+
+class ZarrSink:
+    """A writer to the store that lies under a name now. It takes whole blocks, from any process."""
+
+    def __init__(self, path: Path, layout: Layout, chunking: Chunking) -> None:
+        self._path, self._layout, self._chunking = path, layout, chunking
         with writing(path, ValueError):
-            self._files = _tensorstore().KvStore.open(self._folder(path)).result()
-            self._levels = [self._open_level(level) for level in range(len(self._shapes))]
-
-    @staticmethod
-    def _folder(path: Path) -> dict[str, Any]:
-        return {"driver": "file", "path": f"{path.resolve()}/", **CONTEXT}
+            self._held = HeldFolder(path)
+            self.folder = self._held.path
+            """Where to write to this store, and to no later one of its name."""
+            self._attributes = _attributes(self.folder)
+            self._levels = [self._open_level(level) for level in range(chunking.levels)]
 
     def _open_level(self, level: int) -> Any:
-        metadata = ome_zarr.array_metadata(self._layout, level, self._side)
-        spec = {"driver": "zarr", "kvstore": self._folder(self._path / str(level)), "metadata": metadata}
+        files = {"driver": "file", "path": f"{self.folder / str(level)}/", "file_io_sync": self._held.syncs}
+        files["file_io_locking"] = {"mode": "none"}  # Network file systems often have no locks.
+        metadata = ome_zarr.array_metadata(self._layout, self._chunking, level)
+        spec = {"driver": "zarr", "kvstore": files, "metadata": metadata}
         return _tensorstore().open(spec, open=True, assume_metadata=True).result()
 
-    def write(self, plane: Plane, top: int, left: int, block: np.ndarray) -> None:
-        """Store one block, which is on the disk when this returns."""
-        self._layout.check_block(plane, top, left, block)
-        side, (height, width) = self._side, self._shapes[0]
-        if top % side or left % side or block.shape[1:] != (min(side, height - top), min(side, width - left)):
-            raise ValueError(f"{block.shape[1:]} at {top, left} does not fit the store's blocks of {side}")
-        with self._writing():
-            self._write_levels(plane, top, left, block)
+    def check_name(self) -> None:
+        """Raise `OutputError` if the store has gone from under its name."""
+        if KEY not in self._attributes or _attributes(self._path).get(KEY) != self._attributes[KEY]:
+            raise OutputError(self._path, "was removed or replaced while it was being written")
 
-    def finish(self) -> None:
-        if is_complete(self._path):
-            return
-        with self._writing():
-            for level in range(self._last_block_level + 1, len(self._levels)):
+    def write(self, block: Box, pixels: np.ndarray) -> int:
+        """Store (band, z, y, x), which is on the disk when this returns. Returns its `block_bytes`."""
+        bands = len(self._layout.bands)
+        if not self._chunking.is_block(block) or (pixels.shape, pixels.dtype) != (
+            (bands, *block.shape),
+            self._layout.dtype,
+        ):
+            raise ValueError(f"{pixels.dtype} {pixels.shape} at {block} does not fit blocks of {self._chunking.block}")
+        self.check_name()
+        slabs = block.split((self._chunking.chunk(0)[0], *block.shape[1:]))  # The library copies what it is given.
+        with writing(self._path, ValueError):
+            return sum(self._write_levels(slab, pixels[:, *slab.within(block)]) for slab in slabs)
+
+    def finish(self, confirm: Callable[[], None] = lambda: None) -> None:
+        """Make it an image, once every block is in. `confirm` raises if one is not, after the chunks are measured."""
+        self.check_name()
+        with writing(self._path, ValueError):
+            for level in range(self._chunking.block_levels, self._chunking.levels):
                 self._fill_from_finer(level)
-            attributes = self._attributes | ome_zarr.image_attributes(self._layout) | {"complete": True}
-            self._files.write(".zattrs", json.dumps(attributes, indent=1)).result()
-        _remove_temporary_files(self._path)
+            size = _chunk_bytes(self.folder)
+            confirm()
+            image = ome_zarr.image_attributes(self._layout, self._chunking)
+            attributes = self._attributes | image | {"complete": True, "chunk_bytes": size}
+            write_whole(self.folder / ".zattrs", json.dumps(attributes, indent=1).encode())
+        with contextlib.suppress(OSError):
+            for file in _files(self.folder):
+                if file.name.endswith(TEMPORARY_SUFFIX):  # A killed writer's.
+                    file.unlink(missing_ok=True)
 
-    def abandon(self) -> None:
-        """Nothing is held open."""
+    def _view(self, level: int, box: Box) -> Any:
+        """(band, z, y, x)."""
+        array, places = self._levels[level], ome_zarr.places(self._layout, self._chunking, box.index)
+        kept = [place for place in places if isinstance(place, str)]
+        array = array[tuple(slice(None) if isinstance(place, str) else place for place in places)]
+        array = array.transpose([kept.index(axis) for axis in "CZYX" if axis in kept])
+        array = array[tuple(slice(None) if axis in kept else np.newaxis for axis in "CZYX")]
+        return array[:, *box.within(self._chunking.whole(level))]
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            with writing(self._path, ValueError):
-                yield
-        except OutputError:
-            if not is_complete(self._path):  # Else a twin has finished, and has swept our temporary file away.
-                raise
+    def _write_levels(self, box: Box, pixels: np.ndarray) -> int:
+        parts = [(0, box, pixels)]
+        for level in range(1, self._chunking.block_levels):
+            parts.append((level, at_level(box, level), ome_zarr.halve(parts[-1][2], self._layout.holds_classes)))
+        return self._store(parts)
 
-    def _region(self, level: int, plane: Plane, top: int, left: int, rows: int, cols: int) -> Any:
-        """A (band, y, x) view of one level, clipped to its edges."""
-        height, width = self._shapes[level]
-        time, depth = ([plane[self._roles[role]]] if role in self._roles else [] for role in "TZ")
-        bands = slice(None) if len(self._layout.bands) > 1 else np.newaxis
-        return self._levels[level][*time, bands, *depth, top : min(top + rows, height), left : min(left + cols, width)]
-
-    def _write_levels(self, plane: Plane, top: int, left: int, block: np.ndarray) -> None:
-        writes = []
-        for level in range(self._last_block_level + 1):
-            if level:
-                block = ome_zarr.halve(block, self._layout.holds_classes)
-            writes.append(self._region(level, plane, top >> level, left >> level, *block.shape[1:]).write(block))
-        _wait(writes)
+    def _store(self, parts: list[tuple[int, Box, np.ndarray]]) -> int:
+        """Write whole chunks of some levels, and return their size. A chunk of zeros leaves no file."""
+        _wait([self._view(level, box).write(pixels) for level, box, pixels in parts])
+        total = 0
+        for level, box, pixels in parts:
+            for band, chunk, name in ome_zarr.chunks_in(self._layout, self._chunking, level, box):
+                total += (size := _size(self.folder / name))
+                if not size and pixels[band][chunk.within(box)].any():
+                    raise OutputError(self._path, "was changed while it was being written")
+                if size and not self._held.syncs:  # The library syncs a file and its folder, or neither.
+                    sync_file(self.folder / name)
+        return total
 
     def _fill_from_finer(self, level: int) -> None:
-        side, (height, width) = ome_zarr.CHUNK_SIDE, self._shapes[level]
-        for plane in np.ndindex(self._layout.grid.stack):
-            for top, left in itertools.product(range(0, height, side), range(0, width, side)):
-                finer = self._region(level - 1, plane, 2 * top, 2 * left, 2 * side, 2 * side).read().result()
-                chunk = ome_zarr.halve(finer, self._layout.holds_classes)
-                self._region(level, plane, top, left, side, side).write(chunk).result()
+        chunking = self._chunking
+        loops = (side for axis, side in enumerate(self._layout.grid.stack) if axis != chunking.depth_axis)
+        for index in np.ndindex(*loops):
+            for chunk in replace(chunking.whole(level), index=index).split(chunking.chunk(level)):
+                (z, y, x), (depth, rows, cols) = chunk.start, chunk.shape
+                finer = Box((z, 2 * y, 2 * x), (depth, 2 * rows, 2 * cols), index).intersect(chunking.whole(level - 1))
+                pixels = ome_zarr.halve(self._view(level - 1, finer).read().result(), self._layout.holds_classes)
+                self._store([(level, chunk, pixels)])
 
 
 def _wait(writes: list[Any]) -> None:
@@ -184,12 +260,3 @@ def _wait(writes: list[Any]) -> None:
     failures = [failure for failure in (write.exception() for write in writes) if failure]
     if failures:
         raise failures[0]
-
-
-def _remove_temporary_files(path: Path) -> None:
-    """Remove the files that killed writers left."""
-    for folder, _, names in os.walk(path):
-        for name in names:
-            if name.endswith(TEMPORARY_SUFFIX):
-                with contextlib.suppress(OSError):
-                    Path(folder, name).unlink()

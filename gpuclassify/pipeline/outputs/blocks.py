@@ -32,6 +32,13 @@ class BlockGrid:
         start = z * self.shape[0], y * self.shape[1], x * self.shape[2]
         return Box(start, self.shape, tuple(index)).intersect(self.frame.extent)
 
+    def with_plane(self, plane: tuple[int, ...]) -> tuple[range, Box]:
+        """The numbers of the blocks that one plane of the stack lies in, and its box."""
+        index, (_, height, width) = list(plane), self.frame.extent.shape
+        z = 0 if self.frame.depth_axis is None else index.pop(self.frame.depth_axis)
+        first = int(np.ravel_multi_index((*index, z // self.shape[0], 0, 0), self.counts))
+        return range(first, first + math.prod(self.counts[-2:])), Box((z, 0, 0), (1, height, width), tuple(index))
+
     def sizes(self) -> np.ndarray:
         """The pixels in each block."""
         sides = (np.diff([*range(0, n, step), n]) for n, step in zip(self.frame.extent.shape, self.shape, strict=True))

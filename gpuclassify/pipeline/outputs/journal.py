@@ -1,67 +1,104 @@
 """Which blocks of an incomplete store are done. Chunk files cannot tell: a chunk of zeros leaves none.
 
 Each writer appends to a file of its own, which needs no lock on any file system. A block is listed after its data
-are on disk. The brackets keep a number that was cut short from being read as another.
+are on disk, as `[NUMBER] BYTES;`. The marks keep a number that was cut short from being read as another. The bytes,
+by which a lost chunk shows, may be missing.
 """
 
 import json
 import re
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
 from gpuclassify.storage.atomic import process_name, write_whole
 
 FOLDER = ".progress"
+_ENTRY = re.compile(rb"\[([0-9]{1,18})\](?: ([0-9]{1,18});)?")
 
 
 class Journal:
     """The resume records of one store."""
 
-    def __init__(self, store: Path) -> None:
-        self._folder = store / FOLDER
+    def __init__(self, store: Path, check_input: Callable[[], None] = lambda: None) -> None:
+        """Nothing is recorded unless `check_input` passes."""
+        self._folder, self._check_input = store / FOLDER, check_input
         self._file: IO[bytes] | None = None
 
-    def done(self, blocks: int) -> np.ndarray:
-        """Whether each block has been written, by any process."""
-        done = np.zeros(blocks, bool)
+    def _entries(self) -> np.ndarray:
+        """Rows of a block's number and its bytes, or -1 for those."""
+        found = []
         with suppress(FileNotFoundError):  # Another job has finished the store and removed the lists.
-            for path in self._folder.glob("*.blocks"):
-                numbers = np.array(re.findall(rb"\[([0-9]{1,18})\]", path.read_bytes()), "S18").astype(np.int64)
-                done[numbers[numbers < blocks]] = True
-        return done
+            for path in self._folder.iterdir():
+                found += _ENTRY.findall(path.read_bytes()) if path.suffix == ".blocks" else []
+        entries = np.array(found, "S18").reshape(-1, 2)
+        entries[entries == b""] = b"-1"
+        return entries.astype(np.int64)
+
+    def listed(self, blocks: int) -> np.ndarray:
+        """Whether each block has been written, by any process."""
+        return np.isin(np.arange(blocks), self._entries()[:, 0])
+
+    def intact(self, wanted: np.ndarray, measure: Callable[[int], int]) -> np.ndarray:
+        """Whether each block is a wanted one that has been written, and still has as many bytes."""
+        intact = np.zeros_like(wanted)
+        for number, size in self._entries():
+            if number < len(wanted) and wanted[number] and not intact[number]:
+                intact[number] = size < 0 or size == measure(int(number))
+        return intact
 
     def open(self) -> None:
         """Call this before writing blocks. The list then stays with this very store, even if another takes its name."""
         self._folder.mkdir(exist_ok=True)
         self._file = (self._folder / f"{process_name()}.blocks").open("ab", buffering=0)
 
-    def add(self, block: int) -> None:
+    def add(self, block: int, size: int) -> None:
         assert self._file is not None
-        self._file.write(b"[%d]\n" % block)
+        self._check_input()
+        entry = b"[%d] %d;\n" % (block, size)
+        while entry:  # On a full disk a write may stop short, and only the next one fails.
+            entry = entry[self._file.write(entry) :]
 
     def close(self) -> None:
         if self._file is not None:
             with suppress(OSError):
                 self._file.close()
 
+    def recall_statistics(self, name: str) -> Any:
+        """What any process has measured, or None. To measure takes a pass over a whole plane or volume."""
+        return self._recall(f"{name}.statistics")
+
+    def keep_statistics(self, name: str, found: Any) -> None:
+        self._keep(f"{name}.statistics", found)
+
     def recall_range(self, plane: tuple[int, ...]) -> tuple[float, float] | None:
-        """A plane's percentiles, if any process has measured them: that takes a pass over the whole plane."""
-        try:
-            low, high = json.loads(self._range_file(plane).read_bytes())
-        except (OSError, ValueError):
-            return None
-        return low, high
+        """A plane's percentiles, as version 1 keeps them."""
+        match self._recall(_range_file(plane)):
+            case [int() | float() as low, int() | float() as high]:
+                return low, high
+        return None
 
     def keep_range(self, plane: tuple[int, ...], found: tuple[float, float]) -> None:
-        with suppress(OSError):  # It only saves time.
-            write_whole(self._range_file(plane), json.dumps(found).encode())
+        self._keep(_range_file(plane), found)
 
-    def _range_file(self, plane: tuple[int, ...]) -> Path:
-        return self._folder / ("-".join(map(str, ("plane", *plane))) + ".range")
+    def _recall(self, name: str) -> Any:
+        try:
+            return json.loads((self._folder / name).read_bytes())
+        except (OSError, ValueError, RecursionError):
+            return None
+
+    def _keep(self, name: str, value: Any) -> None:
+        self._check_input()
+        with suppress(OSError):  # It only saves time.
+            write_whole(self._folder / name, json.dumps(value).encode())
 
     def remove(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _range_file(plane: tuple[int, ...]) -> str:
+    return "-".join(map(str, ("plane", *plane))) + ".range"

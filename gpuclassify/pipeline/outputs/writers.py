@@ -1,12 +1,12 @@
 """Puts tiles of results into one output, so that its name never stands for less than it seems to."""
 
-import os
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -21,6 +21,8 @@ from gpuclassify.storage.atomic import Temporary
 
 CLAIM_SECONDS = 10.0
 """A claim to replace a store that has stood this long is a dead job's."""
+
+_LOST = "has lost blocks while it was being written: the same command makes them again"
 
 
 class Writer(ABC):
@@ -42,8 +44,9 @@ class Writer(ABC):
 class FileWriter(Writer):
     """Writes a file, which gets its name when it is whole."""
 
-    def __init__(self, target: Target) -> None:
-        self._final, self._temporary, self._finished = target.path, Temporary(target.path), False
+    def __init__(self, image: OpenImage, target: Target) -> None:
+        self._image, self._target, self._finished = image, target, False
+        self._final, self._temporary = target.path, Temporary(target.path)
         try:
             with self._writing():
                 self._sink = create_sink(self._temporary.path, target.format, target.layout)
@@ -54,19 +57,29 @@ class FileWriter(Writer):
     def write(self, block: int, box: Box, array: np.ndarray | None) -> None:
         if array is not None:
             with self._writing():
-                self._sink.write(box.index, *box.start[1:], array[:, 0])
+                for z, plane in enumerate(self._image.geometry.output.planes(box)):
+                    self._sink.write(plane, *box.start[1:], array[:, z])
 
     def finish(self) -> bool:
         with self._writing():
             self._sink.finish()
-            self._temporary.commit()
+            self._image.check_inputs()
+            self._temporary.commit(self._may_replace)
         self._finished = True
         return True
 
+    def _may_replace(self) -> bool:
+        """Only what this run found under the name. If a twin has put the same result there, that stays."""
+        if self._image.is_as_found(self._target):
+            return True
+        if self._image.difference(self._target) or not self._target.is_whole():
+            raise OutputError(self._final, "something else was put under this name during the work, and is left there")
+        return False
+
     def close(self) -> None:
         if not self._finished:
+            self._sink.abandon()  # Windows removes no file that is open.
             self._temporary.discard()
-            self._sink.abandon()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -89,10 +102,14 @@ class StoreWriter(Writer):
     """Writes a Zarr store, a block at a time. It has its name from the start, and says that it is incomplete."""
 
     def __init__(self, image: OpenImage, target: Target) -> None:
-        self._path, self._blocks, self._lock = target.path, image.blocks, threading.Lock()
+        self._image, self._target, self._path = image, target, target.path
+        self._blocks, self._lock = image.blocks, threading.Lock()
         self._gathering: dict[int, _Gathering] = {}
-        self._sink = zarr_sink.ZarrSink(target.path, target.layout)
-        self.journal, self.left = Journal(target.path), image.blocks_left(target)
+        self._sink = zarr_sink.ZarrSink(target.path, target.layout, image.chunking)
+        if difference := image.difference(target):
+            raise OutputError(target.path, f"{difference}; give --overwrite to replace it")
+        self._sink.check_name()
+        self.journal, self.left = Journal(self._sink.folder, image.check_inputs), image.blocks_left(target)
         with self._writing():
             self.journal.open()
 
@@ -112,22 +129,33 @@ class StoreWriter(Writer):
                     return
                 array = self._gathering.pop(block).array
         with self._writing():
-            if array is not None:
-                self._sink.write(whole.index, *whole.start[1:], array[:, 0])
-            self.journal.add(block)
+            self._image.check_inputs()  # Before the write too, so that no chunk holds what a changed input gave.
+            self.journal.add(block, 0 if array is None else self._sink.write(whole, array))
 
     def finish(self) -> bool:
         self.journal.close()  # Over NFS, others see the list once it is closed.
+        self._sink.check_name()
         with self._writing():
-            if self.journal.done(len(self._blocks)).all():
-                self._sink.finish()
-        return zarr_sink.is_complete(self._path)
+            listed = self.journal.listed(len(self._blocks))
+            if listed.all():
+                self._sink.finish(self._confirm)
+            elif self._image.unit.item.shard.total == 1 or not listed[self.left].all():
+                raise OutputError(self._path, _LOST)
+        return self._is_complete()
+
+    def _confirm(self) -> None:
+        everything = np.ones(len(self._blocks), bool)
+        if not (self._image.intact_blocks(self._target, everything).all() and self._target.is_whole()):
+            raise OutputError(self._path, _LOST)
+
+    def _is_complete(self) -> bool:
+        return zarr_sink.is_complete(self._sink.folder)
 
     def close(self) -> None:
         self.journal.close()
-        self._sink.abandon()
-        if zarr_sink.is_complete(self._path):
-            self.journal.remove()
+        with suppress(OutputError):
+            if self._is_complete():
+                self.journal.remove()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -135,34 +163,44 @@ class StoreWriter(Writer):
             with writing(self._path):
                 yield
         except (OutputError, ValueError, AssertionError):
-            if not zarr_sink.is_complete(self._path):  # Else a twin has finished it, and removed the lists.
+            self._sink.check_name()
+            if not self._is_complete():  # Else a twin has finished it, and removed the lists and our temporary files.
                 raise
 
 
 def prepare_store(image: OpenImage, target: Target) -> None:
-    """Make sure that the store under an unfinished output's name is this result's. Any number of jobs may race."""
+    """Make sure that an unfinished output has a store. Any number of jobs may race."""
+    if image.unit.identity is not None:
+        return  # The run has made it. Whatever else lies there now is another's.
+    again = image.may_replace(target)
+
+    def must_go() -> bool:
+        if target.is_vacant():
+            return False
+        if image.difference(target):
+            return image.unit.settings.overwrite
+        return again or not target.is_whole()
+
     with writing(target.path):
-        if os.path.lexists(target.path) and image.unit.settings.overwrite:
-            _clear(target, even_if_wanted=image.may_replace(target))
+        target.path.parent.mkdir(parents=True, exist_ok=True)
+        _clear(target.path, must_go)
     with Temporary(target.path) as staging:
-        zarr_sink.create_store(target.path, target.layout, staging.path, image.blocks.shape[1])
+        zarr_sink.create_store(target.path, target.layout, image.chunking, staging.path)
 
 
-def _clear(target: Target, even_if_wanted: bool) -> None:
+def _clear(path: Path, must_go: Callable[[], bool]) -> None:
     """Of several shards, one removes the old store. The others must not go on to remove the new one."""
-    claim, deadline = target.path / ".replacing", time.monotonic() + CLAIM_SECONDS
-    while os.path.lexists(target.path) and (even_if_wanted or target.difference()):
+    claim, deadline = path / ".replacing", time.monotonic() + CLAIM_SECONDS
+    while must_go():
         try:
-            if target.path.is_dir() and not target.path.is_symlink() and time.monotonic() < deadline:
+            if path.is_dir() and not path.is_symlink() and time.monotonic() < deadline:
                 claim.mkdir()
         except (FileExistsError, FileNotFoundError):
             time.sleep(0.05)
             continue
-        if even_if_wanted or target.difference():
-            old = Temporary(target.path)
-            with suppress(FileNotFoundError):
-                target.path.rename(old.path)  # At once, so that a kill leaves no half of it under its name.
-            old.discard()
+        if must_go():
+            with Temporary(path) as old, suppress(FileNotFoundError):
+                path.rename(old.path)  # At once, so that a kill leaves no half of it under its name.
         else:
             claim.rmdir()
         return

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from gpuclassify.engines.base.interface import EngineInfo
+from gpuclassify.pipeline.plan.identity import Identity
 from gpuclassify.pipeline.plan.settings import Settings
 from gpuclassify.pipeline.plan.shards import ALONE, Shard
 
@@ -33,10 +33,10 @@ class Unit:
 
     item: Item
     settings: Settings
-    mask_identity: dict[str, Any] | None = None
+    mask_identity: Identity | None = None
     blocks: np.ndarray | None = None
     """The numbers of some blocks of stores that exist already, or None for all that is left to do of the input."""
-    identity: dict[str, Any] | None = None
+    identity: Identity | None = None
     """The input's, once the run has made its stores. Then those stores are never replaced."""
 
 

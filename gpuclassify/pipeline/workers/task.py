@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from gpuclassify.box import Box
 from gpuclassify.engines.base.interface import Engine
-from gpuclassify.errors import DeviceError, GpuClassifyError, OutputError
+from gpuclassify.errors import DeviceError, GpuClassifyError, ImageError, OutputError
 from gpuclassify.images.base.sink import writing
 from gpuclassify.images.writers.overlay import shown_plane
 from gpuclassify.pipeline.outputs.blocks import BlockGrid
@@ -83,28 +84,32 @@ class Task:
             if not target.path.parent.is_dir():
                 target.path.parent.mkdir(parents=True, exist_ok=True)
         if not target.is_store:
-            return FileWriter(target)
+            return FileWriter(image, target)
         prepare_store(image, target)
         return StoreWriter(image, target)
 
     def _cut(self, image: OpenImage, stores: list[StoreWriter], loop: TileLoop) -> Iterator[tuple[int, Box]]:
         """The tiles to do, each with the number of its block. For files, a block is a plane."""
-        frame, grid = image.geometry.output, image.geometry.output.grid
+        frame = image.geometry.output
         blocks = image.blocks if stores else BlockGrid(frame, frame.extent.shape)
         left = np.any([store.left for store in stores], 0) if stores else np.zeros(len(blocks), bool)
-        for index, writer in self._writers.items():
-            if isinstance(writer, FileWriter):
-                planes = shown_plane(grid) if image.targets[index].layout.content == "overlay" else ()
-                left.reshape(*grid.stack, -1)[planes] = True
-        self._area = math.prod(grid.stack) * grid.height * grid.width / self._unit.item.shard.total
+        files = {image.targets[at].layout.content for at, one in self._writers.items() if isinstance(one, FileWriter)}
+        left |= bool(files - {"overlay"})
+        self._area = math.prod(frame.grid.shape) / self._unit.item.shard.total
         if self._unit.identity is None and stores:
             self._emit(Advance(self._unit.item.number, 0, image.part_done(left)))
-        numbers, side = map(int, np.flatnonzero(left)), self._unit.settings.tile
-        return ((number, tile) for number in numbers for tile in loop.cut(blocks[number], self._tile_bytes, side))
+        boxes: Iterator[tuple[int, Box]] = ((int(number), blocks[int(number)]) for number in np.flatnonzero(left))
+        if "overlay" in files:
+            numbers, plane = blocks.with_plane(shown_plane(frame.grid))
+            boxes = chain(boxes, ((at, blocks[at].intersect(plane)) for at in numbers if not left[at]))
+        side = self._unit.settings.tile
+        return ((number, tile) for number, box in boxes for tile in loop.cut(box, self._tile_bytes, side))
 
     def next_step(self) -> Callable[[], None] | None:
         """The next tile's work, if there is more. One thread at a time may ask."""
-        tile = None if self._stopped else next(self._tiles, None)
+        tile = None
+        with self._guard():
+            tile = None if self._stopped else next(self._tiles, None)
         return tile and partial(self._step, *tile)
 
     def _step(self, block: int, box: Box) -> None:
@@ -126,10 +131,11 @@ class Task:
         """Complete the outputs, if every step has run, and emit the outcome."""
         complete = False
         with self._stage("write"):
-            if not self._stopped:
+            if not self._stopped and self._writers and self._unit.blocks is None:
+                self._check_inputs()
                 # The probabilities come last: whoever waits for them finds the rest there too.
                 writers = reversed(self._writers.values())
-                complete = self._unit.blocks is None and all([writer.finish() for writer in writers])  # noqa: C419
+                complete = all([writer.finish() for writer in writers])  # noqa: C419
         was_stopped = self._stopped and not complete
         self.close_outputs()
         if self._image:
@@ -141,11 +147,23 @@ class Task:
             status = "unfinished" if was_stopped else "done" if complete else "shared"
             outcome = Outcome(self._unit.item.number, status if self._writers or was_stopped else "skipped")
         if self._image and self._loop:
-            outcome.notices = [*self._image.source.notices, *self._loop.reader.notices()]
+            outcome.notices = [*self._image.notices, *self._loop.reader.notices()]
         outcome.pixels, outcome.stages = self._pixels, dict(self._stages)
         outcome.seconds = time.perf_counter() - self._started
         self._image, self._loop, self._tiles, self._error, self._writers = None, None, iter(()), None, {}
         self._emit(outcome)
+
+    def _check_inputs(self) -> None:
+        """A change deep in a Zarr input shows only now, and nobody knows which blocks it went into."""
+        assert self._image is not None
+        self._image.check_inputs()
+        try:
+            self._image.check_inputs(thoroughly=True)
+        except ImageError:
+            for writer in self._writers.values():
+                if isinstance(writer, StoreWriter):
+                    writer.journal.remove()
+            raise
 
     def stop(self) -> None:
         self._stopped = True

@@ -9,10 +9,12 @@ import pytest
 import tifffile
 from PIL import Image
 
+from gpuclassify.box import Box
 from gpuclassify.images.base.sink import Layout
 from gpuclassify.images.base.source import Grid
 from gpuclassify.images.write import create_sink
-from gpuclassify.images.writers.zarr import BLOCK_SIDE, ZarrSink, create_store
+from gpuclassify.images.writers.chunking import Chunking
+from gpuclassify.images.writers.zarr import ZarrSink, create_store
 
 FORMATS = ("tif", "png", "h5", "zarr")
 RECORD = {"model": {"sha256": "ab" * 32}, "settings": {"border": "mirror"}}
@@ -34,17 +36,28 @@ def blocks_of(values, tile):
     return [(plane, y, x, values[plane][:, y : y + tile[0], x : x + tile[1]]) for plane, y, x in places]
 
 
-def open_sink(path, layout, block_side=BLOCK_SIDE):
+def open_sink(path, layout, block_side=2048):
     if path.suffix != ".zarr":
         return create_sink(path, path.suffix[1:], layout)
     pytest.importorskip("tensorstore")
-    create_store(path, layout, path.with_name("staging"), block_side)
-    return ZarrSink(path, layout)
+    chunking = Chunking((1, layout.grid.height, layout.grid.width), (1, block_side, block_side))
+    create_store(path, layout, chunking, path.with_name("staging"))
+    return PlaneStore(path, layout, chunking)
+
+
+class PlaneStore(ZarrSink):
+    """Takes its blocks as the other sinks take tiles."""
+
+    def write(self, plane, top, left, tile):
+        return super().write(Box((0, top, left), (1, *tile.shape[1:]), plane), tile[:, None])
+
+    def abandon(self):
+        """Nothing is open."""
 
 
 def write(path, values, tile=None, **details):
     """A store's tiles are its blocks."""
-    sink = open_sink(path, layout_of(values, **details), tile[0] if tile else BLOCK_SIDE)
+    sink = open_sink(path, layout_of(values, **details), tile[0] if tile else 2048)
     for block in blocks_of(values, tile or values.shape[-2:]):
         sink.write(*block)
     sink.finish()

@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
 
-from gpuclassify.errors import OutputError, UsageError
+from gpuclassify.errors import OutputError
 from gpuclassify.images.base import record
 from gpuclassify.images.write import check_layout, read_record
 from gpuclassify.images.writers import png as png_sink
@@ -121,7 +121,7 @@ import json, resource, sys
 from pathlib import Path
 from gpuclassify.errors import OutputError
 from tests.networks import noise
-from tests.outputs.files import blocks_of, layout_of, open_sink
+from tests.images.writers.files import blocks_of, layout_of, open_sink
 
 def attempt(path, limit, from_start):
     values, content = (noise((2, 600, 600)), "overlay") if "overlay" in path.name else (noise((1, 600, 600)), "labels")
@@ -172,11 +172,6 @@ def test_what_png_cannot_hold(tmp_path, values, axes, remedy):
         check_layout(tmp_path / "a.png", "png", layout_of(values, axes))
 
 
-def test_an_unknown_format(tmp_path):
-    with pytest.raises(UsageError, match="'jpg' is not one of tif, png, h5, zarr"):
-        write(tmp_path / "a.jpg", noise((1, 4, 5)))
-
-
 @pytest.mark.parametrize(
     ("spacing", "dpi"),
     [({"X": 0.1, "Y": 0.25}, (254000, 101600)), ({}, None), ({"X": 0.1}, None), ({"X": 1e-4, "Y": 1e-4}, None)],
@@ -194,6 +189,14 @@ def test_hdf5_keeps_any_axes_in_chunks(tmp_path):
         assert dataset.chunks == (1, 1, 1, 1, 256, 20)
         assert [axis.label for axis in dataset.dims] == list("ztqcyx")
         assert dataset.attrs["element_size_um"].tolist() == [2.0, 0.5, 0.25]
+
+
+def test_hdf5_has_what_ilastik_and_fiji_read(tmp_path):
+    with h5py.File(write(tmp_path / "a.h5", noise((2, 3, 4, 5)), axes="T", spacing={"Y": 0.5, "X": 0.25})) as file:
+        attributes = file["probabilities"].attrs
+        tags = [(tag["key"], tag["typeFlags"]) for tag in json.loads(attributes["axistags"])["axes"]]
+        assert tags == [("t", 8), ("c", 1), ("y", 2), ("x", 2)]
+        assert attributes["element_size_um"].tolist() == [1, 0.5, 0.25]
 
 
 def test_hdf5_invents_no_depth(tmp_path):
@@ -218,7 +221,7 @@ def test_hdf5_held_open_by_another_process_is_not_damaged(tmp_path, mode):
 def test_an_hdf5_sink_left_open_does_not_crash_the_exit(tmp_path):
     script = """
 import pathlib, sys, threading, time
-from tests.outputs.files import layout_of, np, open_sink
+from tests.images.writers.files import layout_of, np, open_sink
 values = np.ones((1, 9, 9), "u1")
 sink = open_sink(pathlib.Path(sys.argv[1]), layout_of(values))
 sink.write((), 0, 0, values)

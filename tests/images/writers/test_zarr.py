@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gpuclassify.errors import OutputError
 from gpuclassify.images.write import read_record
-from gpuclassify.images.writers import ome_zarr
-from gpuclassify.images.writers.zarr import ZarrSink, create_store, is_complete
+from gpuclassify.images.writers import chunking
+from gpuclassify.images.writers.zarr import is_complete
 from tests.images.writers.files import RECORD, blocks_of, layout_of, open_sink, write, zarr_group
 from tests.networks import noise
 
@@ -18,8 +18,8 @@ pytest.importorskip("tensorstore")
 @pytest.fixture
 def deep(monkeypatch):
     """Small images get the many levels and chunks of large ones."""
-    monkeypatch.setattr(ome_zarr, "COARSEST_SIDE", 2)
-    monkeypatch.setattr(ome_zarr, "CHUNK_SIDE", 32)
+    monkeypatch.setattr(chunking, "COARSEST_SIDE", 2)
+    monkeypatch.setattr(chunking, "PLANE_CHUNK", (1, 32, 32))
 
 
 def halved(plane):
@@ -85,9 +85,10 @@ def test_three_stack_axes_are_refused(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_name_in_another_encoding_is_refused(tmp_path):
+@pytest.mark.parametrize("name", ["caf\udce9.zarr", "run\\a.zarr"])
+def test_a_name_that_the_library_would_change_is_refused(tmp_path, name):
     with pytest.raises(OutputError, match="only paths in UTF-8"):
-        write(tmp_path / "caf\udce9.zarr", noise((1, 4, 4)))
+        write(tmp_path / name, noise((1, 4, 4)))
 
 
 def test_blocks_share_no_file_and_may_be_written_twice(tmp_path, deep):
@@ -96,8 +97,7 @@ def test_blocks_share_no_file_and_may_be_written_twice(tmp_path, deep):
     for number, block in enumerate(blocks_of(values, (32, 32))):
         alone = tmp_path / f"{number}.zarr"
         for path in (alone, together, together):
-            create_store(path, layout, tmp_path / "staging", 32)
-            ZarrSink(path, layout).write(*block)
+            open_sink(path, layout, 32).write(*block)
         chunks = {name: data for name, data in contents(alone).items() if not name.name.startswith(".")}
         assert not chunks.keys() & owned.keys()
         owned |= chunks
@@ -109,15 +109,14 @@ def test_part_of_a_block_is_refused(tmp_path):
     values = noise((1, 20, 20))
     sink = open_sink(tmp_path / "a.zarr", layout_of(values), 16)
     for top, rows in ((0, 15), (4, 16)):
-        with pytest.raises(ValueError, match="blocks of 16"):
+        with pytest.raises(ValueError, match=r"blocks of \(1, 16, 16"):
             sink.write((), top, 0, values[:, :rows, :16])
 
 
 def test_it_is_no_image_until_finished(tmp_path):
     values, path = noise((1, 20, 20)), tmp_path / "a.zarr"
     layout = layout_of(values)
-    create_store(path, layout, tmp_path / "staging")
-    first, twin = ZarrSink(path, layout), ZarrSink(path, layout)
+    first, twin = open_sink(path, layout), open_sink(path, layout)
     first.write((), 0, 0, values)
     assert (is_complete(path), read_record(path, "zarr")) == (False, RECORD)
     assert "multiscales" not in json.loads((path / ".zattrs").read_text())
@@ -134,13 +133,11 @@ def test_it_is_no_image_until_finished(tmp_path):
 def test_another_store_is_left_alone(tmp_path):
     values, path = noise((1, 20, 20)), tmp_path / "a.zarr"
     before, layout = contents(write(path, values)), layout_of(values)
-    for other in (replace(layout, record={}), replace(layout, dtype="uint16")):
-        with pytest.raises(OutputError, match="--overwrite"):
-            create_store(path, other, tmp_path / "staging")
+    open_sink(path, replace(layout, record={}))
     (tmp_path / "mine.zarr").mkdir()
     (tmp_path / "mine.zarr/notes.txt").write_text("keep")
-    with pytest.raises(OutputError, match="--overwrite"):
-        create_store(tmp_path / "mine.zarr", layout, tmp_path / "staging")
+    with pytest.raises(OutputError, match="removed or replaced"):
+        open_sink(tmp_path / "mine.zarr", layout).write((), 0, 0, values)
     assert contents(path) == before
     assert list(contents(tmp_path / "mine.zarr").values()) == [b"keep"]
     assert not (tmp_path / "staging").exists()

@@ -14,6 +14,7 @@ import tifffile
 from gpuclassify.model import native
 from gpuclassify.pipeline.outputs import provenance
 from gpuclassify.pipeline.outputs.journal import Journal
+from gpuclassify.pipeline.plan import identity
 from gpuclassify.storage import atomic
 from tests.networks import noise, small_model
 from tests.pipeline.runs import expected, read_store, write_images, write_stack
@@ -134,25 +135,25 @@ def test_leftovers_are_cleared_but_not_those_of_a_live_job(classify, tmp_path):
 
 
 def test_a_large_input_is_known_by_its_date_and_samples(tmp_path, monkeypatch):
-    monkeypatch.setattr(provenance, "WHOLLY_HASHED_BYTES", provenance.SAMPLE_BYTES)
+    monkeypatch.setattr(identity, "WHOLLY_HASHED_BYTES", identity.SAMPLE_BYTES)
     path, seen = tmp_path / "large", []
     for last, date in ((b"a", 1), (b"a", 1), (b"a", 2), (b"b", 1)):
         path.write_bytes(bytes(2**17) + last)
         os.utime(path, (date, date))
-        seen.append(provenance.identify([path])["fingerprint"])
+        seen.append(identity.identify([path]).fingerprint)
     assert [seen.index(fingerprint) for fingerprint in seen] == [0, 0, 2, 3]
 
 
 @pytest.mark.parametrize("listed", [2, 100])
 def test_a_store_changes_with_its_chunks(tmp_path, monkeypatch, listed):
-    monkeypatch.setattr(provenance, "LISTED_ENTRIES", listed)
+    monkeypatch.setattr(identity, "LISTED_ENTRIES", listed)
     for name in "abc":
         (tmp_path / name).touch()
     os.utime(tmp_path, (1, 1))
-    before = provenance.identify([tmp_path])
-    assert provenance.identify([tmp_path]) == before
+    before = identity.identify([tmp_path]).fingerprint
+    assert identity.identify([tmp_path]).fingerprint == before
     (tmp_path / "c").rename(tmp_path / "d")
-    assert provenance.identify([tmp_path]) != before
+    assert identity.identify([tmp_path]).fingerprint != before
 
 
 def test_a_record_of_version_1_is_recognised_and_a_newer_one_refused(classify, tmp_path):
@@ -164,4 +165,4 @@ def test_a_record_of_version_1_is_recognised_and_a_newer_one_refused(classify, t
 def test_a_list_of_blocks_of_version_1_is_read_and_a_torn_entry_ignored(tmp_path):
     (tmp_path / ".progress").mkdir()
     shutil.copy(STORED / "version1.blocks", tmp_path / ".progress")
-    assert np.flatnonzero(Journal(tmp_path).done(20)).tolist() == [0, 3, 12]
+    assert np.flatnonzero(Journal(tmp_path).listed(20)).tolist() == [0, 3, 12]

@@ -1,0 +1,81 @@
+"""How a store is cut: into the levels of its pyramid, blocks, and chunks that nest in those."""
+
+import math
+from dataclasses import dataclass
+
+from gpuclassify.box import Box, Triple, triple
+
+PLANE_BLOCK = (1, 2048, 2048)
+PLANE_CHUNK = (1, 512, 512)
+VOLUME_CHUNK = (64, 128, 128)
+SMALLEST_VOLUME_BLOCK = (64, 256, 256)
+BLOCK_BYTES = 2**28
+"""The most that a volume's block grows to, in all outputs together."""
+EXTRA_WORK = 0.25
+"""A volume's block grows until what is computed around it is no more than this share."""
+
+COARSEST_SIDE = 256
+BLOCK_LEVELS = 4
+"""The levels that are written with each block. In coarser ones its share would be too small for a chunk."""
+
+
+@dataclass(frozen=True)
+class Chunking:
+    """The cut of one plane or volume. Each level halves Y and X."""
+
+    extent: Triple
+    block: Triple
+    depth_axis: int | None = None
+    """The stack axis along which blocks are deep, if they are."""
+
+    def __post_init__(self) -> None:
+        if any(side < 1 or side.bit_count() != 1 for side in self.block) or min(self.block[1:]) < 2**BLOCK_LEVELS // 2:
+            raise ValueError(f"blocks of {self.block} cannot be halved for every level")
+
+    @property
+    def levels(self) -> int:
+        return count_levels(*self.extent[1:])
+
+    @property
+    def block_levels(self) -> int:
+        return min(self.levels, BLOCK_LEVELS)
+
+    def whole(self, level: int) -> Box:
+        return at_level(Box((0, 0, 0), self.extent), level)
+
+    def chunk(self, level: int) -> Triple:
+        """No chunk of the `block_levels` reaches across the edge of a block."""
+        most = PLANE_CHUNK if self.depth_axis is None else VOLUME_CHUNK
+        share = at_level(Box((0, 0, 0), self.block), level).shape if level < BLOCK_LEVELS else most
+        return triple(map(min, most, share, self.whole(level).shape))
+
+    def is_block(self, box: Box) -> bool:
+        aligned = not any(at % side for at, side in zip(box.start, self.block, strict=True))
+        return aligned and box == Box(box.start, self.block, box.index).intersect(self.whole(0))
+
+
+def count_levels(height: int, width: int) -> int:
+    return 1 + ((max(height, width) - 1) // COARSEST_SIDE).bit_length()
+
+
+def at_level(box: Box, level: int) -> Box:
+    """The pixels of a level that a box of level 0 goes into."""
+    (z, y, x), (end, bottom, right) = box.start, box.stop
+    return box.between((z, y >> level, x >> level), (end, -(-bottom >> level), -(-right >> level)))
+
+
+def volume_block(extent: Triple, margin: Triple, voxel_bytes: int) -> Triple:
+    """The block for a network that computes `margin` more voxels along each axis than it is asked for."""
+    block = list(SMALLEST_VOLUME_BLOCK)
+
+    def held() -> int:
+        return voxel_bytes * math.prod(map(min, block, extent))
+
+    def extra(axis: int) -> float:
+        return margin[axis] / block[axis] if block[axis] < extent[axis] else 0
+
+    while held() > BLOCK_BYTES and max(block) > 2**BLOCK_LEVELS:
+        block[block.index(max(block))] //= 2
+    while math.prod(1 + extra(axis) for axis in range(3)) > 1 + EXTRA_WORK and 2 * held() <= BLOCK_BYTES:
+        block[max(range(3), key=extra)] *= 2
+    return triple(block)

@@ -1,0 +1,158 @@
+"""What tells one input or mask from another, and whether it has changed during a run."""
+
+import hashlib
+import json
+import os
+import stat
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gpuclassify.errors import ImageError
+
+WHOLLY_HASHED_BYTES = 32 * 2**20
+SAMPLES, SAMPLE_BYTES = 16, 2**16
+LISTED_ENTRIES = 20_000
+LITTER = (".DS_Store", "._.DS_Store", "Thumbs.db", "desktop.ini", ".directory")
+"""What file managers leave in the folders that they show."""
+
+_CHANGED = "was changed, moved or removed during the run"
+
+
+class Stamp(NamedTuple):
+    """What the system notes of any change to a file. It costs one call."""
+
+    size: int
+    written: int
+    touched: int
+
+
+def stamp(path: Path, follow: bool = True) -> Stamp | None:
+    try:
+        return _stamp(path.stat(follow_symlinks=follow))
+    except OSError:
+        return None
+
+
+def _stamp(status: os.stat_result) -> Stamp:
+    return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Some files as they were at one time. Where they lie does not count."""
+
+    name: str
+    size: int
+    fingerprint: str
+    former: str = ""
+    """The fingerprint that release 0.1.0 stored. For a store, it took in litter and the dates of all folders."""
+    stamps: dict[Path, Stamp | None] = field(default_factory=dict)
+    inner: dict[str, Stamp] = field(default_factory=dict)
+    """Of what is listed in a store."""
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return {"name": self.name, "bytes": self.size, "fingerprint": self.fingerprint}
+
+    def check(self, thoroughly: bool = False) -> None:
+        """Raise `ImageError` if anything has happened to the files since or, `thoroughly`, inside a store."""
+        if not all(_is_unchanged(path, then) for path, then in self.stamps.items()) or (
+            thoroughly and not all(_is_unchanged(Path(path), then) for path, then in self.inner.items())
+        ):
+            raise ImageError(next(iter(self.stamps)), _CHANGED)
+
+    def renewed(self) -> "Identity":
+        """Itself as of now, on this machine. Raises `ImageError` if the content is no longer the same."""
+        if all(stamp(path) == then for path, then in self.stamps.items()):
+            return self
+        now = identify(list(self.stamps))
+        if now.fingerprint != self.fingerprint:
+            raise ImageError(next(iter(self.stamps)), _CHANGED)
+        return now
+
+    def shallow(self) -> "Identity":
+        """Small enough to send with every unit of work."""
+        return replace(self, inner={})
+
+
+UNREAD = Identity("", 0, "")
+"""Stands in where no record will be compared or stored."""
+
+
+def _is_unchanged(path: Path, then: Stamp | None) -> bool:
+    """A folder is excused by litter that has come since."""
+    if then is None or stamp(path) == then:
+        return then is not None
+    return any(litter and litter.touched >= then.touched for litter in (stamp(path / name) for name in LITTER))
+
+
+def identify(paths: Sequence[Path], before: Stamp | None = None) -> Identity:
+    """It is quick whatever their size. `before` is the first one's stamp from before it was opened."""
+    stamps = {path: stamp(path) for path in paths} | ({paths[0]: before} if before else {})
+    digest, former, size, inner = hashlib.sha256(), None, 0, dict[str, Stamp]()
+    for path in paths:
+        try:
+            if path.is_dir():
+                former = former or digest.copy()
+                entries = list(islice(_listing(path), LISTED_ENTRIES))
+                former.update(json.dumps([entry.row for entry in entries]).encode())
+                entries = [entry for entry in entries if Path(entry.name).name not in LITTER]
+                digest.update(json.dumps(_without_needless_dates(entries)).encode())
+                inner |= {str(path / entry.name): entry.stamp for entry in entries}
+            else:
+                size += _hash_file(path, digest)
+        except OSError as error:
+            raise ImageError(path, error.strerror or str(error)) from None
+    return Identity(paths[0].name, size, digest.hexdigest(), former.hexdigest() if former else "", stamps, inner)
+
+
+def _hash_file(path: Path, digest: "hashlib._Hash") -> int:
+    """A small file counts by its content alone, so a copy is the same input. A large one needs its date too."""
+    with path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        if status.st_size <= WHOLLY_HASHED_BYTES:
+            digest.update(file.read())
+            return status.st_size
+        digest.update(str(status.st_mtime_ns).encode())
+        for sample in range(SAMPLES):
+            file.seek((status.st_size - SAMPLE_BYTES) * sample // (SAMPLES - 1))
+            digest.update(file.read(SAMPLE_BYTES))
+    return status.st_size
+
+
+class _Entry(NamedTuple):
+    name: str
+    is_folder: bool
+    stamp: Stamp
+
+    @property
+    def row(self) -> tuple[str, int, int]:
+        return self.name, 0 if self.is_folder else self.stamp.size, self.stamp.written
+
+
+def _listing(root: Path) -> Iterator[_Entry]:
+    """What a store holds, from the top down. A folder with too many entries is listed again in their place."""
+    folders = deque([Path()])
+    while folders:
+        folder = folders.popleft()
+        with os.scandir(root / folder) as entries:
+            names = [entry.name for entry in islice(entries, LISTED_ENTRIES + 1)]
+        if len(names) > LISTED_ENTRIES:  # There may be millions, in no fixed order.
+            yield _Entry(folder.as_posix(), True, _stamp((root / folder).stat()))
+            continue
+        for name in sorted(names):
+            status = (root / folder / name).stat()
+            if is_folder := stat.S_ISDIR(status.st_mode):
+                folders.append(folder / name)
+            yield _Entry((folder / name).as_posix(), is_folder, _stamp(status))
+
+
+def _without_needless_dates(entries: list[_Entry]) -> list[tuple[str, int, int]]:
+    """A folder's date stands in for what is never reached. Litter changes it, so it counts for no other folder."""
+    entries = entries[: LISTED_ENTRIES - LISTED_ENTRIES // 100]  # As many, whatever litter took the place of.
+    reached = {entry.name.rpartition("/")[0] for entry in entries}
+    return [(entry.name, 0, 0) if entry.name in reached else entry.row for entry in entries]
