@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from gpuclassify.engines.cuda.chain_plans import plan_sgemm, plan_tensor_cores
 from gpuclassify.engines.cuda.choose import SHARED_KIB
-from gpuclassify.engines.cuda.plans import plan_sgemm, plan_tensor_cores
 from gpuclassify.gpu.cupy_driver import compile_with_nvrtc
 from gpuclassify.gpu.nvcc import compile_with_nvcc
 from gpuclassify.kernels import pixels
-from gpuclassify.kernels.step import Target
+from gpuclassify.kernels.target import Target
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.networks import maxout_model

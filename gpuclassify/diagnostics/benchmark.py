@@ -21,7 +21,7 @@ from gpuclassify.engines.cuda.engine import GpuEngine
 from gpuclassify.engines.cuda.fp16_probe import probe_image
 from gpuclassify.errors import UsageError
 from gpuclassify.gpu.driver import Driver
-from gpuclassify.kernels.step import Unsupported
+from gpuclassify.kernels.target import Unsupported
 from gpuclassify.model.network import Model
 from gpuclassify.model.normalization import Normalization, between
 

@@ -16,7 +16,7 @@ from gpuclassify.gpu import cache
 from gpuclassify.gpu.cards import Card, cuda_version, find_cards
 from gpuclassify.gpu.nvcc import nvcc_version
 from gpuclassify.gpu.open import DRIVERS, open_driver, remedy
-from gpuclassify.kernels.step import Unsupported
+from gpuclassify.kernels.target import Unsupported
 from gpuclassify.model.layers import Conv, Softmax
 from gpuclassify.model.network import Model
 

@@ -5,7 +5,7 @@ import numpy as np
 from gpuclassify.box import Box
 from gpuclassify.gpu.cache import compile_all
 from gpuclassify.gpu.driver import Driver, Stream
-from gpuclassify.kernels.maps import ceil_div
+from gpuclassify.kernels.operands import ceil_div
 from gpuclassify.kernels.source import assemble
 
 STATE = np.dtype([(name, np.uint32) for name in ("overflow", "not_finite", "low", "high")])

@@ -15,6 +15,9 @@ INLINE u32 shared_start() { return (u32)__cvta_generic_to_shared(shared_memory()
 // The same number in every lane, in a way that lets the compiler keep it in a uniform register.
 INLINE int warpgroup() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
 
+// The value of the lane whose number differs by the bits of `mask`.
+template <class T> INLINE T from_lane(T value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+
 INLINE void barrier_wait(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 INLINE void barrier_pass(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 

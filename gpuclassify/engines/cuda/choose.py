@@ -5,14 +5,14 @@ import math
 import os
 
 from gpuclassify.engines.base.interface import EngineOptions
+from gpuclassify.engines.cuda.chain_plans import plan_sgemm, plan_tensor_cores
+from gpuclassify.engines.cuda.chain_program import Plan
 from gpuclassify.engines.cuda.engine import GpuEngine
 from gpuclassify.engines.cuda.fp16_probe import TOLERANCE, fp16_error
-from gpuclassify.engines.cuda.plans import plan_sgemm, plan_tensor_cores
-from gpuclassify.engines.cuda.program import Plan
 from gpuclassify.errors import DeviceError, UsageError
 from gpuclassify.gpu.cards import Card
 from gpuclassify.gpu.driver import Driver
-from gpuclassify.kernels.step import Target, Unsupported
+from gpuclassify.kernels.target import Target, Unsupported
 from gpuclassify.model.network import Model
 
 log = logging.getLogger(__name__)

@@ -17,9 +17,9 @@ import numpy as np
 from gpuclassify.box import Triple
 from gpuclassify.engines.base.interface import Engine, EngineInfo, Request, Result, Tile
 from gpuclassify.engines.base.pixels import NOT_FINITE, measure, stretch
+from gpuclassify.engines.cuda.chain_plans import plan_sgemm
+from gpuclassify.engines.cuda.chain_program import Mark, Plan, Program, Schedule
 from gpuclassify.engines.cuda.lane import Lane, Parcel
-from gpuclassify.engines.cuda.plans import plan_sgemm
-from gpuclassify.engines.cuda.program import Mark, Plan, Program, Schedule
 from gpuclassify.errors import DeviceError, GpuClassifyError
 from gpuclassify.gpu.driver import NO_BUFFER, Driver, Event
 from gpuclassify.kernels.pixels import PixelKernels, placed

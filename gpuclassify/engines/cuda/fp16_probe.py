@@ -7,9 +7,9 @@ import numpy as np
 from gpuclassify import __version__
 from gpuclassify.box import Box
 from gpuclassify.engines.base.interface import Pass, Request, Tile
+from gpuclassify.engines.cuda.chain_plans import plan_sgemm
+from gpuclassify.engines.cuda.chain_program import Plan
 from gpuclassify.engines.cuda.engine import GpuEngine, Overflow
-from gpuclassify.engines.cuda.plans import plan_sgemm
-from gpuclassify.engines.cuda.program import Plan
 from gpuclassify.gpu.cache import cached
 from gpuclassify.model.layers import Pair
 from gpuclassify.model.normalization import Stretch, between

@@ -8,7 +8,7 @@ from gpuclassify.engines.base.interface import Request, Tile
 from gpuclassify.engines.base.pixels import label_type
 from gpuclassify.gpu.driver import NO_BUFFER, Driver
 from gpuclassify.kernels import pixels
-from gpuclassify.kernels.maps import round_up
+from gpuclassify.kernels.operands import round_up
 from gpuclassify.model.network import Model
 from gpuclassify.model.normalization import percentile_ranks
 

@@ -2,10 +2,10 @@
 
 import pytest
 
+from gpuclassify.engines.cuda.chain_plans import plan_sgemm, plan_tensor_cores
+from gpuclassify.engines.cuda.chain_program import Plan
 from gpuclassify.engines.cuda.choose import SHARED_KIB
-from gpuclassify.engines.cuda.plans import plan_sgemm, plan_tensor_cores
-from gpuclassify.engines.cuda.program import Plan
-from gpuclassify.kernels.step import Target
+from gpuclassify.kernels.target import Target
 from tests.networks import maxout_model, random_model
 
 HOPPER = Target(True, 227 << 10, 132)

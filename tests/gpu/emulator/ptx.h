@@ -5,6 +5,7 @@ typedef unsigned long long u64;
 
 INLINE uint4* shared_memory() { return emulator::shared.data(); }
 INLINE int warpgroup() { return threadIdx.x / 128; }
+template <class T> INLINE T from_lane(T value, int mask) { return emulator::exchange(value)[threadIdx.x % 32 ^ mask]; }
 INLINE void barrier_wait(int id, int threads) { emulator::arrive(id, threads, true); }
 INLINE void barrier_pass(int id, int threads) { emulator::arrive(id, threads, false); }
 

@@ -39,7 +39,7 @@ struct Fiber {
 };
 struct Barrier { int arrived, generation; };
 
-constexpr int STACK = 1 << 16, MOST_THREADS = 256;
+constexpr int STACK = 1 << 16, MOST_THREADS = 384;
 static Fiber fibers[MOST_THREADS];
 static Barrier barriers[16 + MOST_THREADS / 32];  // The named ones, then one for each warp.
 static jmp_buf scheduler, failure;

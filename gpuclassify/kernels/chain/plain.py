@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 
-from gpuclassify.kernels.epilogue import Epilogue, conv_constants
-from gpuclassify.kernels.maps import Map, ceil_div, map_constants, take_channels
-from gpuclassify.kernels.packing import conv_flops, filters_of
+from gpuclassify.kernels.chain.epilogue import Epilogue, conv_constants
+from gpuclassify.kernels.chain.maps import Map, map_constants
+from gpuclassify.kernels.chain.packing import conv_flops, filters_of
+from gpuclassify.kernels.chain.step import Launch, Step
+from gpuclassify.kernels.operands import ceil_div, take_channels
 from gpuclassify.kernels.source import assemble
-from gpuclassify.kernels.step import Launch, Step
 from gpuclassify.model.layers import Conv
 
 THREADS = 128
@@ -23,7 +24,7 @@ def first(name: str, conv: Conv, epilogue: Epilogue, source: Map, result: Map) -
     chunked = result.chunks, 8 * epilogue.pieces, -1
     arrays = {"weights": weights.reshape(chunked).swapaxes(1, 2), "bias": bias.reshape(chunked).swapaxes(1, 2)}
     constants = map_constants(source, result) | conv_constants(conv) | {"PIECES": epilogue.pieces}
-    code = assemble("first.cu", constants | {"RUN": FIRST_RUN, "THREADS": THREADS}, epilogue.functions)
+    code = assemble("chain/first.cu", constants | {"RUN": FIRST_RUN, "THREADS": THREADS}, epilogue.functions)
     reach, flops = source.span(conv.size if result.shared else source.extent), conv_flops(conv, result)
     return Step(f"{name} (first)", code, result, reach, arrays, _launch(result, FIRST_RUN), THREADS, flops=flops)
 
@@ -31,6 +32,6 @@ def first(name: str, conv: Conv, epilogue: Epilogue, source: Map, result: Map) -
 def pool(name: str, epilogue: Epilogue, source: Map, result: Map) -> Step:
     arrays = {} if epilogue.bias is None else {"bias": take_channels(epilogue.bias, source.order).transpose(1, 2, 0)}
     constants = map_constants(source, result) | epilogue.constants | {"RUN": POOL_RUN, "THREADS": THREADS}
-    code = assemble("pool.cu", constants, epilogue.functions)
+    code = assemble("chain/pool.cu", constants, epilogue.functions)
     reach = source.span(epilogue.pool.size if result.shared else source.extent)
     return Step(f"{name} (pool)", code, result, reach, arrays, _launch(result, POOL_RUN), THREADS)

@@ -3,7 +3,7 @@
 // 2 * (i % 4) and the next, of filter 16 * w + i / 4, then of the filter 8 further.
 // Parameters: CELLS: of a product.  before(x), after(x): the activations around the maxout.
 //   PIECES: with 2, a lane's two filters are one maxout unit, and a warp makes one chunk. With 1 it makes two.
-#include "maps.cuh"
+#include "chain/maps.cuh"
 static_assert(CELLS <= 32 && (PIECES == 1 || PIECES == 2), "a product has at most 256 sites, and a lane two filters");
 
 constexpr int WARP_CHUNKS = 2 / PIECES;

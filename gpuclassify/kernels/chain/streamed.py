@@ -1,10 +1,12 @@
 """Launcher of streamed.cu, which takes any convolution."""
 
-from gpuclassify.kernels.epilogue import Epilogue, conv_constants
-from gpuclassify.kernels.maps import Map, ceil_div, map_constants
-from gpuclassify.kernels.packing import bias_pairs, conv_flops, filters_of, split, to_half
+from gpuclassify.kernels.chain.epilogue import Epilogue, conv_constants
+from gpuclassify.kernels.chain.maps import Map, map_constants
+from gpuclassify.kernels.chain.packing import bias_pairs, conv_flops, filters_of
+from gpuclassify.kernels.chain.step import Launch, Step
+from gpuclassify.kernels.operands import ceil_div, split, to_half
 from gpuclassify.kernels.source import assemble, wgmma_operands
-from gpuclassify.kernels.step import Launch, Step, Target
+from gpuclassify.kernels.target import Target
 from gpuclassify.model.layers import Conv
 
 FEWEST_STAGES, MOST_STAGES = 4, 8
@@ -33,7 +35,7 @@ def streamed(name: str, conv: Conv, epilogue: Epilogue, source: Map, result: Map
     tiles = groups * result.positions[0] * result.positions[1]
     return Step(
         f"{name} (streamed)",
-        assemble("streamed.cu", constants, epilogue.functions + (wgmma_operands(cells) if target.wgmma else "")),
+        assemble("chain/streamed.cu", constants, epilogue.functions + (wgmma_operands(cells) if target.wgmma else "")),
         result,
         source.span(conv.size if result.shared else source.extent),
         arrays,

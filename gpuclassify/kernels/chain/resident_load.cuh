@@ -14,14 +14,6 @@ constexpr int LANDING_SLOTS = STAGED ? AHEAD : RING, LANDING_ROW = LINES * LANDI
 constexpr int ROW_BIAS = UNTIED ? 16 * CELLS : 0;  // The convolution's own, which land with the row that completes its accumulators.
 static_assert(WORKER_VECTORS >= LANDING_SLOTS * (LANDING_ROW + ROW_BIAS) + (STAGED ? RING * RING_ROW : 0), "see resident.py");
 
-template <int VECTORS> INLINE void copy_run(int to, const uint4* from) {
-  const int t = threadIdx.x % 128;
-  from += t;
-#pragma unroll
-  for (int i = 0; i < VECTORS; i += 128)
-    if (i + 128 <= VECTORS || t < VECTORS - i) copy_async(to + t + i, from + i);
-}
-
 // Starts the copies for row `row` of an item.
 INLINE void fetch_row(const Job& job, Item item, int row, int to) {
   constexpr int TEAM = LINES > 8 ? 8 : LINES > 4 ? 16 : 32;  // Threads that copy one line.

@@ -2,7 +2,7 @@
 // matrix [tap][channel][window], so that a convolution is one cuBLAS call, batched over positions.
 // A thread copies one row of taps for 4 windows. The first layer reads the image, which is [channel][pixel].
 // Parameters: KH, KW: taps.  THREADS: of a block.
-#include "job.cuh"
+#include "chain/job.cuh"
 static_assert(!OUT_SHARED && OUT_CHANNELS == KH * KW * IN_CHANNELS, "the output is each window's matrix");
 
 extern "C" __global__ void __launch_bounds__(THREADS) layer(const Job job) {

@@ -5,7 +5,7 @@
 // the high parts starts afresh in each stage and is added up outside them.
 // Parameters: KH, KW: taps.  DEPTH: chunks of a stage.  STAGES: in shared memory at once.  GROUPS: of filters.
 //   GROUP: slabs in a group. With 2 the two warpgroups take a slab each; with 1, half of the sites each.
-#include "accumulators.cuh"
+#include "chain/accumulators.cuh"
 static_assert(DEPTH % 2 == 0 && IN_CHUNKS % DEPTH == 0 && CELLS % 2 == 0, "products take chunks and cells in twos");
 static_assert(STAGES >= 3 && (GROUP == 1 || GROUP == 2), "two stages are being multiplied, by two warpgroups");
 
@@ -149,5 +149,5 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer(const Job job) {
         store_cell(job, start, 8 * j, chunk, unit_of(acc + 4 * j, half), 8 * j < job.count - site, peak);
     }
   }
-  report_overflow(job, peak);
+  report_overflow(job.overflow, peak);
 }

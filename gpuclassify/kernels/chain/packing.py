@@ -2,24 +2,9 @@
 
 import numpy as np
 
-from gpuclassify.kernels.maps import LOW_SCALE, Map, order_before_maxout, round_up, take_channels
-from gpuclassify.kernels.step import Unsupported
+from gpuclassify.kernels.chain.maps import Map, order_before_maxout
+from gpuclassify.kernels.operands import round_up, take_channels
 from gpuclassify.model.layers import Conv
-
-LARGEST = 32752
-"""The largest weight or bias, which is half of fp16's range: see `report_overflow` in maps.cuh."""
-
-
-def to_half(array: np.ndarray) -> np.ndarray:
-    if np.abs(array).max() > LARGEST:
-        raise Unsupported("some weights are too large for the fp16 operands of tensor cores")
-    return array.astype(np.float16)
-
-
-def split(array: np.ndarray) -> np.ndarray:
-    """High and low fp16 parts, along a new first axis."""
-    high = to_half(array)
-    return np.stack([high, ((array - high) * LOW_SCALE).astype(np.float16)])
 
 
 def filters_of(conv: Conv, source: Map, result: Map, pieces: int, multiple: int) -> tuple[np.ndarray, np.ndarray]:

@@ -3,8 +3,9 @@
 //   map of windows   [site / BUNDLE][row][chunk][col][site % BUNDLE]
 //   scores           [class][site], in fp32
 // Parameters: BUNDLE: windows that lie together.  OUT_SCORES: the output is the scores.
-//   SPLIT, LOW_SCALE: a value is high + low / LOW_SCALE, and the chunks of low parts follow those of high parts.
-#include "job.cuh"
+//   SPLIT: a value has a high and a low part, and the chunks of low parts follow those of high parts.
+#include "chain/job.cuh"
+#include "operands.cuh"
 static_assert(BUNDLE % 8 == 0, "a cell lies in one bundle");
 
 constexpr int PARTS = SPLIT ? 2 : 1;
@@ -28,31 +29,11 @@ INLINE int out_offset(const Job& job, int row, int col, int chunk) {
   return OUT_SHARED ? chunk * job.count : ((row * PARTS * OUT_CHUNKS + chunk) * OUT_COLS + col) * BUNDLE;
 }
 
-INLINE u32 low_parts(float a, float b, u32 high) {
-  float2 rounded = unpack(high);
-  return pack((a - rounded.x) * LOW_SCALE, (b - rounded.y) * LOW_SCALE);
-}
-
-// `peak` has seen, through peak2, every value that this thread rounded to fp16. From 32768 on they count as overflows,
-// so that a stored value and a bias can be added in fp16 without a check.
-INLINE void report_overflow(const Job& job, u32 peak) {
-  constexpr u32 LOW = 0x7800, HIGH = LOW << 16;  // The bits of 32768 in each half of a pair.
-  if ((peak & LOW) == LOW || (peak & HIGH) == HIGH) *job.overflow = 1;
-}
-
 // One vector, for kernels in which a thread has a site to itself.
 INLINE void load_vector(const Job& job, int start, int row, int col, int chunk, float* values) {
 #pragma unroll
-  for (int part = 0; part < PARTS; part++) {
-    uint4 v = __ldg(job.in + start + in_offset(job, row, col, part * IN_CHUNKS + chunk));
-    u32 pairs[] = {v.x, v.y, v.z, v.w};
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-      float2 pair = unpack(pairs[i]);
-      values[2 * i] = part ? fmaf(pair.x, 1.f / LOW_SCALE, values[2 * i]) : pair.x;
-      values[2 * i + 1] = part ? fmaf(pair.y, 1.f / LOW_SCALE, values[2 * i + 1]) : pair.y;
-    }
-  }
+  for (int part = 0; part < PARTS; part++)
+    unpack_vector(__ldg(job.in + start + in_offset(job, row, col, part * IN_CHUNKS + chunk)), part, values);
 }
 
 INLINE void store_vector(const Job& job, int site, int row, int col, int chunk, const float* values, u32& peak) {

@@ -7,12 +7,15 @@ from itertools import pairwise, product
 import numpy as np
 
 from gpuclassify.engines.base.sharing import UNTIED, dilated_layers, position_dependence
-from gpuclassify.kernels import plain, sgemm
-from gpuclassify.kernels.epilogue import Epilogue, group_epilogues
-from gpuclassify.kernels.maps import Map, ceil_div, natural_order, order_before_maxout, round_up
-from gpuclassify.kernels.resident import Fusion, choose_tiling, resident
-from gpuclassify.kernels.step import Step, Target
-from gpuclassify.kernels.streamed import streamed
+from gpuclassify.kernels.chain import plain
+from gpuclassify.kernels.chain.epilogue import Epilogue, group_epilogues
+from gpuclassify.kernels.chain.maps import Map, order_before_maxout
+from gpuclassify.kernels.chain.resident import Fusion, choose_tiling, resident
+from gpuclassify.kernels.chain.step import Step
+from gpuclassify.kernels.chain.streamed import streamed
+from gpuclassify.kernels.operands import ceil_div, natural_order, round_up
+from gpuclassify.kernels.sgemm import steps as sgemm
+from gpuclassify.kernels.target import Target
 from gpuclassify.model.layers import Conv, Layer, Pair, Pool, Shape
 from gpuclassify.model.network import Model
 

@@ -1,14 +1,15 @@
-"""Launchers of the `sgemm` engine: im2col.cu, cuBLAS and sgemm_pool.cu."""
+"""Launchers of the `sgemm` engine: im2col.cu, cuBLAS and pool.cu."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from gpuclassify.kernels.epilogue import Epilogue, conv_constants
-from gpuclassify.kernels.maps import Map, ceil_div, map_constants, natural_order
-from gpuclassify.kernels.packing import conv_flops
+from gpuclassify.kernels.chain.epilogue import Epilogue, conv_constants
+from gpuclassify.kernels.chain.maps import Map, map_constants
+from gpuclassify.kernels.chain.packing import conv_flops
+from gpuclassify.kernels.chain.step import Launch, Step
+from gpuclassify.kernels.operands import ceil_div, natural_order
 from gpuclassify.kernels.source import assemble
-from gpuclassify.kernels.step import Launch, Step
 from gpuclassify.model.layers import Conv
 
 THREADS = 128
@@ -25,7 +26,7 @@ def convolution(name: str, conv: Conv, source: Map, result: Map) -> list[Step]:
     if not source.shared and conv.size == source.extent and not any(conv.padding):
         return [product]
     matrix = Map(natural_order(weights.shape[1]), result.extent, None, "float")
-    code = assemble("im2col.cu", map_constants(source, matrix) | conv_constants(conv) | {"THREADS": THREADS})
+    code = assemble("sgemm/im2col.cu", map_constants(source, matrix) | conv_constants(conv) | {"THREADS": THREADS})
     launch = _launch(result.extent[0] * result.extent[1] * conv.size[0])
     return [Step(f"{name} (im2col)", code, matrix, source.span(source.extent), {}, launch, THREADS), product]
 
@@ -33,6 +34,6 @@ def convolution(name: str, conv: Conv, source: Map, result: Map) -> list[Step]:
 def pool(name: str, epilogue: Epilogue, source: Map, result: Map) -> Step:
     bias = np.zeros(source.channels, np.float32) if epilogue.bias is None else epilogue.bias
     constants = map_constants(source, result) | epilogue.constants | {"THREADS": THREADS}
-    code = assemble("sgemm_pool.cu", constants, epilogue.functions)
+    code = assemble("sgemm/pool.cu", constants, epilogue.functions)
     launch = _launch(result.extent[0] * result.extent[1] * result.channels)
     return Step(f"{name} (pool)", code, result, (0, 0), {"bias": np.moveaxis(bias, 0, -1)}, launch, THREADS)

@@ -8,7 +8,7 @@
 //   LINE: one chunk of a row of the ring.  TAP, CELL_STEP: the distances in it between taps, and between cells.
 //   REUSE_CELLS, REUSE_TAPS: so many cells span as much as so many taps.  AHEAD: rows that are fetched early.
 //   WORKER_VECTORS: a worker's shared memory.  TURNS: a block's two workers take turns on the tensor cores.
-#include "accumulators.cuh"
+#include "chain/accumulators.cuh"
 static_assert(!SPLIT && CHUNKS % 2 == 0, "a product takes 16 channels in plain fp16");
 static_assert(CELLS % POOL_X == 0 && (OUT_SHARED || CELLS <= ACC_COLS), "an item is whole pools, inside the window");
 
@@ -37,7 +37,7 @@ INLINE Item locate(const Job& job, int index) {
 INLINE bool completes(int row) { return row >= KH - 1 && (row - KH + 1) % SY == 0; }
 INLINE int acc_row(int row) { return (row - KH + 1) / SY; }
 
-#include "resident_load.cuh"
+#include "chain/resident_load.cuh"
 
 // Adds one row of taps on 16 channels, whose line starts `at`.
 INLINE void multiply(float* acc, const uint4* filters, int at) {
@@ -177,5 +177,5 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer(const Job job) {
     }
   }
   if (TURNS && !me) barrier_wait(TURN_BARRIER, 256);  // Takes the turn that worker 1 passed last.
-  report_overflow(job, peak);
+  report_overflow(job.overflow, peak);
 }

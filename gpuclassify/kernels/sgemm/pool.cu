@@ -1,6 +1,6 @@
 // Bias, activation, maxout and pool on the maps that im2col.cu describes. A thread computes one value of 4 windows.
 // Biases are [row][col][channel], or [channel] if tied. Parameters: THREADS: of a block.
-#include "epilogue.cuh"
+#include "chain/epilogue.cuh"
 static_assert(!IN_SHARED && IN_CHANNELS == PIECES * OUT_CHANNELS, "it reads a product of each window");
 
 extern "C" __global__ void __launch_bounds__(THREADS) layer(const Job job) {

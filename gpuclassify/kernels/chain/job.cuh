@@ -18,6 +18,7 @@ struct Job {
   int first;               // The batch's first window, among those of the tile.
   int width;               // Windows in a row of the tile: a multiple of 8.
   int pitch;               // Pixels in a row of the padded image: a multiple of 8.
+  int skip;                // Pixels from one row of windows to the next.
   int items;               // For resident.cu: its pieces of work,
   int across, strip;       // and in a shared map, how many lie side by side and how many rows each has.
 };
@@ -26,7 +27,7 @@ struct Job {
 INLINE int pixel_of(const Job& job, int site) {
   if (OUT_SHARED) return site;
   int window = job.first + site;
-  return window / job.width * job.pitch + window % job.width;
+  return window / job.width * job.skip + window % job.width;
 }
 
 // How far from that pixel a position of the window lies in a shared input.

@@ -7,8 +7,9 @@ import numpy as np
 
 from gpuclassify.gpu.cache import compile_all
 from gpuclassify.gpu.driver import Driver, Product, Stream
-from gpuclassify.kernels.maps import BUNDLE, round_up
-from gpuclassify.kernels.step import ARRAYS, JOB, Step
+from gpuclassify.kernels.chain.maps import BUNDLE
+from gpuclassify.kernels.chain.step import ARRAYS, JOB, Step
+from gpuclassify.kernels.operands import round_up
 from gpuclassify.model.layers import Pair
 from gpuclassify.model.network import Model
 
@@ -98,7 +99,8 @@ class Program:
             else:
                 blocks, *shares = step.launch(count, schedule.pitch)
                 constants = (arrays[name].address if name in arrays else 0 for name in ARRAYS)
-                job = (source, result, *constants, overflow, count, in_count, first, schedule.across, schedule.pitch)
+                job = (source, result, *constants, overflow, count, in_count, first, schedule.across)
+                job += (schedule.pitch, schedule.pitch)
                 shape = (blocks, step.threads, step.shared_bytes)
                 self._driver.launch(self._kernels[index], shape, np.array((*job, *shares), JOB), self._stream)
             mark(step.name)

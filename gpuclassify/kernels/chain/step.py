@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuclassify.kernels.maps import Map
+from gpuclassify.kernels.chain.maps import Map
 from gpuclassify.model.layers import Pair
 
 
@@ -22,26 +22,10 @@ class Launch(NamedTuple):
 ARRAYS = ("weights", "bias", "load_bias")
 JOB = np.dtype(
     [(name, np.uint64) for name in ("in", "out", *ARRAYS, "overflow")]
-    + [(name, np.int32) for name in ("count", "in_count", "first", "width", "pitch", *Launch._fields[1:])]
+    + [(name, np.int32) for name in ("count", "in_count", "first", "width", "pitch", "skip", *Launch._fields[1:])],
+    align=True,
 )
 """The twin of `Job` in job.cuh."""
-
-
-class Unsupported(Exception):
-    """The tensor-core engines cannot run a model, for the reason in the message."""
-
-
-@dataclass(frozen=True)
-class Target:
-    """What the choice of shapes depends on."""
-
-    wgmma: bool
-    shared_bytes: int
-    multiprocessors: int
-
-    @property
-    def instructions(self) -> str:
-        return "wgmma" if self.wgmma else "mma.sync"
 
 
 @dataclass(frozen=True, eq=False)

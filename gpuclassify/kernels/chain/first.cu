@@ -1,7 +1,7 @@
 // The first convolution, in fp32 on the ordinary cores: rounding the image to fp16 would multiply the error.
 // A thread computes one chunk at RUN sites. Weights are [chunk][channel][tap][piece][8], read by all threads alike.
 // Parameters: KH, KW: taps.  PIECES: of a maxout unit.  before(x), after(x): activations around it.  THREADS: of a block.
-#include "maps.cuh"
+#include "chain/maps.cuh"
 static_assert(IN_SHARED && IN_DX == 1 && PIECES <= 2, "it reads the image, and compares a unit's first and last piece");
 
 constexpr int FILTERS = 8 * PIECES;
@@ -46,5 +46,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) layer(const Job job) {
       if (first + s * THREADS < job.count) store_vector(job, first + s * THREADS, row, col, chunk, units, peak);
     }
   }
-  report_overflow(job, peak);
+  report_overflow(job.overflow, peak);
 }

@@ -2,7 +2,7 @@
 // `load(row, col, piece, values)` gives those of the input, with their bias.
 // Parameters: PIECES: of a maxout unit.  POOL_H, POOL_W: the pool's box.  MEAN: it averages, over the padding too with
 //   COUNT_PADDING.  before(x), after(x): the activations.
-#include "job.cuh"
+#include "chain/job.cuh"
 static_assert(PADDED || PAD_TOP + PAD_LEFT == 0, "taps are checked only with PADDED");
 
 template <int N, class Load> INLINE void epilogue(int row, int col, float* results, Load load) {

@@ -6,11 +6,13 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from gpuclassify.kernels.epilogue import Epilogue, conv_constants
-from gpuclassify.kernels.maps import Map, ceil_div, map_constants, round_up, take_channels
-from gpuclassify.kernels.packing import bias_pairs, filters_of, to_half
+from gpuclassify.kernels.chain.epilogue import Epilogue, conv_constants
+from gpuclassify.kernels.chain.maps import Map, map_constants
+from gpuclassify.kernels.chain.packing import bias_pairs, filters_of
+from gpuclassify.kernels.chain.step import Launch, Step
+from gpuclassify.kernels.operands import ceil_div, round_up, take_channels, to_half
 from gpuclassify.kernels.source import activation, assemble, wgmma_operands
-from gpuclassify.kernels.step import Launch, Step, Target
+from gpuclassify.kernels.target import Target
 from gpuclassify.model.layers import Conv, Pair
 
 REGISTERS = 228
@@ -195,7 +197,7 @@ def resident(name: str, tiling: Tiling, target: Target) -> Step:
     taps = [(conv.size[axis] - 1) * load.stride[axis] + load.size[axis] for axis in (0, 1)]
     return Step(
         f"{name} (resident)",
-        assemble("resident.cu", constants, functions + (wgmma_operands(tiling.cells) if target.wgmma else "")),
+        assemble("chain/resident.cu", constants, functions + (wgmma_operands(tiling.cells) if target.wgmma else "")),
         result,
         source.span((taps[0], taps[1]) if result.shared else source.extent),
         arrays,

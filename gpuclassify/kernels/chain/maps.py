@@ -5,38 +5,16 @@ from typing import Literal
 
 import numpy as np
 
+from gpuclassify.kernels.operands import LOW_SCALE, round_up
 from gpuclassify.model.layers import Pair
 
 BUNDLE = 512
 """Windows that lie together in an fp16 map. Every tile of sites divides it."""
 
-LOW_SCALE = 2048
-"""The factor by which low parts are stored larger, so that they keep their precision."""
-
-
-def ceil_div(value: int, divisor: int) -> int:
-    return -(-value // divisor)
-
-
-def round_up(value: int, multiple: int) -> int:
-    return ceil_div(value, multiple) * multiple
-
-
-def natural_order(channels: int, multiple: int = 1) -> np.ndarray:
-    """Channels as they are numbered, padded with -1."""
-    order = np.arange(round_up(channels, multiple))
-    return np.where(order < channels, order, -1)
-
 
 def order_before_maxout(order: np.ndarray, pieces: int) -> np.ndarray:
     """The order in which a maxout needs its input to make `order`: every unit's first piece, then the next."""
     return np.concatenate([np.where(order < 0, -1, order * pieces + piece) for piece in range(pieces)])
-
-
-def take_channels(array: np.ndarray, order: np.ndarray, axis: int = 0) -> np.ndarray:
-    """Weights or biases in a map's order, with zeros for its padding."""
-    zeros = np.zeros_like(array.take([0], axis))
-    return np.concatenate([array, zeros], axis).take(order, axis)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,1 @@
+"""The tensor-core kernels of patch models that are chains."""
