@@ -40,7 +40,7 @@ class Labels:
             if self._is_mask and palette[0, 0]:
                 self._header.notices.append("its palette's greys are read, not its indices: black is outside")
             return palette[:1]
-        coloured = palette.any(0)
+        coloured = palette.max(0) > 0
         if not self._is_mask or not coloured[0]:
             return None
         unpadded = np.trim_zeros(coloured, "b")

@@ -73,10 +73,11 @@ class Sandbox:
     def stop(self) -> int | None:
         """End the process, and return its exit status. The next call starts another."""
         process, self._process = self._process, None
-        if process:
-            with suppress(OSError), process:
-                process.kill()
-        return process and process.returncode
+        if process is None:
+            return None
+        with suppress(OSError), process:
+            process.kill()
+        return process.wait()
 
     def give_back(self) -> None:
         self._inherited = self._process is not None
@@ -128,11 +129,11 @@ def serve() -> None:
     """Answer requests until they end, as they also do when the parent is killed."""
     for number in (signal.SIGINT, signal.SIGTERM):  # These reach whole process groups. The parent acts on them.
         signal.signal(number, signal.SIG_IGN)
-    answers = os.fdopen(os.dup(1), "wb")
+    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What a library prints must not pass for an answer.
-    while sys.stdin.buffer.peek():  # type: ignore[attr-defined]
+    while requests.peek():
         try:
-            function, arguments, seconds, memory = pickle.load(sys.stdin.buffer)
+            function, arguments, seconds, memory = pickle.load(requests)
             if os.name == "posix":
                 _limit(seconds, memory)
             answer = function(*arguments)

@@ -81,7 +81,7 @@ class Stored(ABC):
 def explain(error: Exception) -> str:
     """Why a file cannot be read, from whatever was raised while it was."""
     if isinstance(error, Unreadable | GpuClassifyError):
-        return str(error)
+        return printable(str(error))
     if isinstance(error, MemoryError):
         return "there is not enough memory to read it"
     detail = printable(str(error).partition(" [")[0][:300]) or type(error).__name__

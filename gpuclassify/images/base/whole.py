@@ -2,6 +2,7 @@
 
 import struct
 import threading
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -9,6 +10,9 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from gpuclassify.images.base.stored import PART_PIXELS, Header, Index, Stored
+
+# Pillow passes over damaged Exif data, as viewers do, and would print a warning that names no file.
+warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.(Tiff|Png)ImagePlugin")
 
 
 class WholePicture(Stored):

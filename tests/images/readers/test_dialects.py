@@ -12,6 +12,7 @@ import tifffile
 import zarr
 from PIL import Image
 
+from gpuclassify.errors import ImageError
 from tests.images.readers.reading import check, load, noise, refusal, said
 
 VOLUME = noise(4, 32, 48)
@@ -96,6 +97,16 @@ def test_jpeg_endings(tmp_path):
     assert "cut off" in refusal(path)
     path.write_bytes(imagecodecs.jpeg8_encode(VOLUME[0].astype("u2"), bitspersample=12))
     assert "12-bit" in refusal(path) and "damaged" not in refusal(path)
+
+
+def test_damaged_jpeg_in_tiff(tmp_path):
+    tifffile.imwrite(path := tmp_path / "a.tif", VOLUME[0], compression="jpeg")
+    data, frame = path.read_bytes(), b"\xff\xc0\0\x0b\x08"
+    inflated = data.replace(frame + b"\0\x20\0\x30", frame + b"\x20\x20\x20\x30")
+    for damaged, cause in ((data[:-300] + bytes(300), "cut off"), (inflated, "claims 8224 x 8240")):
+        path.write_bytes(damaged)
+        with pytest.raises(ImageError, match=cause):
+            load(path)
 
 
 def zarr_2(path, separator=".", **options):

@@ -32,7 +32,7 @@ def test_hdf5_datasets(tmp_path):
         assert f"no image called {wrong!r}" in refusal(path, dataset=wrong)
 
 
-@pytest.mark.parametrize("convention", ["labels", "axes", "axistags"])
+@pytest.mark.parametrize("convention", ["labels", "scales", "axes", "axistags"])
 def test_hdf5_axes(tmp_path, convention):
     pixels = noise(2, 9, 11, 3)
     with h5py.File(tmp_path / "a.h5", "w") as file:
@@ -40,6 +40,9 @@ def test_hdf5_axes(tmp_path, convention):
         if convention == "labels":
             for dimension, label in zip(dataset.dims, ["time", "x", "y", "channel"], strict=True):
                 dimension.label = label
+        elif convention == "scales":
+            for dimension, name, side in zip(dataset.dims, "txyc", pixels.shape, strict=True):
+                dimension.attach_scale(file.create_dataset(name, data=np.arange(side)))
         else:
             tags = json.dumps({"axes": [{"key": key} for key in "txyc"]})
             dataset.attrs[convention] = np.bytes_("txyc") if convention == "axes" else tags

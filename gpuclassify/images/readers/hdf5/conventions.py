@@ -28,7 +28,9 @@ def describe(dataset: h5py.Dataset, header: Header) -> None:
             return None
 
     tags = stated("axistags", lambda text: {str(tag["key"]): tag.get("resolution") for tag in json.loads(text)["axes"]})
-    for names in (stated("DIMENSION_LABELS", list), tags, stated("axes", _split), stated("_ARRAY_DIMENSIONS", list)):
+    scales = stated("DIMENSION_LIST", lambda lists: [_scale_name(dataset, scales) for scales in lists])
+    plain = stated("axes", _split), stated("_ARRAY_DIMENSIONS", list)
+    for names in (stated("DIMENSION_LABELS", list), tags, *plain, scales):
         name_axes(header, names or ())
     if tags and (units := stated("axis_units", lambda text: dict(json.loads(text)))):
         header.spacing = calibration((key.upper(), step, units.get(key)) for key, step in tags.items())
@@ -43,6 +45,11 @@ def describe(dataset: h5py.Dataset, header: Header) -> None:
 def _split(names: Any) -> list[Any]:
     """The names in a list, in a text with a letter for each, or in one with commas or colons between them."""
     return re.split("[,:]", names) if isinstance(names, str) and re.search("[,:]", names) else list(names)
+
+
+def _scale_name(dataset: h5py.Dataset, scales: np.ndarray) -> str:
+    """The name of an axis's first dimension scale, which is how netCDF names the axis."""
+    return str(dataset.file[scales[0]].name).rpartition("/")[2] if len(scales) else ""
 
 
 def _describe_steps(steps: np.ndarray, header: Header) -> None:

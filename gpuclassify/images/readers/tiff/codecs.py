@@ -1,4 +1,4 @@
-"""Strips and tiles that are pictures in a rarer format. Their decoders are less proven, so they run in a sandbox."""
+"""Strips and tiles that are pictures with a header of their own. The rarer formats are decoded in a sandbox."""
 
 import math
 
@@ -7,8 +7,9 @@ from PIL import Image
 from tifffile import COMPRESSION, PHOTOMETRIC, TIFF, TiffPage
 
 from gpuclassify.images.base import sandbox
-from gpuclassify.images.base.stored import Unreadable, spell
+from gpuclassify.images.base.stored import PART_PIXELS, Unreadable, spell
 
+JPEG = (COMPRESSION.OJPEG, COMPRESSION.JPEG, COMPRESSION.ALT_JPEG, COMPRESSION.JPEG_LOSSY)
 JPEG_2000 = (COMPRESSION.APERIO_JP2000_RGB, COMPRESSION.JPEG_2000_LOSSY, COMPRESSION.JPEG2000)
 RARER = (
     *JPEG_2000,
@@ -17,7 +18,12 @@ RARER = (
     COMPRESSION.JPEGXR_NDPI,
     COMPRESSION.JPEGXL,
     COMPRESSION.JPEGXL_DNG,
+    COMPRESSION.PNG,
 )
+
+JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
+JPEG_FRAMES = tuple(bytes([0xFF, code]) for code in (0xC0, 0xC1, 0xC2, 0xC3, 0xC9, 0xCA))
+"""The markers of the segment that states a JPEG's size."""
 
 START, CODING_STYLE = b"\xff\x4f\xff\x51", b"\xff\x52"
 """The markers that begin a bare JPEG 2000 codestream, and its segment on how it is coded."""
@@ -29,6 +35,24 @@ def holds_ycbcr(page: TiffPage) -> bool:
     """Whether a page holds Y, Cb and Cr in JPEG 2000. Aperio says so by its compression, and tags the page as RGB."""
     tagged = page.photometric == PHOTOMETRIC.YCBCR and page.compression in JPEG_2000
     return (tagged or page.compression == COMPRESSION.APERIO_JP2000_YCBC) and (page.shaped[4], page.dtype) == (3, "u1")
+
+
+def is_rare(page: TiffPage) -> bool:
+    """Whether `decode` is for this page. LERC holds a picture's values only if nothing has rearranged their bytes."""
+    is_plain_lerc = page.compression == COMPRESSION.LERC and page.predictor == 1 and page.parent.byteorder == "<"
+    return page.compression in RARER or is_plain_lerc
+
+
+def check_jpeg(data: bytearray, shape: tuple[int, ...]) -> None:
+    """Refuse a JPEG strip or tile that is cut off or far too large. The decoder would fill it up with grey."""
+    if not data.startswith(JPEG_START):
+        return
+    if not any(data[-2:]) and JPEG_END not in data:
+        raise Unreadable("the file is cut off: a strip or tile ends in zeros, as after a copy that broke off")
+    frame = _segment(data, JPEG_FRAMES)
+    size = int.from_bytes(frame[5:7]), int.from_bytes(frame[7:9])
+    if math.prod(size) > max(math.prod(shape), PART_PIXELS):
+        raise Unreadable(f"it is damaged: a strip or tile claims {spell(size)} pixels")
 
 
 def decode(page: TiffPage, data: bytearray, shape: tuple[int, ...]) -> np.ndarray:
@@ -53,7 +77,15 @@ def _is_left_as_stored(data: bytearray) -> bool:
     if not data.startswith(START):
         return False
     components = data[COMPONENTS_AT : COMPONENTS_AT + 9]
+    transform = _segment(data, (CODING_STYLE,))[TRANSFORM_AT : TRANSFORM_AT + 1]
+    return {*components[1::3], *components[2::3]} == {1} and not any(transform)
+
+
+def _segment(data: bytearray, markers: tuple[bytes, ...]) -> bytearray:
+    """The first bytes of the first segment with one of these markers, in JPEG or JPEG 2000. Empty if there is none."""
     at = 2
-    while at < len(data) and not data.startswith(CODING_STYLE, at):
+    while data.startswith(b"\xff", at):
+        if data.startswith(markers, at):
+            return data[at : at + 16]
         at += 2 + int.from_bytes(data[at + 2 : at + 4])
-    return {*components[1::3], *components[2::3]} == {1} and not data[at + TRANSFORM_AT]
+    return bytearray()

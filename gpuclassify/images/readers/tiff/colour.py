@@ -1,13 +1,12 @@
 """What a TIFF's tags say of its colours."""
 
 import numpy as np
-from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffPageSeries
+from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffPageSeries
 
 from gpuclassify.images.base.stored import Header, Unreadable
-from gpuclassify.images.readers.tiff.codecs import holds_ycbcr
+from gpuclassify.images.readers.tiff.codecs import JPEG, holds_ycbcr
 
 GREY = (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MASK, PHOTOMETRIC.LINEAR_RAW)
-JPEG = (COMPRESSION.OJPEG, COMPRESSION.JPEG, COMPRESSION.ALT_JPEG, COMPRESSION.JPEG_LOSSY)
 SMOOTH_STEP = 12 / 255
 """The largest usual step between the neighbouring colours of a lookup table that shows a measurement."""
 

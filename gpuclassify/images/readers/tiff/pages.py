@@ -154,8 +154,10 @@ class TiffPages(Stored):
 def _decode(page: Page, number: int, segment: int, data: bytearray) -> np.ndarray | None:
     layout = page.keyframe
     assert layout is not None
-    if layout.compression in codecs.RARER:
+    if codecs.is_rare(layout):
         return codecs.decode(layout, data, segment_shape(layout))
+    if layout.compression in codecs.JPEG:
+        codecs.check_jpeg(data, segment_shape(layout))
     with complaints() as heard:
         pixels = page.decode(data, segment, jpegtables=page.jpegtables, jpegheader=layout.jpegheader)[0]
     if heard:
