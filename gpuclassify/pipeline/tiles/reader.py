@@ -1,28 +1,17 @@
-"""Reads an input's tiles, and keeps what belongs to whole planes: their percentiles, and what is odd about them."""
+"""Reads an input's tiles, and says how each is to be scaled."""
 
-import threading
-from collections import Counter
 from collections.abc import Callable
-from typing import Protocol
 
 import numpy as np
 
 from gpuclassify.box import Box
+from gpuclassify.errors import UsageError
 from gpuclassify.images.base.source import Source
-from gpuclassify.model.normalization import Normalization, Scaling, between
+from gpuclassify.model.normalization import Normalization, Scaling, Stretch
 from gpuclassify.pipeline.tiles.geometry import Geometry
-from gpuclassify.pipeline.tiles.percentiles import plane_range
-
-Plane = tuple[int, ...]
-Range = tuple[float, float]
-
-
-class Ranges(Protocol):
-    """Keeps the percentiles of planes between runs."""
-
-    def recall_range(self, plane: Plane) -> Range | None: ...
-
-    def keep_range(self, plane: Plane, found: Range) -> None: ...
+from gpuclassify.pipeline.tiles.mask import Mask
+from gpuclassify.pipeline.tiles.statistics.notices import NOT_FINITE, judge, sample
+from gpuclassify.pipeline.tiles.statistics.scopes import Index, Kept, Scope, Statistics
 
 
 class TileReader:
@@ -33,64 +22,61 @@ class TileReader:
         source: Source,
         geometry: Geometry,
         normalization: Normalization,
-        kept: Ranges | None = None,
+        kept: Kept | None = None,
         is_stopped: Callable[[], bool] = lambda: False,
+        *,
+        mask: Mask | None = None,
+        crops_zeros: bool = False,
     ) -> None:
-        self.source, self.geometry = source, geometry
-        self._fixed, self._kept, self._is_stopped = normalization.fixed, kept, is_stopped
-        self._lock = threading.Lock()
-        self._measuring: dict[Plane, threading.Lock] = {}
-        self._ranges: dict[Plane, Range] = {}
-        self._blank: set[Plane] = set()
-        self._not_finite: set[Plane] = set()
-        self._flat_pixels: Counter[tuple[Plane, float]] = Counter()
+        if normalization.over != "mask":
+            mask = None
+        elif mask is None:
+            raise UsageError("--normalize-over mask needs --mask")
+        self.source, self.geometry, self._frame = source, geometry, geometry.input
+        self._noun = Scope(self._frame.depth_axis, ()).noun
+        found = self._statistics = Statistics(source, self._frame, normalization, kept, is_stopped, mask, crops_zeros)
+        self._scales_itself = found.zeroed.any() or found.axis != found.outer_axis
+        """Whether no one scaling serves a tile, so that `read` normalises it."""
 
     def scaling(self, box: Box) -> Scaling | None:
         """For the pixels in a box. The percentiles of a whole plane are left to the engine, which has them anyway."""
-        if self._fixed or box.shape == self.geometry.input.extent.shape:
-            return self._fixed
-        with self._measuring.setdefault(box.index, threading.Lock()):
-            self._ranges[box.index] = self._ranges.get(box.index) or self._measure(box.index)
-        return between(*self._ranges[box.index])
+        return None if self._is_left_to_engine(box.shape) else self.measured(box)
 
-    def _measure(self, plane: Plane) -> Range:
-        found = self._kept.recall_range(plane) if self._kept else None
-        if found is None:
-            found = plane_range(self.source, plane, self._is_stopped)
-            if self._kept:
-                self._kept.keep_range(plane, found)
-        return found
+    def _is_left_to_engine(self, shape: tuple[int, ...]) -> bool:
+        return self._statistics.has_ranges and not self._scales_itself and shape == self._frame.extent.shape
+
+    def measured(self, box: Box) -> Scaling:
+        """What is left to do to the pixels that `read` gives."""
+        return (Stretch(),) if self._scales_itself else self._statistics.scaling(self._first_plane(box.index))
 
     def read(self, box: Box) -> np.ndarray:
         """(channel, z, y, x) of a box of input pixels."""
-        return self.geometry.input.read(self.source, box)
+        pixels = self._frame.read(self.source, box)
+        if pixels.dtype.kind == "f" and not np.isfinite(pixels).all():
+            self._statistics.notices.add(NOT_FINITE, self._noun, box.index)
+        return self._statistics.normalise(box, pixels) if self._scales_itself else pixels
+
+    def nonzero_box(self, index: Index) -> Box:
+        """The box around the pixels that are not 0. A plane outside that of its volume gets an empty one."""
+        plane, axis = self._first_plane(index), self._statistics.outer_axis
+        box = self._statistics.nonzero_box(plane)
+        if axis is None or axis == self._frame.depth_axis:
+            return box
+        return Box((0, *box.start[1:]), (int(box.start[0] <= plane[axis] < box.stop[0]), *box.shape[1:]), index)
+
+    def extremes(self, index: Index) -> np.ndarray:
+        """(channel, z, 2): the least and most of the network's input in each plane, after any cropping."""
+        return self._statistics.extremes(index)
+
+    def _first_plane(self, index: Index) -> Index:
+        return self._frame.planes(Box((0, 0, 0), (1, 1, 1), index))[0]
 
     def examine(self, place: Box, pixels: np.ndarray, applied: Scaling) -> None:
-        """Note what the user should hear of a tile's plane."""
-        if pixels.dtype.kind == "f" and not np.isfinite(pixels).all():
-            self._not_finite.add(place.index)
-        if not self._fixed:
-            if not applied[0].scale:
-                self._blank.add(place.index)
-            return
-        first = pixels.flat[0]
-        if (pixels[:, 0, 0] == first).all() and (pixels == first).all():  # One row settles it for nearly every tile.
-            with self._lock:
-                self._flat_pixels[place.index, float(first)] += place.pixels
+        """Note what the user should hear of a tile, whose pixels are as `read` gave them."""
+        if fixed := self._statistics.fixed:
+            self._statistics.notices.watch(place, pixels, fixed)
+        elif self._is_left_to_engine(pixels.shape[1:]):
+            self._statistics.notices.add(judge(sample(pixels), applied), self._noun, place.index)
 
     def notices(self) -> list[str]:
-        area = self.geometry.output.extent.pixels
-        flat = {plane for (plane, _), pixels in self._flat_pixels.items() if pixels == area}
-        kinds = [
-            (self._blank, "blank", "the percentiles are equal, so pixels above them count as 1 and the rest as 0"),
-            (flat, "blank", "every pixel has the same value, and so the same result"),
-            (self._not_finite, "not finite everywhere", "NaN counts as 0, and infinite pixels are clipped"),
-        ]
-        return [f"{_name(planes)} {state}: {effect}" for planes, state, effect in kinds if planes]
-
-
-def _name(planes: set[Plane]) -> str:
-    first = ",".join(map(str, min(planes)))
-    if len(planes) > 1:
-        return f"{len(planes)} planes, from plane {first} on, are"
-    return f"plane {first} is" if first else "the image is"
+        return self._statistics.notices.lines(self._noun, self.geometry.output.extent.pixels)

@@ -1,0 +1,145 @@
+"""What the user should hear of an image's values. A stretch is judged by a sample of the pixels."""
+
+import threading
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuclassify.box import Box, triple
+from gpuclassify.model.normalization import Normalization, Scaling, Stretch
+from gpuclassify.pipeline.tiles.statistics.population import scattered, unclipped
+
+SLIVER = 0.1
+"""A spread of the network's input below which a specimen is flat."""
+FAR = 20
+"""No network is trained on scaled values this large."""
+MOST_ABOVE, MOST_BELOW = 1 / 3, 0.95
+"""The shares of an image that a fixed scaling may clip. A dark background is often clipped on purpose."""
+LEAST_SAMPLE, LEAST_LEVELS = 256, 8
+"""With fewer pixels, or with fewer values as in a drawing, nothing can be said."""
+MARKER_SHARE, LEAST_FILLED = 0.002, 2 / 3
+"""A value that this share of the pixels hold is a marker, if the others fill less than this much of the stretch."""
+
+Index = tuple[int, ...]
+
+
+class Remark(NamedTuple):
+    state: str
+    effect: str
+
+
+EQUAL_PERCENTILES = Remark("blank", "the percentiles are equal, so pixels above them count as 1 and the rest as 0")
+NO_SPREAD = Remark("blank", "the values that are measured have no spread, so they are shifted but not scaled")
+FLAT = Remark("blank", "every pixel has the same value, and so the same result")
+NOT_FINITE = Remark("not finite everywhere", "NaN counts as 0, and infinite pixels are clipped")
+_REMEDY = "Give the specimen's range as --normalize LO:HI, or its place with --mask and --normalize-over mask"
+MARKED = Remark(
+    "low in contrast once scaled",
+    f"values apart from the specimen's, as of a data bar, a border or a marker, set the stretch. {_REMEDY}",
+)
+SQUEEZED = Remark("nearly flat once scaled", f"a few extreme values set the stretch. {_REMEDY}")
+SPARSE = Remark("clipped", f"what stands out is too small a share of the pixels to set the stretch. {_REMEDY}")
+
+
+def sample(pixels: np.ndarray) -> np.ndarray:
+    """(channel, pixel) of (channel, z, y, x)."""
+    return pixels[:, *scattered(triple(pixels.shape[1:]))]
+
+
+def judge(values: np.ndarray, scaling: Scaling) -> Remark | None:
+    """What is wrong with a measured scaling, by a sample (channel, pixel) of what it was measured on."""
+    if not scaling[0].scale:
+        return EQUAL_PERCENTILES
+    groups = [values.ravel()] if len(scaling) == 1 else values
+    return next(filter(None, map(_judge_channel, groups, scaling)), None)
+
+
+def _judge_channel(values: np.ndarray, stretch: Stretch) -> Remark | None:
+    values = np.sort(values[np.isfinite(values)].astype(np.float64))
+    if len(values) < LEAST_SAMPLE:
+        return None
+    limits = sorted(stretch.offset + stretch.scale * end for end in (stretch.least, stretch.most))
+    low, high = np.clip(values[[0, -1]], *limits)
+    (under, first), (last, over) = (
+        [int(values.searchsorted(end, side)) for side in ("left", "right")] for end in (low, high)
+    )
+    far = 5 * (high - low)
+    beyond = [*values[: values.searchsorted(low - far)], *values[values.searchsorted(high + far, "right") :]]
+    if len(set(beyond)) >= 3:
+        return SPARSE
+    inner = values[first:last]
+    if 4 * len(inner) < len(values) or np.count_nonzero(np.diff(inner)) < LEAST_LEVELS:
+        return None
+    # A marker may have a few neighbours, such as the smoothed edges of a data bar's letters.
+    marked = [count >= max(MARKER_SHARE * len(values), 4) for count in (first - under, over - last)]
+    strays = min((first - under + over - last) // 20, len(inner) // 100)
+    filled = (inner[-1 - strays] if marked[1] else high) - (inner[strays] if marked[0] else low)
+    if filled < LEAST_FILLED * (high - low):
+        return MARKED
+    return SQUEEZED if high - low < SLIVER * abs(stretch.scale) else None
+
+
+class Notices:
+    """Gathers remarks on the planes or volumes of one image. Thread-safe."""
+
+    def __init__(self, normalization: Normalization) -> None:
+        self._normalization, self._lock = normalization, threading.Lock()
+        self._remarks: dict[tuple[Remark, str], set[Index]] = defaultdict(set)
+        self._flat_pixels: Counter[tuple[Index, float]] = Counter()
+        self._pixels, self._below, self._above = 0, 0.0, 0.0
+        self._ends = np.array([np.inf, -np.inf])
+        self._scaled_ends = self._ends
+
+    def add(self, remark: Remark | None, noun: str, index: Index) -> None:
+        if remark:
+            with self._lock:
+                self._remarks[remark, noun].add(index)
+
+    def watch(self, place: Box, pixels: np.ndarray, fixed: Scaling) -> None:
+        """Note how a tile fares under a fixed scaling, which is judged by all of the image together."""
+        first = pixels.flat[0]
+        if (pixels[:, 0, 0] == first).all() and (pixels == first).all():  # One row settles it for nearly every tile.
+            with self._lock:
+                self._flat_pixels[place.index, float(first)] += place.pixels
+        if Stretch() in fixed:
+            return
+        values = sample(pixels)
+        values = values[:, np.isfinite(values).all(0)] if values.dtype.kind == "f" else values
+        if not values.size:
+            return
+        scaled, (least, most) = unclipped(values, fixed), np.clip(np.transpose(fixed)[2:, :, None], -FAR, FAR)
+        weight = place.pixels / scaled.size
+        with self._lock:
+            self._pixels += place.pixels
+            self._below += weight * np.count_nonzero(scaled < least)
+            self._above += weight * np.count_nonzero(scaled > most)
+            self._ends, self._scaled_ends = _widen(self._ends, values), _widen(self._scaled_ends, scaled)
+
+    def lines(self, noun: str, area: int) -> list[str]:
+        """`area` is the number of results of each plane or volume, whichever `noun` says."""
+        flat = {index for (index, _), pixels in self._flat_pixels.items() if pixels == area}
+        remarks = sorted({**self._remarks, (FLAT, noun): flat}.items())
+        lines = [f"{_name(word, at)} {state}: {effect}" for ((state, effect), word), at in remarks if at]
+        if misfit := self._misfit():
+            found = "a sample of the pixels runs from {:g} to {:g}".format(*self._ends)
+            lines.append(f"the normalisation {self._normalization} {misfit}: {found}. Check --normalize")
+        return lines
+
+    def _misfit(self) -> str | None:
+        if self._ends[0] >= self._ends[1]:
+            return None
+        if self._above > MOST_ABOVE * self._pixels or self._below > MOST_BELOW * self._pixels:
+            return f"leaves {(self._above + self._below) / self._pixels:.0%} of the pixels out of range"
+        return "leaves the image nearly flat" if np.ptp(self._scaled_ends) < SLIVER else None
+
+
+def _widen(ends: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return np.array([min(ends[0], values.min()), max(ends[1], values.max())])
+
+
+def _name(noun: str, places: set[Index]) -> str:
+    first = ",".join(map(str, min(places)))
+    if len(places) > 1:
+        return f"{len(places)} {noun}s, from {noun} {first} on, are"
+    return f"{noun} {first} is" if first else "the image is"

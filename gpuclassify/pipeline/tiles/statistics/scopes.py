@@ -1,0 +1,171 @@
+"""The statistics of an image's planes or volumes, each measured once and kept for a later run."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from gpuclassify.box import Box
+from gpuclassify.engines.base.pixels import stretch
+from gpuclassify.images.base.source import Source
+from gpuclassify.model.normalization import Normalization, Scaling, Stretch, between
+from gpuclassify.pipeline.tiles.frame import Frame
+from gpuclassify.pipeline.tiles.mask import Mask
+from gpuclassify.pipeline.tiles.statistics import measures
+from gpuclassify.pipeline.tiles.statistics.notices import EQUAL_PERCENTILES, NO_SPREAD, Notices, Remark, judge
+from gpuclassify.pipeline.tiles.statistics.percentiles import percentile_range
+from gpuclassify.pipeline.tiles.statistics.population import Population, background
+
+VERSION = 1
+"""Of the records, in whose names it stands: those of another version are measured again."""
+
+Index = tuple[int, ...]
+
+
+class Kept(Protocol):
+    """Keeps statistics between runs: a plane's two values under `percentile`, and all others as JSON data."""
+
+    def recall_range(self, plane: Index) -> tuple[float, float] | None: ...
+
+    def keep_range(self, plane: Index, found: tuple[float, float]) -> None: ...
+
+    def recall_statistics(self, name: str) -> Any: ...
+
+    def keep_statistics(self, name: str, found: Any) -> None: ...
+
+
+class Scope(NamedTuple):
+    """A plane, or a volume along one stack axis."""
+
+    depth_axis: int | None
+    place: Index
+
+    @classmethod
+    def around(cls, plane: Index, depth_axis: int | None) -> "Scope":
+        return cls(depth_axis, tuple(at for axis, at in enumerate(plane) if axis != depth_axis))
+
+    @property
+    def noun(self) -> str:
+        return "plane" if self.depth_axis is None else "volume"
+
+
+class Statistics:
+    """Those of one image, asked for by a plane's place in its stack. Thread-safe."""
+
+    def __init__(
+        self,
+        source: Source,
+        frame: Frame,
+        recipe: Normalization,
+        kept: Kept | None,
+        is_stopped: Callable[[], bool],
+        mask: Mask | None,
+        crops_zeros: bool,
+    ) -> None:
+        self._source, self._recipe, self._kept, self._is_stopped = source, recipe, kept, is_stopped
+        self._frame, self._mask, self._crops_zeros = frame, mask, crops_zeros
+        self.axis = {"plane": None, "volume": _volume_axis(frame)}.get(recipe.over or "", frame.depth_axis)
+        """The depth of what is measured."""
+        self.outer_axis = frame.depth_axis if self.axis is None else self.axis
+        """The depth of what is cropped, which holds both a tile and what is measured."""
+        self.has_ranges = recipe.kind == "percentile" and self.axis is None and not (mask or crops_zeros)
+        """Whether each plane is stretched between the two percentiles that an engine can measure too."""
+        self.zeroed = np.array([any(step.nonzero for step in chain) for chain in recipe.steps])
+        """Whether each channel, or all, keeps its background at 0."""
+        self.fixed, self.notices = recipe.fixed, Notices(recipe)
+        self._locks: dict[str, threading.Lock] = {}
+        self._found: dict[str, Any] = {}
+
+    def scaling(self, plane: Index) -> Scaling:
+        return self.fixed or self._scaling(Scope.around(plane, self.axis))
+
+    def nonzero_box(self, plane: Index) -> Box:
+        """That of the plane, or of its volume along `outer_axis`."""
+        return self._nonzero_box(Scope.around(plane, self.outer_axis))
+
+    def normalise(self, box: Box, pixels: np.ndarray) -> np.ndarray:
+        """The network's input for the pixels of a box, whose planes may each have a scaling of their own."""
+        scaled = np.empty(pixels.shape, np.float32)
+        for z, plane in enumerate(self._frame.planes(box)):
+            scaled[:, z] = stretch(pixels[:, z], self.scaling(plane))
+        if self.zeroed.any():
+            np.copyto(scaled, 0, where=self.zeroed[:, None, None, None] & background(box, pixels))
+        return scaled
+
+    def extremes(self, index: Index) -> np.ndarray:
+        """(channel, z, 2): the least and most of the network's input in each plane, after any cropping."""
+
+        def measure(scope: Scope) -> list[Any]:
+            return measures.plane_extremes(self._cropped(scope), self.normalise).tolist()
+
+        return np.array(self._once("extremes", Scope(self._frame.depth_axis, index), measure))
+
+    def _once(self, what: str, scope: Scope, measure: Callable[[Scope], Any]) -> Any:
+        """What `measure` gives, unless another thread or an earlier run has had it."""
+        name = "-".join(map(str, (f"v{VERSION}", what, scope.noun, *scope.place)))
+        kept = None if what == "range" else self._kept  # Ranges have records of their own.
+        with self._locks.setdefault(name, threading.Lock()):
+            if name not in self._found:
+                found = kept.recall_statistics(name) if kept else None
+                if found is None:
+                    found = measure(scope)
+                    if kept:
+                        kept.keep_statistics(name, found)
+                self._found[name] = found
+        return self._found[name]
+
+    def _whole(self, scope: Scope) -> Population:
+        frame = Frame(self._source.grid, scope.depth_axis)
+        return Population(self._source, frame, replace(frame.extent, index=scope.place), self._is_stopped)
+
+    def _cropped(self, scope: Scope) -> Population:
+        whole = self._whole(scope)
+        if not self._crops_zeros:
+            return whole
+        if scope.depth_axis == self.outer_axis:
+            return replace(whole, box=self._nonzero_box(scope))
+        box = self.nonzero_box(scope.place)
+        return replace(whole, box=Box((0, *box.start[1:]), (1, *box.shape[1:]), scope.place))
+
+    def _nonzero_box(self, scope: Scope) -> Box:
+        whole = self._whole(scope)
+        return whole.box.between(*self._once("nonzero", scope, lambda _: measures.nonzero_corners(whole)))
+
+    def _scaling(self, scope: Scope) -> Scaling:
+        if self.has_ranges:
+            scaling = between(*self._once("range", scope, self._range))
+            remark = None if scaling[0].scale else EQUAL_PERCENTILES
+        else:
+            found = self._once("scaling", scope, self._measure)
+            scaling = tuple(Stretch(*each) for each in found["scaling"])
+            remark = found["remark"] and Remark(*found["remark"])
+        self.notices.add(remark, scope.noun, scope.place)
+        return scaling
+
+    def _range(self, scope: Scope) -> tuple[float, float]:
+        if found := self._kept and self._kept.recall_range(scope.place):
+            return found
+        found = percentile_range(population := self._whole(scope))
+        if self._kept:
+            self._kept.keep_range(scope.place, found)
+        self.notices.add(judge(population.sample, between(*found)), scope.noun, scope.place)
+        return found
+
+    def _measure(self, scope: Scope) -> dict[str, Any]:
+        population = self._cropped(scope)
+        if mask := self._mask:
+            population = replace(population, exclusions=(lambda part, _: mask.outside(part),))
+        scaling, is_blank = measures.measure_recipe(self._recipe.steps, population)
+        values = population.sample
+        remark = judge(values[:, values.any(0)] if self.zeroed.any() else values, scaling)
+        return {"scaling": scaling, "remark": remark or (NO_SPREAD if is_blank else None)}
+
+
+def _volume_axis(frame: Frame) -> int | None:
+    """The frame's depth, or else Z, or else the last stack axis that is not time."""
+    if frame.depth_axis is not None:
+        return frame.depth_axis
+    axes = frame.grid.axes
+    return axes.index("Z") if "Z" in axes else max((at for at, name in enumerate(axes) if name != "T"), default=None)
