@@ -17,7 +17,16 @@ from gpuclassify.images.base.channels import Brightness
 from gpuclassify.images.base.labels import Labels
 from gpuclassify.images.base.raw import RawFile
 from gpuclassify.images.base.source import Grid, ReadOptions, Source
-from gpuclassify.images.base.stored import MAX_PLANES, PART_PIXELS, Header, Stored, Unreadable, check_limits, explain
+from gpuclassify.images.base.stored import (
+    MAX_PLANES,
+    PART_PIXELS,
+    UNKNOWN,
+    Header,
+    Stored,
+    Unreadable,
+    check_limits,
+    explain,
+)
 
 ORIENTATIONS = {
     2: (False, False, True),
@@ -48,12 +57,16 @@ def open_source(path: Path, options: ReadOptions, channels: int, labels: bool = 
 def open_labels(path: Path, options: ReadOptions, image: Grid | None = None, is_mask: bool = False) -> Source:
     """Open a label image, or a mask, which reads as 1 inside and 0 outside. Raises `ImageError`.
 
-    If it is stored in the shape of the `image` that it belongs to, it has that one's stack.
+    If it is stored in the shape of the `image` that it belongs to, it has that one's stack. Without an image, a
+    mask is opened only to be checked, and its axes are not guessed.
     """
     try:
         with _reading(path), ExitStack() as opened:
             stored = _open_stored(path, options, opened)
-            axes = _axes_of_image(stored.header, image) or choose_axes(stored.header, options.axes, 1)
+            if is_mask and image is None:
+                axes = stored.header.axes or UNKNOWN * (len(stored.header.shape) - 2) + "YX"
+            else:
+                axes = _axes_of_image(stored.header, image) or choose_axes(stored.header, options.axes, 1)
             labels = Labels(stored.header, axes, is_mask)
             source = _Planes(path, stored, axes, labels, opened)
             if labels.has_opacity:

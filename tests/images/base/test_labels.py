@@ -7,6 +7,7 @@ import pytest
 import tifffile
 from PIL import Image
 
+from gpuclassify import classify
 from gpuclassify.errors import ImageError
 from gpuclassify.images.base.source import Grid, ReadOptions
 from gpuclassify.images.read import open_labels
@@ -123,4 +124,14 @@ def test_advice_names_options_that_apply(tmp_path):
             check(tmp_path / "a.h5", INSIDE, is_mask)
     check(tmp_path / "a.h5", INSIDE, dataset="mask")
     with pytest.raises(ImageError, match="--axes applies to the images alone"):
-        check(tmp_path / "a.h5", INSIDE, dataset="odd")
+        check(tmp_path / "a.h5", INSIDE, image=Grid(9, 9), dataset="odd")
+
+
+def test_a_run_takes_a_mask_of_unnamed_axes_from_the_images_own_file(tmp_path):
+    image, inside = noise(2, 2, 23, 31), noise(2, 2, 23, 31, seed=1) > 99
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.update(raw=image, mask=inside)
+    classify(
+        path, "sem-myelin", tmp_path / "out", device="cpu", dataset="raw", axes="TZYX", mask=path, mask_dataset="mask"
+    )
+    np.testing.assert_array_equal(tifffile.imread(tmp_path / "out/a_classified.tif").any(2), inside)
