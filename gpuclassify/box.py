@@ -48,6 +48,10 @@ class Box:
         start = (at - more for at, more in zip(self.start, halo.before, strict=True))
         return self.between(start, map(sum, zip(self.stop, halo.after, strict=True)))
 
+    def shrink(self, halo: Halo) -> "Box":
+        stop = (at - less for at, less in zip(self.stop, halo.after, strict=True))
+        return self.between(map(sum, zip(self.start, halo.before, strict=True)), stop)
+
     def intersect(self, other: "Box") -> "Box":
         return self.between(map(max, self.start, other.start), map(min, self.stop, other.stop))
 

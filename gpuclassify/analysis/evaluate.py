@@ -14,16 +14,18 @@ from gpuclassify.analysis.pairs import Pair, pair_files
 from gpuclassify.analysis.scores import Counts
 from gpuclassify.box import Box
 from gpuclassify.engines.base.interface import Engine, EngineOptions
+from gpuclassify.engines.base.pixels import is_independent
 from gpuclassify.engines.choose import open_engine
 from gpuclassify.errors import DeviceError, GpuClassifyError, ImageError, UsageError
 from gpuclassify.images.base.source import ReadOptions, Source
 from gpuclassify.images.base.stored import spell
-from gpuclassify.images.read import open_source
+from gpuclassify.images.read import open_labels, open_source
+from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.load import load_model
 from gpuclassify.options.table import Options
 from gpuclassify.pipeline.plan.settings import Settings, take_settings
+from gpuclassify.pipeline.tiles.geometry import Geometry
 from gpuclassify.pipeline.tiles.loop import TileLoop
-from gpuclassify.pipeline.tiles.reader import TileReader
 
 log = logging.getLogger(__name__)
 
@@ -38,17 +40,17 @@ TILE_BYTES = 2**24
 def evaluate(images: Path, labels: Path, model_name: str, **given: Any) -> dict[str, Any]:
     """The scores as JSON data. A pair that cannot be scored is logged, and listed under `failed`."""
     model, options = load_model(model_name), Options({**given, "classes": "all", "dtype": "float32", "labels": True})
-    if model.classes > MOST_CLASSES:
-        raise UsageError(f"evaluate takes up to {MOST_CLASSES} classes, and this model has {model.classes}")
     engine_options = options.group(EngineOptions)
     settings = take_settings(options, model, engine_options.precision)
+    model = settings.adaptation.apply(model)
+    _check_model(model)
     label_map = LabelMap.parse(given.get("label_map", ()), given.get("ignore", ()), model)
     # Labels have the axes of their images, but for the channels.
     label_axes = settings.read.axes and "".join(axis for axis in settings.read.axes if axis not in "CS")
     label_options = ReadOptions(dataset=given.get("label_dataset"), axes=label_axes)
     pairing = pair_files(images, labels, given.get("label_suffix") or "", options.take("recursive"))
     total, scored, failed = Counts.empty(model.classes), [], []
-    with open_engine(replace(model, normalization=settings.normalization), engine_options) as engine:
+    with open_engine(model, engine_options) as engine:
         scorer = _Scorer(engine, settings, label_map, label_options)
         for number, pair in enumerate(pairing.pairs, 1):
             log.info("Scoring %s (%d of %d)", pair.image, number, len(pairing.pairs))
@@ -83,26 +85,35 @@ def evaluate(images: Path, labels: Path, model_name: str, **given: Any) -> dict[
     }
 
 
+def _check_model(model: AnyModel) -> None:
+    if model.classes > MOST_CLASSES:
+        raise UsageError(f"evaluate takes up to {MOST_CLASSES} classes, and this model has {model.classes}")
+    if is_independent(model):
+        raise UsageError(
+            "evaluate needs one class for each pixel, but this model's sigmoids are independent: "
+            "if its classes exclude each other, give --activation softmax"
+        )
+
+
 class _Scorer:
     def __init__(self, engine: Engine, settings: Settings, label_map: LabelMap, label_options: ReadOptions) -> None:
         self._engine, self._settings, self._label_map, self._label_options = engine, settings, label_map, label_options
 
     def recorded(self) -> dict[str, Any]:
         """The settings that the scores depend on."""
-        products = self._settings.products
-        own = {"symmetries": products.symmetries, "threshold": products.threshold}
-        return self._settings.recorded() | own | {"label_map": self._label_map.recorded()}
+        own = {"threshold": self._settings.products.threshold, "label_map": self._label_map.recorded()}
+        return self._settings.recorded() | own
 
     def score(self, pair: Pair) -> Counts:
         model, settings = self._engine.model, self._settings
         with (
             open_source(pair.image, settings.read, model.channels) as image,
-            open_source(pair.labels, self._label_options, 1, labels=True) as labels,
+            open_labels(pair.labels, self._label_options, image.grid) as labels,
         ):
             _check_sizes(image, labels)
             geometry = settings.geometry(image, model)
-            loop = TileLoop(self._engine, TileReader(image, geometry, settings.normalization), settings.products)
-            parts = (geometry.input.read(labels, geometry.locate(box))[0] for box in _tiles(loop))
+            loop = settings.loop(self._engine, image, geometry)
+            parts = (_labels_of(box, labels, geometry) for box in _tiles(loop))
             if unknown := self._label_map.describe_unknown(parts):
                 raise ImageError(
                     pair.labels,
@@ -112,13 +123,17 @@ class _Scorer:
                 )
             counts = Counts.empty(model.classes)
             for box, (probabilities, predicted) in loop.results(_tiles(loop)):
-                truth = self._label_map.apply(geometry.input.read(labels, geometry.locate(box))[0])
+                truth = self._label_map.apply(_labels_of(box, labels, geometry))
                 counts.add(Counts.count(truth, predicted[0], probabilities))
-            heard = [*image.notices, *loop.reader.notices()]
+            heard = [*image.notices, *loop.notices()]
             for path, notices in ((pair.image, heard), (pair.labels, labels.notices)):
                 for notice in notices:
                     log.warning("%s: %s", path, notice)
             return counts
+
+
+def _labels_of(box: Box, labels: Source, geometry: Geometry) -> np.ndarray:
+    return geometry.pick(geometry.input.read(labels, geometry.locate(box))[0])
 
 
 def _tiles(loop: TileLoop) -> Iterator[Box]:

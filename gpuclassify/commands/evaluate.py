@@ -10,8 +10,11 @@ import click
 from gpuclassify.commands.common.table import table
 from gpuclassify.options.engine import ENGINE
 from gpuclassify.options.option import PATH
+from gpuclassify.options.products import COVERING
 from gpuclassify.options.reading import READING
 from gpuclassify.options.table import Grouped, with_options
+
+_COVERING = [option for option in COVERING if option.name not in ("mask", "mask_dataset", "tile")]
 
 
 @click.command("evaluate", cls=Grouped, short_help="Score a model against images whose labels are known.")
@@ -29,7 +32,7 @@ from gpuclassify.options.table import Grouped, with_options
 @click.option("--label-suffix", metavar="TEXT", help="What the labels' names add to the images', such as _mask.")
 @click.option("--label-dataset", metavar="NAME", help="The labels' array in an HDF5 or Zarr file.")
 @click.option("--json", "as_json", is_flag=True, help="Print the scores as JSON.")
-@with_options("border", "normalize", "threshold", "symmetries", *READING, *ENGINE)
+@with_options("threshold", *_COVERING, *READING, *ENGINE)
 def command(images: Path, labels: Path, model: str, as_json: bool, **options: Any) -> None:
     """Classify IMAGES with MODEL, and score the result against LABELS. No file is written.
 

@@ -20,5 +20,4 @@ READING = (
         metavar="LETTERS",
     ),
     Option("invert", "Swap dark and bright before normalising.", FLAG),
-    Option("mask_dataset", "The array to read in a --mask file with several.", metavar="NAME"),
 )

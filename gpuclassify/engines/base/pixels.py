@@ -157,9 +157,11 @@ class HostEngine(Engine):
         maps = (one.view.turn_back(self.scores(prepare(image, box, one, tile.inside), tile.step)) for one in vote)
         with np.errstate(over="ignore", invalid="ignore", under="ignore"):
             scores = _blend(maps, vote, tile.weights, results)
+            if self.activated and not way:
+                return scores
+            if self.activated:  # Logarithms serve as scores, since softmax ignores what a pixel's have in common.
+                scores = np.log(np.maximum(scores, np.finfo(np.float32).smallest_subnormal))
             scores = resample(scores, way.outward) if way else scores
-        if self.activated:
-            return scores
         if not np.isfinite(scores).all():
             raise GpuClassifyError(NOT_FINITE)
         return activate(scores, self.model.activation)

@@ -73,7 +73,9 @@ class OpenImage:
                 opened.enter_context(self.mask.source)
             self.identity = known or identify(self.source.files, before)
             self._identities = [self.identity, masked] if masked else [self.identity]
-            record = provenance.make_record(self.identity.record, masked and masked.record, model, settings.recorded())
+            record = provenance.make_record(
+                self.identity.record, masked and masked.record, model, settings.recorded(item.path)
+            )
             outputs = settings.products.outputs(model, self.geometry.output.grid, record)
             self.targets = [
                 Target(path, "png" if layout.content == "overlay" else item.format, layout)

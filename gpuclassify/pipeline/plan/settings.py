@@ -1,73 +1,124 @@
 """How a run classifies each input, as its options say."""
 
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from gpuclassify.box import Triple, triple
+from gpuclassify.engines.base.interface import Engine
+from gpuclassify.errors import UsageError
 from gpuclassify.images.base.source import ReadOptions, Source
 from gpuclassify.model.adaptation import Adaptation, AnyModel
-from gpuclassify.model.normalization import Normalization
-from gpuclassify.model.onnx import announce_scaling
+from gpuclassify.model.graph.network import GraphModel
 from gpuclassify.options.table import Options
-from gpuclassify.pipeline.tiles.geometry import Geometry, Region, format_region, parse_region
+from gpuclassify.pipeline.plan.adapting import take_adaptation, take_covering
+from gpuclassify.pipeline.tiles import symmetries
+from gpuclassify.pipeline.tiles.geometry import Covering, Geometry, format_region
+from gpuclassify.pipeline.tiles.loop import TileLoop, crops_zeros
+from gpuclassify.pipeline.tiles.mask import Mask
 from gpuclassify.pipeline.tiles.products import Products
+from gpuclassify.pipeline.tiles.reader import TileReader
+from gpuclassify.pipeline.tiles.scale.pixel_sizes import PixelSizes
 
 
 @dataclass(frozen=True)
 class Settings:
-    """How each input is classified."""
+    """How each input is classified. Its methods take the model as `adaptation` has changed it."""
 
     read: ReadOptions
     products: Products
-    normalization: Normalization
-    border: str
-    tile: int | None
-    region: Region
+    adaptation: Adaptation
+    covering: Covering
+    pixel_sizes: PixelSizes
+    tile: Triple | None
     mask: Path | None
     overwrite: bool
     precision: str
     """As asked for. What `auto` came to does not count, so that a run may be resumed on another device."""
 
-    @property
-    def adaptation(self) -> Adaptation:
-        return Adaptation(self.normalization)
-
     def geometry(self, source: Source, model: AnyModel) -> Geometry:
-        return Geometry(source.grid, self.products.halo(model), self.border, self.region)
+        spacing = source.grid.spacing | self.pixel_sizes.of(source.path)
+        return Geometry(replace(source.grid, spacing=spacing), model, self.covering)
 
-    def recorded(self) -> dict[str, Any]:
-        """Those that change the pixels of every output, by their options' names.
+    def loop(
+        self,
+        engine: Engine,
+        source: Source,
+        geometry: Geometry,
+        mask: Mask | None = None,
+        kept: Any = None,
+        is_stopped: Callable[[], bool] = lambda: False,
+    ) -> TileLoop:
+        """The loop over one open image. `kept` holds its statistics between runs."""
+        recipe, crops = self.adaptation.normalization, crops_zeros(engine.model)
+        reader = TileReader(source, geometry, recipe, kept, is_stopped, mask=mask, crops_zeros=crops)
+        return TileLoop(engine, reader, self.products, mask)
+
+    def recorded(self, image: Path | None = None) -> dict[str, Any]:
+        """Those that change every output, of one input or of all, by their options' names.
 
         A new one is listed only where it differs from its default, or it would disown finished work.
         """
+        adaptation, covering, sizes = self.adaptation, self.covering, self.pixel_sizes
+        spacing = sizes.of(image) if image else sizes.every
+        newer = {
+            "activation": adaptation.activation,
+            "window": adaptation.window and _spell(adaptation.window),
+            "folds": adaptation.folds and ",".join(adaptation.folds),
+            "pixel_size": _spell(spacing[axis] for axis in "ZYX" if axis in spacing)
+            or (sizes.table and sizes.table.name),
+            "mask_dataset": self.read.mask_dataset,
+        }
+        for key in ("stride", "overlap", "rescale"):
+            if (value := getattr(covering, key)) != getattr(Covering, key):
+                newer[key] = _spell(value) if isinstance(value, tuple) else value
         return {
-            "border": self.border,
-            "normalize": str(self.normalization),
+            "border": covering.border,
+            "normalize": str(adaptation.normalization),
             "precision": self.precision,
-            "region": format_region(self.region) or None,
+            "region": format_region(covering.region) or None,
+            "symmetries": symmetries.name(covering.views),
             **{key: getattr(self.read, key) for key in ("dataset", "series", "channel", "axes", "invert")},
+            **{key: value for key, value in newer.items() if value is not None},
         }
 
 
-def take_normalization(options: Options, model: AnyModel) -> Normalization:
-    value = options.take("normalize")
-    if value is None:
-        announce_scaling(model)
-        return model.normalization or Normalization()
-    return Normalization.parse(":".join(map(str, value)) if isinstance(value, tuple | list) else str(value))
+def _spell(sides: Iterable[float]) -> str:
+    return "x".join(f"{side:.12g}" for side in sides)
 
 
 def take_settings(options: Options, model: AnyModel, precision: str) -> Settings:
-    products, region, mask = options.group(Products), options.take("region"), options.take("mask")
-    products.check(model)
+    """For a model as it was read."""
+    activation, mask, read = options.take("activation"), options.take("mask"), options.group(ReadOptions)
+    adaptation = take_adaptation(options, model, activation)
+    if mask is None and (read.mask_dataset is not None or adaptation.normalization.over == "mask"):
+        raise UsageError(f"{'--normalize-over mask' if read.mask_dataset is None else '--mask-dataset'} needs --mask")
+    model = adaptation.apply(model)
     return Settings(
-        read=options.group(ReadOptions),
-        products=products,
-        normalization=take_normalization(options, model),
-        border=options.take("border"),
-        tile=options.take("tile"),
-        region=() if region is None else parse_region(str(region)),
+        read=read,
+        products=_take_products(options, model, "none" in (activation, model.activation)),
+        adaptation=adaptation,
+        covering=take_covering(options, model),
+        pixel_sizes=PixelSizes.parse(options.take("pixel_size")),
+        tile=_tile(options.take("tile")),
         mask=mask and mask.absolute(),
         overwrite=options.take("overwrite"),
         precision=precision,
     )
+
+
+def _take_products(options: Options, model: AnyModel, wants_own_values: bool) -> Products:
+    products = options.group(Products)
+    products = replace(products, dtype=products.dtype or ("float32" if wants_own_values else "uint8"))
+    if wants_own_values and (products.classes is None or str(products.classes) == "all"):
+        scores = model.scores if isinstance(model, GraphModel) else model.classes
+        products = replace(products, classes=range(model.classes - scores, model.classes))
+    products.check(model)
+    return products
+
+
+def _tile(size: tuple[int, ...] | None) -> Triple | None:
+    """YxX sets no limit on the depth."""
+    return triple((sys.maxsize, *(size * 3 if len(size) == 1 else size))[-3:]) if size else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from gpuclassify.engines.base.pixels import is_independent
 from gpuclassify.errors import UsageError
 from gpuclassify.model.adaptation import AnyModel
 
@@ -20,8 +21,8 @@ def find_class(word: int | str, model: AnyModel, option: str) -> int:
 
 def choose_classes(choice: str | Sequence[int | str] | None, model: AnyModel) -> tuple[int, ...]:
     """The numbers that `--classes` stands for, in the user's order."""
-    if choice is None and model.classes == 2:
-        return (0,)
+    if choice is None and model.classes == 2 and model.activation != "none" and not is_independent(model):
+        return (1,) if model.activation == "sigmoid" and model.footprint.way != "windows" else (0,)
     if choice is None or (isinstance(choice, str) and choice == "all"):
         return tuple(range(model.classes))
     if isinstance(choice, str):

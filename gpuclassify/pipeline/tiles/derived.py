@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpuclassify.engines.base.interface import Tile
 from gpuclassify.engines.base.pixels import label_type, quantise, stretch
-from gpuclassify.model.normalization import Scaling, Stretch, between
+from gpuclassify.model.normalization import Normalization, Scaling, Stretch, between
 
 STRIP_PIXELS = 2**16
 """Working on this many pixels at a time keeps temporary arrays small, and in the cache."""
 
+DEVIATIONS = 2.5
 GOLDEN_STEP = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -36,12 +36,14 @@ def top_k(probabilities: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     return classes, best
 
 
-def sample(probabilities: np.ndarray, seed: int, plane: tuple[int, ...], top: int, left: int) -> np.ndarray:
+def sample(
+    probabilities: np.ndarray, seed: int, plane: tuple[int, ...], top: int, left: int, step: int = 1
+) -> np.ndarray:
     """A class for each pixel, drawn with a random number that depends on the seed and the pixel's position alone."""
     count, height, width = probabilities.shape
     key = np.random.SeedSequence(seed, spawn_key=plane).generate_state(1, np.uint64)
-    row_keys = _scramble(key + np.arange(top, top + height, dtype=np.uint64) * GOLDEN_STEP)
-    column_steps = np.arange(left, left + width, dtype=np.uint64) * GOLDEN_STEP
+    row_keys = _scramble(key + np.arange(top, top + height * step, step, dtype=np.uint64) * GOLDEN_STEP)
+    column_steps = np.arange(left, left + width * step, step, dtype=np.uint64) * GOLDEN_STEP
     drawn = np.zeros((height, width), label_type(count))
     for rows in _strips(height, width):
         uniform = (_scramble(row_keys[rows, None] + column_steps) >> np.uint64(11)) * 2.0**-53
@@ -61,15 +63,17 @@ def _scramble(state: np.ndarray) -> np.ndarray:
     return state ^ (state >> np.uint64(31))
 
 
-def brightness(tile: Tile, scaling: Scaling) -> np.ndarray:
-    """The pixels under a tile's results as the network saw them, in 8-bit grey.
+def brightness(pixels: np.ndarray, scaling: Scaling, recipe: Normalization | None) -> np.ndarray:
+    """(channel, z, y, x) as the network saw it, in 8-bit grey: from 0 to 1, or `DEVIATIONS` around a mean of 0.
 
     Pixels that it saw unscaled are shown over their type's range, or over 0 to 1 if they are floats.
     """
-    pixels = tile.pixels[:, *tile.results.within(tile.box)]
-    if scaling == (Stretch(),):
-        scaling = between(0, np.iinfo(pixels.dtype).max if pixels.dtype.kind in "iu" else 1)
-    grey = np.empty(tile.results.shape, np.uint8)
-    for rows in _strips(*grey.shape[1:]):
-        grey[:, rows] = quantise(stretch(pixels[:, :, rows], scaling).mean(0), "uint8")
+    if scaling == (Stretch(),) and pixels.dtype.kind in "iu":
+        scaling = between(0, np.iinfo(pixels.dtype).max)
+    steps = recipe.steps[0] if recipe else ()
+    is_centred = any(step.name == "zscore" or (step.name == "moments" and step.numbers[0]) for step in steps)
+    grey = np.empty(pixels.shape[1:], np.uint8)
+    for rows in _strips(grey.shape[1], grey.shape[2]):
+        seen = stretch(pixels[:, :, rows], scaling).mean(0)
+        grey[:, rows] = quantise((seen / (2 * DEVIATIONS) + 0.5 if is_centred else seen).clip(0, 1), "uint8")
     return grey

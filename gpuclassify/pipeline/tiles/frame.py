@@ -34,5 +34,7 @@ class Frame:
 
     def read(self, source: Source, box: Box) -> np.ndarray:
         """(channel, z, y, x)."""
-        planes = [source.read(plane, *box.within(self.extent)[1:]) for plane in self.planes(box)]
-        return planes[0][:, None] if len(planes) == 1 else np.stack(planes, 1)
+        depth, rows, cols = box.within(self.extent)
+        if (axis := self.depth_axis) is None:
+            return source.read(box.index, rows, cols)[:, None]
+        return source.read((*box.index[:axis], depth, *box.index[axis:]), rows, cols)

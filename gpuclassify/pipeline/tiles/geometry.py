@@ -1,15 +1,21 @@
-"""Which pixels get a result, and how they are cut into tiles with exact halos."""
+"""Which pixels get a result, and where the output lies in its input."""
 
 import math
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from gpuclassify.box import Box, Halo
+import numpy as np
+
+from gpuclassify.box import Box, Halo, Triple, triple
+from gpuclassify.engines.base.interface import View
 from gpuclassify.errors import UsageError
 from gpuclassify.images.base.source import Grid
 from gpuclassify.images.base.stored import spell
-from gpuclassify.model.layers import Pair
+from gpuclassify.model.adaptation import AnyModel
+from gpuclassify.pipeline.tiles.cover import ONE_WINDOW, OVERLAP, Cover, OneWindow, kind_of_cover
 from gpuclassify.pipeline.tiles.frame import Frame
+from gpuclassify.pipeline.tiles.scale.factors import choose_scale
+from gpuclassify.pipeline.tiles.symmetries import widest
 
 Region = tuple[slice, ...]
 """Limits on the last axes of a grid: y and x, after any stack axes."""
@@ -30,58 +36,121 @@ def format_region(region: Region) -> str:
     return ",".join(f"{part.start}:{'' if part.stop is None else part.stop}" for part in region)
 
 
+@dataclass(frozen=True)
+class Covering:
+    """How a network is laid over each image. Each field but `views` is the option of the same name."""
+
+    border: str = "mirror"
+    region: Region = ()
+    views: tuple[View, ...] = (View(),)
+    stride: int = 1
+    overlap: float = OVERLAP
+    rescale: str | tuple[float, ...] = "auto"
+    """`auto`, `off`, or factors along z, y and x."""
+
+
 class Geometry:
-    """Where an output lies in its input. Raises `UsageError` if it would be empty."""
+    """Where an output lies in its input. Raises `UsageError` if it would be empty, or the model cannot cover it."""
 
-    def __init__(self, grid: Grid, halo: Halo, border: str, region: Region = ()) -> None:
-        self.input, self.halo = Frame(grid), halo
-        sizes, described = grid.shape, spell(grid.shape)
+    def __init__(self, grid: Grid, model: AnyModel, covering: Covering) -> None:
+        self.model, self.covering, is_3d = model, covering, model.footprint.axes == 3
+        self.input = Frame(grid, _depth_axis(grid) if is_3d else None)
+        self.steps: Triple = (covering.stride if is_3d else 1, covering.stride, covering.stride)
+        """The input pixels from one result to the next."""
+        own = grid.spacing.get("Z"), grid.spacing.get("Y"), grid.spacing.get("X")
+        self.scale = choose_scale(own, model, covering.rescale)
+        self._spatial = [self.input.depth_axis, len(grid.stack), len(grid.stack) + 1]
+        """Where z, y and x are among the grid's axes."""
+        self._ranges = self._choose_ranges(grid.shape, covering.region)
+        self.output = Frame(self._output_grid(grid), self.input.depth_axis)
+        if kind_of_cover(model.footprint) is OneWindow:
+            self._check_one_window()
+
+    def _choose_ranges(self, sizes: tuple[int, ...], region: Region) -> list[range]:
+        """The positions that get a result, along each of the grid's axes."""
         if len(region) > len(sizes):
-            raise UsageError(f"--region has {len(region)} axes, but the image is {described}")
+            raise UsageError(f"--region has {len(region)} axes, but the image is {spell(sizes)}")
         limits = (slice(None),) * (len(sizes) - len(region)) + region
-        self._ranges = [range(size)[limit] for size, limit in zip(sizes, limits, strict=True)]
-        if not all(self._ranges):
-            raise UsageError(f"--region lies outside this image of {described}" if region else "the image is empty")
-        if border == "valid":
-            self._keep_whole_windows()
-        *stack, height, width = map(len, self._ranges)
-        self.output = Frame(replace(grid, height=height, width=width, stack=tuple(stack)))
-
-    def _keep_whole_windows(self) -> None:
-        _, height, width = self.input.extent.shape
-        (_, top, left), (_, bottom, right) = self.halo
-        window = top + 1 + bottom, left + 1 + right
-        if height < window[0] or width < window[1]:
-            raise UsageError(
-                f"the image, {height} x {width}, is smaller than the model's window of {window[0]} x {window[1]}, "
-                "so --border valid leaves nothing: use --border mirror"
-            )
-        rows, cols = self._ranges[-2:]
-        self._ranges[-2] = range(max(rows.start, top), min(rows.stop, height - bottom))
-        self._ranges[-1] = range(max(cols.start, left), min(cols.stop, width - right))
-        if not all(self._ranges):
+        ranges = [range(size)[limit] for size, limit in zip(sizes, limits, strict=True)]
+        if not all(ranges):
+            raise UsageError(f"--region lies outside this image of {spell(sizes)}" if region else "the image is empty")
+        kept = self._whole_windows() if self.covering.border == "valid" else self.input.extent
+        for axis, start, stop, step in zip(self._spatial, kept.start, kept.stop, self.steps, strict=True):
+            if axis is not None:
+                ranges[axis] = range(max(ranges[axis].start, start), min(ranges[axis].stop, stop), step)
+        if not all(ranges):
             raise UsageError("--region holds no pixel with a whole window, so --border valid leaves nothing")
+        return ranges
+
+    def _whole_windows(self) -> Box:
+        footprint, extent = self.model.footprint, self.input.extent
+        rim = Halo(*map(triple, np.ceil(np.divide(widest(footprint.rim, self.covering.views), self.scale.factors))))
+        if not extent.shrink(rim).pixels:
+            window = Box((0, 0, 0), (1, 1, 1)).grow(rim).shape
+            raise UsageError(
+                f"the image, {spell(extent.shape[-footprint.axes :])}, is smaller than the model's window of "
+                f"{spell(window[-footprint.axes :])}, so --border valid leaves nothing: use --border mirror"
+            )
+        return extent.shrink(rim)
+
+    def _output_grid(self, grid: Grid) -> Grid:
+        *stack, height, width = map(len, self._ranges)
+        spacing, origin = dict(grid.spacing), dict(grid.origin)
+        for axis, (letter, kept) in enumerate(zip(grid.axes.ljust(len(stack)) + "YX", self._ranges, strict=True)):
+            measured = "Z" if axis == self.input.depth_axis else letter
+            if measured in spacing:
+                spacing[measured] *= kept.step
+            if kept.start or letter in origin:
+                origin[letter] = (origin.get(letter, 0) + kept.start) / kept.step
+        return replace(grid, height=height, width=width, stack=tuple(stack), spacing=spacing, origin=origin)
+
+    def _check_one_window(self) -> None:
+        axes, shape = self.model.footprint.axes, self.scale.shape(self.input.extent.shape)
+        if math.prod(shape) > ONE_WINDOW[axes]:
+            raise UsageError(
+                f"{spell(shape[-axes:])} is over {ONE_WINDOW[axes]:,} pixels, too many for one window of this network, "
+                "whose answer depends on all that it sees: give --window, the size of the patches it was trained on"
+            )
+
+    def cover(self, extent: Box, is_resampled: bool = False) -> Cover:
+        """The network's passes over what it sees of one plane or volume."""
+        footprint, covering = self.model.footprint, self.covering
+        border = "mirror" if is_resampled or extent.shape != self.input.extent.shape else covering.border
+        return kind_of_cover(footprint)(footprint, extent, covering.views, border, covering.overlap)
 
     def locate(self, box: Box) -> Box:
-        """The input pixels that a box of results belongs to."""
-        index = tuple(axis[at] for axis, at in zip(self._ranges, box.index, strict=False))
-        return Box((0, self._ranges[-2][box.start[1]], self._ranges[-1][box.start[2]]), box.shape, index)
+        """The input pixels from the first of a box of results to its last."""
+        loops = (kept for axis, kept in enumerate(self._ranges[:-2]) if axis != self.input.depth_axis)
+        index = tuple(kept[at] for kept, at in zip(loops, box.index, strict=True))
+        sides = zip(self._spatial, box.start, strict=True)
+        start = triple(0 if axis is None else self._ranges[axis][at] for axis, at in sides)
+        return Box(start, self.span(box.shape), index)
 
-    def surround(self, place: Box) -> Box:
-        """The pixels to read for some input pixels: those, and as much of their halo as the image has."""
-        return place.grow(self.halo).intersect(self.input.extent)
+    def span(self, shape: Triple) -> Triple:
+        """The input pixels that so many results stretch over."""
+        return triple((side - 1) * step + 1 for side, step in zip(shape, self.steps, strict=True))
+
+    def picked(self, place: Box) -> Box:
+        """A box that starts where these input pixels do, with a pixel for each of their results."""
+        return replace(place, shape=triple(-(-side // by) for side, by in zip(place.shape, self.steps, strict=True)))
+
+    def pick(self, array: np.ndarray) -> np.ndarray:
+        """Of (..., z, y, x) over a located box, the pixels that get a result."""
+        depth, rows, cols = self.steps
+        return array[..., ::depth, ::rows, ::cols]
 
 
-def tile_shape(size: Pair, side: int, least_rows: int | None = None) -> Pair:
-    """Even tiles of at most side x side pixels. A plane with no more stays whole, unless it is a mere strip.
-
-    With `least_rows` they are as wide as that many rows allow, since files store their pixels row by row.
-    """
-    height, width = size
-    longest = 8 * side  # A thinner tile would be mostly halo.
-    cols = _even_part(width, min(side * side // min(height, least_rows or side, side), longest))
-    return _even_part(height, min(side * side // cols, longest)), cols
-
-
-def _even_part(length: int, most: int) -> int:
-    return math.ceil(length / math.ceil(length / most))
+def _depth_axis(grid: Grid) -> int:
+    """Z, or else the only stack axis, unless that is time."""
+    long = [axis for axis, size in enumerate(grid.stack) if size > 1]
+    depths = [axis for axis in long if grid.axes[axis] == "Z" or (len(long) == 1 and grid.axes[axis] != "T")]
+    if not long:
+        raise UsageError(
+            f"a 3-D model needs a volume, and this is a single plane of {spell(grid.shape[-2:])}: "
+            "use a 2-D model or, for a folder of slices, --stack"
+        )
+    if not depths:
+        raise UsageError(
+            f"a 3-D model needs an axis Z, and this image's axes are {grid.axes}YX: name the depth Z with --axes"
+        )
+    return depths[0]

@@ -5,65 +5,134 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 import numpy as np
 
-from gpuclassify.box import Box, Triple
-from gpuclassify.engines.base.interface import Engine, Tile
-from gpuclassify.pipeline.tiles.geometry import tile_shape
+from gpuclassify.box import Box, Triple, triple
+from gpuclassify.engines.base.interface import Engine, Request, Result, Tile
+from gpuclassify.engines.base.pixels import encode
+from gpuclassify.errors import UsageError
+from gpuclassify.model.adaptation import AnyModel
+from gpuclassify.model.footprint import Footprint
+from gpuclassify.model.graph.network import GraphModel
+from gpuclassify.pipeline.tiles.cover import ONE_WINDOW
+from gpuclassify.pipeline.tiles.layout import lay_out
 from gpuclassify.pipeline.tiles.mask import Mask
 from gpuclassify.pipeline.tiles.products import Products
 from gpuclassify.pipeline.tiles.reader import TileReader
+from gpuclassify.pipeline.tiles.shapes import fitting, margins, patch_tile
 
 ROWS_PER_WINDOW = 16
-"""Tiles are at least this many windows tall, where memory allows, so that little of them is halo."""
+"""A patch model's tiles are at least this many windows tall, where memory allows, so that little of them is halo."""
 MASKED_SIDE = 512
-"""Under a mask tiles are small, so that many are empty."""
-
-
-def fitting(engine: Engine, shape: Triple) -> Triple:
-    """The shape, with its longest side halved until the engine has room for it."""
-    while not engine.fits(shape) and max(shape) > 1:
-        depth, rows, cols = shape
-        shape = (depth, -(-rows // 2), cols) if rows > cols else (depth, rows, -(-cols // 2))
-    return shape
+"""Under a mask a patch model's tiles are small, so that many are empty."""
+MOST_PIXELS = 2**24
+"""In an image model's tile."""
+SURE_VALUES = 2**26
+"""An image model's tile may hold this many scores, however little of the host's memory is its share."""
 
 
 class TileLoop:
-    """Classifies the tiles of one image. Thread-safe."""
+    """Classifies the tiles of one image. Thread-safe. Raises `UsageError` if the engine has no room for a window."""
 
     def __init__(self, engine: Engine, reader: TileReader, products: Products, mask: Mask | None = None) -> None:
         self._engine, self.reader, self._products, self._mask = engine, reader, products, mask
+        self._geometry, self._model, self._footprint = reader.geometry, engine.model, engine.model.footprint
+        self._request = products.request(engine.model)
+        if self._footprint.way == "blended":
+            whole = self._geometry.scale.shape(self._geometry.input.extent.shape)
+            _check_window(engine, self._footprint.window or whole, self._footprint)
 
-    def cut(self, box: Box, tile_bytes: int, side: int | None = None) -> Iterator[Box]:
-        """The tiles of a box of results. Each takes about `tile_bytes` of host memory, unless a side is given."""
-        model, source, (_, rows, cols) = self._engine.model, self.reader.source, box.shape
-        per_pixel = 2 * source.channels * source.dtype.itemsize + self._products.bytes_per_pixel(model)
-        most = min(self._engine.tile_side, max(math.isqrt(tile_bytes // per_pixel), 1))
-        if side:
-            rows, cols = min(side, rows), min(side, cols)
-        elif self._mask:
-            rows, cols = tile_shape((rows, cols), min(most, MASKED_SIDE))
+    def notices(self) -> list[str]:
+        """What the user should hear of this image, once its tiles are done."""
+        return [*self._geometry.scale.notices, *self.reader.notices()]
+
+    def cut(self, box: Box, tile_bytes: int, most: Triple | None = None) -> Iterator[Box]:
+        """The tiles of a box of results. Each takes about `tile_bytes` of host memory, unless a size is given."""
+        footprint, pixels = self._footprint, tile_bytes // self._bytes_per_pixel()
+        if footprint.way == "blended" and not footprint.window:
+            return iter([box])  # Every part of it would cost as much as the whole.
+        if most:
+            shape = triple(map(min, most, box.shape))
+        elif footprint.way == "windows":
+            shape = self._patch_shape(box.shape, pixels)
         else:
-            rows, cols = tile_shape((rows, cols), most, ROWS_PER_WINDOW * model.footprint.least[1])
-        return box.split(fitting(self._engine, (1, rows, cols)))
+            sure = min(ONE_WINDOW[footprint.axes], SURE_VALUES // self._model.classes)
+            pixels = min(max(pixels, sure), MOST_PIXELS)
+            shape = fitting(box.shape, lambda part: math.prod(part) <= pixels, margins(footprint))
+        return box.split(fitting(shape, self._fits, margins(footprint)))
+
+    def _bytes_per_pixel(self) -> int:
+        """Roughly the host memory for each result."""
+        source, geometry, model = self.reader.source, self._geometry, self._model
+        read = 2 * source.channels * source.dtype.itemsize
+        scores = 0 if self._engine.info.driver else 8 * model.classes * math.prod(geometry.scale.factors)
+        return math.ceil(read * math.prod(geometry.steps) + scores + self._products.bytes_per_pixel(model))
+
+    def _patch_shape(self, shape: Triple, pixels: int) -> Triple:
+        windows = self._engine.tile_side**2 / math.prod(self._geometry.scale.factors)
+        side = max(math.isqrt(min(int(windows), pixels)), 1)
+        if self._footprint.axes == 3:
+            return fitting(shape, lambda part: math.prod(part) <= side**2, margins(self._footprint))
+        if self._mask:
+            return 1, *patch_tile(shape[1:], min(side, max(MASKED_SIDE // self._geometry.covering.stride, 16)))
+        return 1, *patch_tile(shape[1:], side, ROWS_PER_WINDOW * self._footprint.least[1])
+
+    def _fits(self, shape: Triple) -> bool:
+        return self._engine.fits(self._geometry.scale.shape(self._geometry.span(shape)))
 
     def classify(self, box: Box) -> tuple[list[np.ndarray] | None, Counter[str]]:
         """(band, z, y, x) for each product, or None if the mask leaves nothing, and the seconds of each stage."""
-        place, outside, start = self.reader.geometry.locate(box), None, time.perf_counter()
-        if self._mask and (outside := self._mask.outside(place)).all():
+        geometry, start = self._geometry, time.perf_counter()
+        wanted = place = geometry.locate(box)
+        outside = geometry.pick(self._mask.outside(place)) if self._mask else np.zeros((), bool)
+        if outside.all():
             return None, Counter()
-        masked = time.perf_counter()
-        around = self.reader.geometry.surround(place)
-        scaling = self.reader.scaling(around)
-        measured = time.perf_counter()
-        tile = Tile(self.reader.read(around), around, place, self._products.votes(self._engine.model, place), scaling)
-        seconds = Counter({"read": time.perf_counter() - measured + masked - start, "normalise": measured - masked})
-        arrays, result = self._products.compute(self._engine, tile)
-        self.reader.examine(place, tile.pixels, result.scaling)
-        seconds.update(result.seconds)
-        return [array * ~outside for array in arrays] if outside is not None and outside.any() else arrays, seconds
+        if self._mask and self._footprint.way != "windows":
+            wanted = _bounds(~outside, place)
+        seconds = Counter({"read": time.perf_counter() - start})
+        seen = self.reader.nonzero_box(place.index) if crops_zeros(self._model) else geometry.input.extent
+        wanted, tile, result = wanted.intersect(seen), None, None
+        if wanted.pixels:
+            tile, result = self._run(wanted, seen, seconds)
+        if wanted != place or not result:
+            result = self._surround(result, wanted, place)
+        arrays = self._products.derive(result, geometry, place, partial(self._under, place, tile))
+        seconds.update(Counter(result.seconds))
+        return [array * ~outside for array in arrays] if outside.any() else arrays, seconds
+
+    def _run(self, place: Box, seen: Box, seconds: Counter[str]) -> tuple[Tile, Result]:
+        start = time.perf_counter()
+        tile = lay_out(self._geometry, place, seen, partial(self.reader.extremes, place.index))
+        scaling, measured = self.reader.scaling(tile.box), time.perf_counter()
+        tile = replace(tile, pixels=self.reader.read(tile.box), scaling=scaling)
+        seconds.update(Counter({"read": time.perf_counter() - measured, "normalise": measured - start}))
+        result = self._engine.run(tile, self._request)
+        self.reader.examine(tile.results, tile.pixels, result.scaling)
+        return tile, result
+
+    def _surround(self, result: Result | None, inner: Box, place: Box) -> Result:
+        """A result for all of a place, with background around the part that the network has answered for."""
+        arrays = [
+            None if value is None else np.tile(value, (1, *place.shape))
+            for value in _background(self._model, self._request)
+        ]
+        for array, part in zip(arrays, (result.probabilities, result.labels) if result else (), strict=False):
+            if array is not None:
+                array[:, *inner.within(place)] = part
+        assert arrays[0] is not None
+        scaling = result.scaling if result else self.reader.measured(place)
+        return Result(arrays[0], arrays[1], scaling, result.seconds if result else {})
+
+    def _under(self, place: Box, tile: Tile | None) -> np.ndarray:
+        """The pixels that get a result."""
+        is_read = tile and place.intersect(tile.box) == place
+        return self._geometry.pick(
+            tile.pixels[:, *place.within(tile.box)] if tile and is_read else self.reader.read(place)
+        )
 
     def results(self, boxes: Iterator[Box]) -> Iterator[tuple[Box, list[np.ndarray]]]:
         """The tiles' products in order, from as many threads as keep the engine busy."""
@@ -71,3 +140,32 @@ class TileLoop:
             while batch := list(islice(boxes, 4 * self._engine.concurrency)):
                 for box, (arrays, _) in zip(batch, threads.map(self.classify, batch), strict=True):
                     yield box, arrays or []
+
+
+def crops_zeros(model: AnyModel) -> bool:
+    return isinstance(model, GraphModel) and model.crops_zeros
+
+
+def _check_window(engine: Engine, window: Triple, footprint: Footprint) -> None:
+    if engine.fits(window):
+        return
+    part = np.subtract(fitting(window, engine.fits, footprint.alignment), footprint.least).clip(0)
+    smaller = footprint.least + part - part % footprint.alignment
+    wanted, fitted = ("x".join(map(str, size[-footprint.axes :])) for size in (window, smaller))
+    advice = "it takes no other size" if footprint.bound else f"--window {fitted} would fit"
+    raise UsageError(f"{engine.info.device} has too little memory for this network's window of {wanted}: {advice}")
+
+
+def _bounds(inside: np.ndarray, place: Box) -> Box:
+    """The smallest box around the true pixels of an array that lies at `place`."""
+    along = [np.flatnonzero(inside.any(others)) for others in ((1, 2), (0, 2), (0, 1))]
+    return place.between(
+        np.add(place.start, [at[0] for at in along]), np.add(place.start, [at[-1] + 1 for at in along])
+    )
+
+
+def _background(model: AnyModel, request: Request) -> tuple[np.ndarray, np.ndarray | None]:
+    """One encoded pixel that is surely of class 0, or of no sigmoid's."""
+    pixel = np.zeros((model.classes, 1, 1, 1), np.float32)
+    pixel[0] = model.activation == "softmax" or (isinstance(model, GraphModel) and model.classes > model.scores)
+    return encode(pixel, request, model)

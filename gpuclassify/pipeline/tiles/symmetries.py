@@ -4,19 +4,32 @@ Every view must answer for the same pixel: the one at (rows // 2, columns // 2) 
 window reaches further on some sides of that pixel than on others, and turning the image moves those sides.
 """
 
-from gpuclassify.box import Box, Halo
-from gpuclassify.engines.base.interface import Pass, View, Vote
+from collections.abc import Sequence
+from itertools import product
+
+import numpy as np
+
+from gpuclassify.box import Halo, triple
+from gpuclassify.engines.base.interface import View
 
 _ROTATIONS = [(False, False, False), (False, True, True), (True, True, False), (True, False, True)]
-VIEWS = [View((False, y, x != mirrored), swap) for mirrored in (False, True) for y, x, swap in _ROTATIONS]
+VIEWS = tuple(View((False, y, x != mirrored), swap) for mirrored in (False, True) for y, x, swap in _ROTATIONS)
 """The four rotations, then those of the mirror image."""
 
 
-def halo(own: Halo, views: int) -> Halo:
-    """How far a pixel's windows reach in all the views together."""
-    reach = max(*own.before, *own.after)
-    return own if views == 1 else Halo((0, reach, reach), (0, reach, reach))
+def flips(axes: Sequence[int]) -> tuple[View, ...]:
+    """Every mirroring of some of these axes, of z, y and x from 0."""
+    choices = [(False, True) if axis in axes else (False,) for axis in range(3)]
+    return tuple(View((z, y, x)) for z, y, x in product(*choices))
 
 
-def votes(results: Box, own: Halo, views: int) -> tuple[Vote, ...]:
-    return tuple((Pass(results.grow(view.halo_before_turning(own)), results, view),) for view in VIEWS[:views])
+def name(views: Sequence[View]) -> int | str:
+    """As results record them."""
+    if views == VIEWS[: len(views)]:
+        return len(views)
+    return "flips of " + "".join(axis for at, axis in enumerate("ZYX") if any(view.flips[at] for view in views))
+
+
+def widest(own: Halo, views: Sequence[View]) -> Halo:
+    """How far something reaches in all the views together."""
+    return Halo(*map(triple, np.max([view.halo_before_turning(own) for view in views], 0)))

@@ -23,7 +23,6 @@ from gpuclassify.pipeline.outputs.open_image import OpenImage, Target
 from gpuclassify.pipeline.outputs.writers import FileWriter, StoreWriter, Writer, prepare_store
 from gpuclassify.pipeline.plan.work import Advance, Emit, Outcome, Unit
 from gpuclassify.pipeline.tiles.loop import TileLoop
-from gpuclassify.pipeline.tiles.reader import TileReader
 
 _NO_ROOM = [getattr(errno, name) for name in ("ENOSPC", "EDQUOT", "EROFS") if hasattr(errno, name)]
 
@@ -68,9 +67,8 @@ class Task:
             if not unfinished:
                 return
             stores = [writer for writer in self._writers.values() if isinstance(writer, StoreWriter)]
-            journal, normalization = stores[0].journal if stores else None, self._unit.settings.normalization
-            reader = TileReader(image.source, image.geometry, normalization, journal, lambda: self._stopped)
-            self._loop = TileLoop(self._engine, reader, self._unit.settings.products, image.mask)
+            journal, loop = stores[0].journal if stores else None, self._unit.settings.loop
+            self._loop = loop(self._engine, image.source, image.geometry, image.mask, journal, lambda: self._stopped)
             self._tiles = self._cut(image, stores, self._loop)
             self.held_bytes = math.prod(image.source.chunk) * image.source.channels * image.source.dtype.itemsize
 
@@ -147,7 +145,7 @@ class Task:
             status = "unfinished" if was_stopped else "done" if complete else "shared"
             outcome = Outcome(self._unit.item.number, status if self._writers or was_stopped else "skipped")
         if self._image and self._loop:
-            outcome.notices = [*self._image.notices, *self._loop.reader.notices()]
+            outcome.notices = [*self._image.notices, *self._loop.notices()]
         outcome.pixels, outcome.stages = self._pixels, dict(self._stages)
         outcome.seconds = time.perf_counter() - self._started
         self._image, self._loop, self._tiles, self._error, self._writers = None, None, iter(()), None, {}

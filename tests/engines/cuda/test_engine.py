@@ -18,7 +18,8 @@ from gpuclassify.model.layers import Conv, Softmax
 from gpuclassify.model.network import Model
 from gpuclassify.model.normalization import Stretch, between
 from gpuclassify.pipeline.tiles import symmetries
-from gpuclassify.pipeline.tiles.loop import fitting
+from gpuclassify.pipeline.tiles.cover import Patches
+from gpuclassify.pipeline.tiles.shapes import fitting
 from tests import reference
 from tests.engines.cuda.checks import drivers, error_on, valid_tile
 from tests.networks import Builder, maxout_model, noise, small_model
@@ -49,7 +50,9 @@ def test_stretch_border_rounding_and_labels_are_those_of_the_cpu(driver):
         for image in images:
             for scaling, views in ((None, 8), (each_its_own, 1), (between(9, 9), 4)):
                 tile = plane_tile(model, image, scaling, "mirror")
-                tile = replace(tile, votes=symmetries.votes(tile.results, model.halo, views))
+                tile = replace(
+                    tile, votes=Patches(model.footprint, tile.box, symmetries.VIEWS[:views]).votes(tile.results)
+                )
                 result, right = (each.run(tile, every_class(model)) for each in (engine, cpu))
                 assert result.scaling == right.scaling
                 assert reference.worst_error(result.probabilities, right.probabilities) <= 2e-6
@@ -143,7 +146,7 @@ def test_little_memory_means_smaller_tiles_then_an_error(driver):
     with make_engine(two_layers(), driver, "sgemm", "fp32") as engine:
         assert engine.tile_side < 50
         assert not engine.fits((1, 70, 101))
-        assert error_on(engine, fitting(engine, (1, 70, 101))[1:], 7070) <= 1e-5
+        assert error_on(engine, fitting((1, 70, 101), engine.fits)[1:], 7070) <= 1e-5
     assert driver.free_bytes() == driver.memory
     driver.memory = 270_000
     with pytest.raises(DeviceError, match="too little free memory"):
@@ -159,7 +162,7 @@ def test_memory_stays_within_what_is_free(driver, untied, engine_name, monkeypat
     precision = "fp32" if engine_name == "sgemm" else "fp16"
     with make_engine(maxout_model(untied=untied), driver, engine_name, precision) as engine:
         assert engine.tile_side < 2048
-        shape = fitting(engine, (1, 90 if engine_name == "sgemm" else 2100, 2200))
+        shape = fitting((1, 90 if engine_name == "sgemm" else 2100, 2200), engine.fits)
         assert error_on(engine, shape[1:], 100) <= 4e-3
     assert sum(sizes) < really_free
 

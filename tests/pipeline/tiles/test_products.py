@@ -1,7 +1,5 @@
 """Labels, top k, samples and symmetries, against NumPy on the probabilities."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -11,14 +9,15 @@ from gpuclassify.engines.choose import open_engine
 from gpuclassify.errors import UsageError
 from gpuclassify.images.base.sink import SUFFIXES
 from gpuclassify.images.base.source import Grid
-from gpuclassify.model.normalization import Stretch
+from gpuclassify.model.normalization import Normalization, Stretch
 from gpuclassify.options.table import Options
+from gpuclassify.pipeline.api import _Array
+from gpuclassify.pipeline.plan.settings import take_settings
 from gpuclassify.pipeline.tiles import derived
 from gpuclassify.pipeline.tiles.classes import choose_classes
 from gpuclassify.pipeline.tiles.products import Products
 from tests import reference
 from tests.networks import noise, small_model
-from tests.tiles import plane_tile
 
 IMAGE = noise((1, 21, 26))
 NAMED = small_model(classes=3, class_names=("2", "a, b", "軸索"))
@@ -31,11 +30,9 @@ def options(request):
 
 def compute(engine, image=IMAGE, **wishes):
     """The arrays of a whole image, by content, each checked against its output's layout."""
-    products = Products(**wishes)
-    products.check(engine.model)
-    tile = plane_tile(engine.model, image, None, "mirror")
-    tile = replace(tile, votes=products.votes(engine.model, tile.results))
-    arrays = [array[:, 0] for array in products.compute(engine, tile)[0]]
+    settings, source = take_settings(Options(wishes), engine.model, "fp32"), _Array(image)
+    products, geometry = settings.products, settings.geometry(source, engine.model)
+    arrays = [array[:, 0] for array in settings.loop(engine, source, geometry).classify(geometry.output.extent)[0]]
     for output, array in zip(products.outputs(engine.model, Grid(*image.shape[1:]), {}), arrays, strict=True):
         assert (array.shape, array.dtype) == ((len(output.bands), *image.shape[1:]), output.dtype)
     return dict(zip(products.contents, arrays, strict=True))
@@ -135,14 +132,18 @@ def test_the_overlay_gets_the_pixels_that_the_network_saw():
 
 @pytest.mark.parametrize("pixels", [IMAGE, IMAGE * np.uint16(257), IMAGE / 255])
 def test_unscaled_pixels_are_shown_over_their_types_range(pixels):
-    tile = plane_tile(small_model(), pixels)
-    assert_array_equal(derived.brightness(tile, (Stretch(),)), IMAGE[:, 4:-4, 4:-4])
+    assert_array_equal(derived.brightness(pixels[None], (Stretch(),), None), IMAGE)
+
+
+def test_z_scores_are_shown_around_middle_grey():
+    pixels, scaling = np.uint8([[[[0, 75, 104, 125, 255]]]]), (Stretch(100, 10),)
+    assert derived.brightness(pixels, scaling, Normalization.parse("zscore")).tolist() == [[[0, 0, 148, 255, 255]]]
 
 
 def test_each_output_records_only_the_settings_of_its_own_pixels():
-    products = Products(threshold=0.25, top_k=2, sample=0, overlay=True, symmetries=4)
+    products = Products(threshold=0.25, top_k=2, sample=0, overlay=True)
     outputs = products.outputs(small_model(), Grid(3, 4), {"settings": {"border": "valid"}})
-    shared = {"border": "valid", "symmetries": 4}
+    shared = {"border": "valid"}
     assert {SUFFIXES[output.content]: output.record["settings"] for output in outputs} == {
         "_classified": shared | {"classes": [0], "dtype": "uint8"},
         "_classified_labels": shared | {"threshold": 0.25},
@@ -181,4 +182,4 @@ def test_classes_by_name_before_number(choice, chosen):
 )
 def test_wrong_wishes(wishes, message):
     with pytest.raises(UsageError, match=message):
-        Options(wishes).group(Products).check(NAMED)
+        take_settings(Options(wishes), NAMED, "auto")
