@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuclassify.box import Box, triple
+from gpuclassify.box import Box
 from gpuclassify.model.normalization import Normalization, Scaling, Stretch
 from gpuclassify.pipeline.tiles.statistics.population import scattered, unclipped
 
@@ -14,6 +14,8 @@ SLIVER = 0.1
 """A spread of the network's input below which a specimen is flat."""
 FAR = 20
 """No network is trained on scaled values this large."""
+BEYOND = 5
+"""Pixels this many times the width of the stretch outside it are no mere tail of the others."""
 MOST_ABOVE, MOST_BELOW = 1 / 3, 0.95
 """The shares of an image that a fixed scaling may clip. A dark background is often clipped on purpose."""
 LEAST_SAMPLE, LEAST_LEVELS = 256, 8
@@ -44,7 +46,10 @@ SPARSE = Remark("clipped", f"what stands out is too small a share of the pixels 
 
 def sample(pixels: np.ndarray) -> np.ndarray:
     """(channel, pixel) of (channel, z, y, x)."""
-    return pixels[:, *scattered(triple(pixels.shape[1:]))]
+    places = scattered(pixels[0].size)
+    if pixels.flags.c_contiguous:  # Several times quicker, but it would copy any other array.
+        return pixels.reshape(len(pixels), -1).take(places, 1)
+    return pixels[:, *np.unravel_index(places, pixels.shape[1:])]
 
 
 def judge(values: np.ndarray, scaling: Scaling) -> Remark | None:
@@ -56,20 +61,18 @@ def judge(values: np.ndarray, scaling: Scaling) -> Remark | None:
 
 
 def _judge_channel(values: np.ndarray, stretch: Stretch) -> Remark | None:
-    values = np.sort(values[np.isfinite(values)].astype(np.float64))
+    values = np.sort(values[np.isfinite(values)], kind="stable").astype(float)
     if len(values) < LEAST_SAMPLE:
         return None
-    limits = sorted(stretch.offset + stretch.scale * end for end in (stretch.least, stretch.most))
-    low, high = np.clip(values[[0, -1]], *limits)
-    (under, first), (last, over) = (
-        [int(values.searchsorted(end, side)) for side in ("left", "right")] for end in (low, high)
-    )
-    far = 5 * (high - low)
-    beyond = [*values[: values.searchsorted(low - far)], *values[values.searchsorted(high + far, "right") :]]
-    if len(set(beyond)) >= 3:
+    least, most = sorted(stretch.offset + stretch.scale * end for end in (stretch.least, stretch.most))
+    low, high = max(float(values[0]), least), min(float(values[-1]), most)
+    far = BEYOND * (high - low)
+    under, last, start = values.searchsorted((low, high, low - far)).tolist()
+    first, over, stop = values.searchsorted((low, high, high + far), "right").tolist()
+    if len({*values[:start], *values[stop:]}) >= 3:  # Markers would have fewer values.
         return SPARSE
     inner = values[first:last]
-    if 4 * len(inner) < len(values) or np.count_nonzero(np.diff(inner)) < LEAST_LEVELS:
+    if 4 * len(inner) < len(values) or np.count_nonzero(inner[1:] != inner[:-1]) < LEAST_LEVELS:
         return None
     # A marker may have a few neighbours, such as the smoothed edges of a data bar's letters.
     marked = [count >= max(MARKER_SHARE * len(values), 4) for count in (first - under, over - last)]
@@ -104,7 +107,7 @@ class Notices:
                 self._flat_pixels[place.index, float(first)] += place.pixels
         if Stretch() in fixed:
             return
-        values = sample(pixels)
+        values = sample(pixels)[:, ::4]  # Every tile gives one.
         values = values[:, np.isfinite(values).all(0)] if values.dtype.kind == "f" else values
         if not values.size:
             return

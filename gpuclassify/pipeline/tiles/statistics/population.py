@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from gpuclassify.box import Box, Triple
+from gpuclassify.box import Box
 from gpuclassify.images.base.source import Source
 from gpuclassify.model.normalization import Scaling
 from gpuclassify.pipeline.tiles.frame import Frame
@@ -31,11 +31,9 @@ def background(_: Box, pixels: np.ndarray) -> np.ndarray:
 
 
 @lru_cache(32)
-def scattered(shape: Triple) -> np.ndarray:
-    """The z, y and x of a sample of a box's pixels, which is always the same."""
-    count = shape[0] * shape[1] * shape[2]
-    chosen = np.arange(count) if count <= SAMPLE else np.sort(np.random.default_rng(0).integers(count, size=SAMPLE))
-    return np.array(np.unravel_index(chosen, shape))
+def scattered(count: int) -> np.ndarray:
+    """The places of a sample among this many pixels, which are always the same."""
+    return np.arange(count) if count <= SAMPLE else np.sort(np.random.default_rng(0).integers(count, size=SAMPLE))
 
 
 def unclipped(values: np.ndarray, scaling: Scaling) -> np.ndarray:
@@ -94,7 +92,8 @@ class Population:
     def values(self, part: Box) -> np.ndarray:
         """(channel, pixel) of those that count."""
         pixels = self.read(part)
-        places = scattered(self.box.shape) + np.subtract(self.box.start, part.start)[:, None]
+        places = np.array(np.unravel_index(scattered(self.box.pixels), self.box.shape))
+        places += np.subtract(self.box.start, part.start)[:, None]
         places = places[:, ((places >= 0) & (places < np.array(part.shape)[:, None])).all(0)]
         values = pixels.reshape(len(pixels), -1)
         if self.exclusions:

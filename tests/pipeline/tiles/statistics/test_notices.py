@@ -43,7 +43,7 @@ BAR = np.where(np.arange(500) % 5, 0, 255)
         (painted(np.s_[:20, :20], specimen()[:20, :20] * 40), ["percentile"], "is clipped"),
         (specimen() * 16, ["0:255", "moments=0:25"], "100% of the pixels out of range"),
         (-specimen("f4"), ["0:255"], "100% of the pixels out of range"),
-        (specimen() * 16, ["0:65535"], "nearly flat: a sample of the pixels runs from 960 to 3040"),
+        (specimen().clip(100, 150) * 16, ["0:65535"], "nearly flat: a sample of the pixels runs from 1600 to 2400"),
         (specimen("f4") / 255, ["0:255", "moments=0:255"], "nearly flat"),
     ],
 )
