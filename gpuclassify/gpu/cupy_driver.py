@@ -1,7 +1,7 @@
 """The driver for hosts with nothing but NVIDIA's own driver: CuPy and NVRTC come as wheels."""
 
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import cupy
 import numpy as np
@@ -35,8 +35,16 @@ class CupyDriver(Driver):
         self.card = card
         self.versions = {"cupy": cupy.__version__, "nvrtc": ".".join(map(str, cuda.nvrtc.getVersion()))}
 
-    def _activate(self) -> AbstractContextManager[Any]:
-        return cuda.Device(self.card.index)
+    @contextmanager
+    def _activate(self) -> Iterator[None]:
+        """A thread that had no card keeps this one: on leaving a `cuda.Device`, or in a later free, it takes GPU 0."""
+        previous = cuda.driver.ctxGetCurrent()
+        cuda.runtime.setDevice(self.card.index)
+        try:
+            yield
+        finally:
+            if previous:
+                cuda.driver.ctxSetCurrent(previous)
 
     def compile(self, source: str) -> bytes:
         return compile_with_nvrtc(source, self.card.architecture)

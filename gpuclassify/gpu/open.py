@@ -8,6 +8,8 @@ from gpuclassify.gpu.driver import Driver
 
 DRIVERS = ("cupy", "pycuda")
 """In the order that `auto` tries them."""
+OLDEST_FOR_CUDA_13 = 75
+"""The compute capability of Turing."""
 
 
 def find_card(device: str) -> Card:
@@ -22,7 +24,17 @@ def remedy(name: str, card: Card | None) -> str:
     """The command that installs a driver. CUDA 13 needs a recent NVIDIA driver, and a card from Turing on."""
     if name == "pycuda":
         return install_command("pycuda")
-    return install_command("cuda12" if card and (cuda_version() < (13, 0) or card.capability < 75) else "cuda13")
+    is_old = card and (cuda_version() < (13, 0) or card.capability < OLDEST_FOR_CUDA_13)
+    return install_command("cuda12" if is_old else "cuda13")
+
+
+def _check_compiler(driver: Driver, card: Card) -> None:
+    compiler = driver.versions["nvrtc" if driver.name == "cupy" else "nvcc"]
+    major = compiler.partition(".")[0]
+    if card.capability < OLDEST_FOR_CUDA_13 and major.isdigit() and int(major) >= 13:
+        swap = f"Uninstall cupy-cuda13x, then run: {install_command('cuda12')}"
+        advice = swap if driver.name == "cupy" else "Put the nvcc of a CUDA 12 toolkit on PATH"
+        raise DeviceError(f"{driver.name} has CUDA {compiler}, which cannot compile for cards before Turing. {advice}")
 
 
 def _open(name: str, card: Card) -> Driver:
@@ -32,6 +44,7 @@ def _open(name: str, card: Card) -> Driver:
     except (ImportError, OSError, RuntimeError) as error:
         cause = next((line for line in str(error).splitlines() if line.strip("= ")), repr(error))
         raise DeviceError(f"{name} cannot be loaded ({cause}). Run: {remedy(name, card)}") from None
+    _check_compiler(driver, card)
     with driver.current():
         driver.free_bytes()  # Creates the context, which is where a busy card or an old NVIDIA driver fails.
     return driver

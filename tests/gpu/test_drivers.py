@@ -1,0 +1,63 @@
+"""What the drivers ask of their libraries, which are mocked."""
+
+import importlib.util
+import sys
+from types import SimpleNamespace
+from unittest.mock import MagicMock, call
+
+import pytest
+
+from gpuclassify.errors import DeviceError
+from gpuclassify.gpu.cards import Card
+from gpuclassify.gpu.open import open_driver
+
+SECOND, VOLTA = Card(1, "Second", 86, 2, 101376), Card(0, "V100", 70, 80, 98304)
+
+
+@pytest.fixture
+def mocked(monkeypatch):
+    """CuPy's and PyCUDA's CUDA modules, with compilers of a given version."""
+
+    def load(major):
+        cupy, pycuda = MagicMock(), MagicMock()
+        cupy.nvrtc.getVersion.return_value, cupy.driver.ctxGetCurrent.return_value = (major, 0), 0
+        monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cupy, __version__="14"))
+        monkeypatch.setitem(sys.modules, "pycuda", SimpleNamespace(driver=pycuda))
+        for name in ("cupy_driver", "pycuda_driver"):
+            spec = importlib.util.find_spec(f"gpuclassify.gpu.{name}")
+            module = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+            monkeypatch.setitem(sys.modules, spec.name, module)
+        module.version, module.nvcc_version = str, lambda: f"{major}.0.88"
+        return cupy, pycuda
+
+    return load
+
+
+def test_cupy_touches_only_its_own_card(mocked):
+    cuda, _ = mocked(13)
+    driver = open_driver(SECOND, "cupy")
+    assert cuda.runtime.method_calls == [call.setDevice(1), call.memGetInfo()]
+    assert not cuda.Device.called and not cuda.driver.ctxSetCurrent.called
+    cuda.driver.ctxGetCurrent.return_value = 1234
+    with driver.current():
+        assert not cuda.driver.ctxSetCurrent.called
+    cuda.driver.ctxSetCurrent.assert_called_once_with(1234)  # The caller's own card is current again.
+
+
+def test_pycuda_touches_only_its_own_card(mocked):
+    _, cuda = mocked(13)
+    open_driver(SECOND, "pycuda")
+    assert cuda.Device.call_args_list == [call(1)]
+    assert cuda.Device().retain_primary_context().mock_calls == [call.push(), call.pop()]
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"), [("cupy", "Uninstall cupy-cuda13x.*cuda12"), ("pycuda", "CUDA 12 toolkit")]
+)
+def test_an_old_card_needs_cuda_12(mocked, name, advice):
+    mocked(13)
+    with pytest.raises(DeviceError, match=advice):
+        open_driver(VOLTA, name)
+    mocked(12)
+    assert open_driver(VOLTA, name).name == name
