@@ -103,10 +103,11 @@ def test_only_finite_pixels_inside_the_mask_count(recipe):
 def test_a_model_that_crops_measures_inside_the_box(depth_axis):
     pixels, inside = np.zeros((2, 8, 40, 50), np.uint16), np.s_[:, 1:6, 4:35, 2:45]
     pixels[inside] = volume("u2")
-    pixels[:, :, :12, :9], pixels[0, 3, 20] = 0, 0
+    pixels[:, :, :12, :9], pixels[0, 3, 20], pixels[:, 2:4, 25, 20:30] = 0, 0, 0
     reader = reader_of(InMemory(pixels), "zscore; zscore nonzero over volume", depth_axis, crops_zeros=True)
     cropped, expected = pixels[inside].astype(float), np.zeros((2, 5, 31, 43))
     filled = cropped.any(0)
+    filled[1:3, 21, 18:28] = True  # Enclosed.
     expected[0], expected[1, filled] = zscore(cropped[0], None), zscore(cropped[1, filled], None)
     np.testing.assert_allclose(seen(reader)[inside], expected, rtol=2e-7, atol=1e-7)
     index = (3,) if depth_axis is None else ()

@@ -14,7 +14,7 @@ from gpuclassify.box import Box
 from gpuclassify.errors import ImageError
 from gpuclassify.model.normalization import MEASURED, Chain, Scaling, Step, Stretch
 from gpuclassify.pipeline.tiles.statistics.percentiles import interpolated, percentile_range
-from gpuclassify.pipeline.tiles.statistics.population import Population, background
+from gpuclassify.pipeline.tiles.statistics.population import Exclusion, Population
 
 
 class Measured(NamedTuple):
@@ -23,7 +23,7 @@ class Measured(NamedTuple):
     """Whether no channel has any spread."""
 
 
-def measure_recipe(chains: tuple[Chain, ...], population: Population) -> Measured:
+def measure_recipe(chains: tuple[Chain, ...], population: Population, background: Exclusion) -> Measured:
     """Each measured step sees the values as the steps before it leave them."""
     channels = population.source.channels
     scaling, spreads = (Stretch(),) * channels, []
@@ -118,7 +118,7 @@ def plane_extremes(population: Population, normalise: Callable[[Box, np.ndarray]
 
 
 def nonzero_corners(population: Population) -> list[Sequence[int]]:
-    """The start and stop of the box around all that is not background, or of the whole box if there is nothing."""
+    """The start and stop of the box around all that is not 0, or of the whole box if there is nothing."""
 
     def measure(part: Box) -> np.ndarray:
         filled = population.read(part).any(0)

@@ -25,11 +25,6 @@ Exclusion = Callable[[Box, np.ndarray], np.ndarray]
 """Given a box and its pixels, whether each is left out."""
 
 
-def background(_: Box, pixels: np.ndarray) -> np.ndarray:
-    """Where every channel is 0."""
-    return ~pixels.any(0)
-
-
 @lru_cache(32)
 def scattered(count: int) -> np.ndarray:
     """The places of a sample among this many pixels, which are always the same."""

@@ -14,9 +14,10 @@ from gpuclassify.model.normalization import Normalization, Scaling, Stretch, bet
 from gpuclassify.pipeline.tiles.frame import Frame
 from gpuclassify.pipeline.tiles.mask import Mask
 from gpuclassify.pipeline.tiles.statistics import measures
+from gpuclassify.pipeline.tiles.statistics.background import Background
 from gpuclassify.pipeline.tiles.statistics.notices import EQUAL_PERCENTILES, NO_SPREAD, Notices, Remark, judge
 from gpuclassify.pipeline.tiles.statistics.percentiles import percentile_range
-from gpuclassify.pipeline.tiles.statistics.population import Population, background
+from gpuclassify.pipeline.tiles.statistics.population import Population
 
 VERSION = 1
 """Of the records, in whose names it stands: those of another version are measured again."""
@@ -90,8 +91,10 @@ class Statistics:
         scaled = np.empty(pixels.shape, np.float32)
         for z, plane in enumerate(self._frame.planes(box)):
             scaled[:, z] = stretch(pixels[:, z], self.scaling(plane))
-        if self.zeroed.any():
-            np.copyto(scaled, 0, where=self.zeroed[:, None, None, None] & background(box, pixels))
+            if self.zeroed.any():
+                place = Box((0 if self.axis is None else plane[self.axis], *box.start[1:]), (1, *box.shape[1:]))
+                outside = self._background(Scope.around(plane, self.axis))(place, pixels[:, z : z + 1])
+                np.copyto(scaled[:, z], 0, where=self.zeroed[:, None, None] & outside)
         return scaled
 
     def extremes(self, index: Index) -> np.ndarray:
@@ -102,10 +105,10 @@ class Statistics:
 
         return np.array(self._once("extremes", Scope(self._frame.depth_axis, index), measure))
 
-    def _once(self, what: str, scope: Scope, measure: Callable[[Scope], Any]) -> Any:
+    def _once(self, what: str, scope: Scope, measure: Callable[[Scope], Any], is_kept: bool = True) -> Any:
         """What `measure` gives, unless another thread or an earlier run has had it."""
         name = "-".join(map(str, (f"v{VERSION}", what, scope.noun, *scope.place)))
-        kept = None if what == "range" else self._kept  # Ranges have records of their own.
+        kept = self._kept if is_kept else None
         with self._locks.setdefault(name, threading.Lock()):
             if name not in self._found:
                 found = kept.recall_statistics(name) if kept else None
@@ -133,9 +136,12 @@ class Statistics:
         whole = self._whole(scope)
         return whole.box.between(*self._once("nonzero", scope, lambda _: measures.nonzero_corners(whole)))
 
+    def _background(self, scope: Scope) -> Background:
+        return self._once("background", scope, lambda _: Background(self._cropped(scope)), is_kept=False)
+
     def _scaling(self, scope: Scope) -> Scaling:
         if self.has_ranges:
-            scaling = between(*self._once("range", scope, self._range))
+            scaling = between(*self._once("range", scope, self._range, is_kept=False))  # It keeps its own record.
             remark = None if scaling[0].scale else EQUAL_PERCENTILES
         else:
             found = self._once("scaling", scope, self._measure)
@@ -157,7 +163,9 @@ class Statistics:
         population = self._cropped(scope)
         if mask := self._mask:
             population = replace(population, exclusions=(lambda part, _: mask.outside(part),))
-        scaling, is_blank = measures.measure_recipe(self._recipe.steps, population)
+        scaling, is_blank = measures.measure_recipe(
+            self._recipe.steps, population, lambda part, pixels: self._background(scope)(part, pixels)
+        )
         values = population.sample
         remark = judge(values[:, values.any(0)] if self.zeroed.any() else values, scaling)
         return {"scaling": scaling, "remark": remark or (NO_SPREAD if is_blank else None)}

@@ -1,0 +1,62 @@
+"""A volume's background as nnU-Net defines it: pixels that are 0 in every channel, unless others enclose them.
+
+Zeros are kept as runs along x, of which a specimen on an empty background has a few in each row. They are numbered row
+by row, with a gap after each row.
+"""
+
+import operator
+
+import numpy as np
+
+from gpuclassify.box import Box
+from gpuclassify.pipeline.tiles.statistics.population import Population
+
+
+class Background:
+    """That of a population's box. A plane encloses nothing, being open above and below."""
+
+    def __init__(self, population: Population) -> None:
+        self._box = population.box
+        depth, rows, cols = self._box.shape
+        self._shape = depth, rows, cols + 1
+        self._holes = self._enclosed(self._runs(population)) if depth > 2 else np.empty(0, int)
+        """The start and the stop of each enclosed run, in one ascending row."""
+
+    def __call__(self, box: Box, pixels: np.ndarray) -> np.ndarray:
+        """Whether each of a box's pixels is background."""
+        zeros = ~pixels.any(0)
+        if len(self._holes) and (inside := box.intersect(self._box)).pixels:
+            view = zeros[inside.within(box)]
+            places = view.nonzero()
+            view[places] = self._holes.searchsorted(self._number(inside, places), "right") % 2 == 0
+        return zeros
+
+    def _number(self, box: Box, places: tuple[np.ndarray, ...]) -> np.ndarray:
+        shifts = np.subtract(box.start, self._box.start)
+        return np.ravel_multi_index(tuple(map(operator.add, places, shifts)), self._shape)
+
+    def _runs(self, population: Population) -> np.ndarray:
+        """(run, 2): the start and stop of each, in order."""
+
+        def measure(part: Box) -> list[np.ndarray]:
+            changes = np.diff(~population.read(part).any(0), prepend=False, append=False)
+            return [self._number(part, changes.nonzero())]
+
+        ends, counts = np.unique(np.concatenate(population.fold(measure, operator.iadd)), return_counts=True)
+        return ends[counts == 1].reshape(-1, 2)  # A run that goes on in the next part stops and starts at one place.
+
+    def _enclosed(self, runs: np.ndarray) -> np.ndarray:
+        """Floods the runs from the box's faces, and gives the ends of those that stay dry."""
+        (starts, stops), (depth, rows, pitch) = np.ascontiguousarray(runs.T), self._shape
+        z, y, x = np.unravel_index(starts, self._shape)
+        is_wet = np.isin(z, (0, depth - 1)) | np.isin(y, (0, rows - 1)) | (x == 0) | (stops % pitch == pitch - 1)
+        front = np.flatnonzero(is_wet)
+        while len(front) and not is_wet.all():
+            # A step across a face lands outside, or on the opposite face, which is wet already.
+            steps = np.array([[-pitch], [pitch], [-rows * pitch], [rows * pitch]])
+            first = stops.searchsorted(starts[front] + steps, "right").ravel()
+            counts = starts.searchsorted(stops[front] + steps).ravel() - first
+            touched = np.repeat(first + counts - counts.cumsum(), counts) + np.arange(counts.sum())
+            front = np.unique(touched[~is_wet[touched]])
+            is_wet[front] = True
+        return runs[~is_wet].ravel()
