@@ -1,13 +1,17 @@
 """The `gpuclassify` command. Each subcommand is a module of `gpuclassify.commands`."""
 
 import importlib
+import os
+import sys
+import threading
 from typing import Any
 
 import click
 
 from gpuclassify import __version__
 from gpuclassify.commands.common.messages import harmless, show_messages
-from gpuclassify.errors import GpuClassifyError, UsageError
+from gpuclassify.commands.common.streams import guarded_streams
+from gpuclassify.errors import GpuClassifyError, UsageError, system_cause
 
 COMMANDS = ("classify", "demo", "evaluate", "inspect", "convert", "merge-reports", "bench", "doctor")
 
@@ -23,6 +27,16 @@ class Commands(click.Group):
             return None
         return importlib.import_module(f"gpuclassify.commands.{cmd_name.replace('-', '_')}").command
 
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        with guarded_streams() as owns_process:
+            try:
+                return super().main(*arguments, **options)
+            except SystemExit as ending:
+                if owns_process and ending.code and any(t.name == "gpuclassify-worker" for t in threading.enumerate()):
+                    sys.stderr.flush()
+                    os._exit(1)  # A thread that is stuck in a library would hang or abort Python's own shutdown.
+                raise
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with show_messages():
@@ -31,12 +45,16 @@ class Commands(click.Group):
             raise click.UsageError(harmless(str(error))) from None
         except GpuClassifyError as error:
             raise click.ClickException(harmless(str(error))) from None
+        except Exception as error:
+            if cause := system_cause(error):
+                raise click.ClickException(cause) from None
+            raise
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="gpuclassify")
 def main() -> None:
-    """Run a patch classifier over every pixel of microscopy images, on a GPU if there is one.
+    """Run a neural classifier over every pixel of microscopy images, on a GPU if there is one.
 
     \b
     Example:

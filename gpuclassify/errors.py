@@ -25,7 +25,7 @@ class FileError(GpuClassifyError):
         self.path, self.cause, self.errno = os.fspath(path), cause, errno
 
     def __str__(self) -> str:
-        return f"{self.path}: {self.cause}"
+        return f"{printable(self.path)}: {self.cause}"
 
 
 class ModelError(FileError):
@@ -43,6 +43,19 @@ class OutputError(FileError):
 def printable(text: str) -> str:
     """With control characters spelled out."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def system_cause(error: BaseException) -> str | None:
+    """One line for an error that comes from the machine and not from our code, or None for any other."""
+    if isinstance(error, OSError):
+        return printable(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
+    if isinstance(error, MemoryError):
+        return "out of memory"
+    if isinstance(error, ImportError):
+        return printable(f"a library cannot be loaded: {error.__cause__ or error}")
+    if isinstance(error, RuntimeError) and "can't start new thread" in str(error):
+        return "no further thread can be started: raise the limits on memory (ulimit -v) and processes (ulimit -u)"
+    return None
 
 
 def install_command(extra: str) -> str:

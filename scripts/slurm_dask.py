@@ -42,7 +42,8 @@ def main(
         cluster.scale(jobs=jobs)
         click.echo("Waiting for the first job to start.", err=True)
         cluster.wait_for_workers(1)
-        command = [sys.executable, "-m", "gpuclassify", "classify", "--dask", cluster.scheduler_address, *arguments]
+        where = "--dask", cluster.scheduler_address, "--device", "cpu" if gres == "none" else "cuda"
+        command = [sys.executable, "-m", "gpuclassify", "classify", *where, *arguments]
         status = subprocess.call(command)
     sys.exit(status)
 

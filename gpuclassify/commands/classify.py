@@ -1,16 +1,13 @@
 """`gpuclassify classify`."""
 
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import click
 
 from gpuclassify.commands.common import run_display
-from gpuclassify.errors import GpuClassifyError
+from gpuclassify.commands.common.signals import stop_on_signals
+from gpuclassify.errors import GpuClassifyError, printable
 from gpuclassify.options.option import PATH
 from gpuclassify.options.table import TABLE, Grouped, with_options
 
@@ -32,36 +29,20 @@ def command(inputs: tuple[Path, ...], output: Path, model: str, dry_run: bool, *
       gpuclassify classify micrographs/ results/ sem-myelin --labels --overlay
       gpuclassify classify volume.h5 results/ membranes.onnx --format zarr --device all
     """
-    from gpuclassify.pipeline.report import succeeded
-    from gpuclassify.pipeline.run import Run
+    with stop_on_signals() as check:
+        from gpuclassify.pipeline.report import succeeded
+        from gpuclassify.pipeline.run import Run
 
-    with _stop_on_signals():
         run = Run(model, options)
         run.plan_folder(inputs, output)
         if dry_run:
-            raise click.exceptions.Exit(0 if run_display.print_plan(run.preview()) else 1)
+            raise click.exceptions.Exit(0 if run_display.print_plan(run.preview(), check) else 1)
         with run_display.progress() as show:
-            report = run.execute(show)
-    click.echo(run_display.summary(report, output))
-    if report["error"]:
-        raise GpuClassifyError(f"{report['error']}\nWhat is finished is kept, and the same command does the rest.")
+            report = run.execute(show, check)
+    try:
+        click.echo(run_display.summary(report, output))
+    finally:  # What stopped the run may keep the summary from being printed too.
+        if cause := report["error"]:
+            raise GpuClassifyError(f"{printable(cause)}\nWhat is finished is kept, and the same command does the rest.")
     if not succeeded(report):
         raise click.exceptions.Exit(1)
-
-
-@contextmanager
-def _stop_on_signals() -> Iterator[None]:
-    """SIGTERM acts like Ctrl-C. Later signals wait for the clearing up, which takes a few seconds at most."""
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-
-    def stop(*_: object) -> None:
-        for number in numbers:
-            signal.signal(number, signal.SIG_IGN)
-        raise KeyboardInterrupt
-
-    before = [signal.signal(number, stop) for number in numbers]
-    try:
-        yield
-    finally:
-        for number, handler in zip(numbers, before, strict=True):
-            signal.signal(number, handler)

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from gpuclassify.commands import classify
+from gpuclassify.errors import printable
 from gpuclassify.options.engine import ENGINE
 from gpuclassify.options.table import with_options
 
@@ -40,4 +41,4 @@ def command(context: click.Context, folder: Path, **options: str) -> None:
     }
     click.echo()
     for what, path in files.items():
-        click.echo(f"{what:19}{click.format_filename(path.absolute())}")
+        click.echo(f"{what:19}{printable(str(path.absolute()))}")

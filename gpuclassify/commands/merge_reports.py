@@ -28,6 +28,8 @@ def command(reports: tuple[Path, ...], as_json: bool) -> None:
     report = merge_reports(reports)
     click.echo(json.dumps(report, indent=1) if as_json else run_display.summary(report))
     missing = report["missing"]
+    if report["error"] and any(missing.values()):
+        log.error("%s", report["error"])
     if missing["shards"]:
         log.error("no report from shard %s", ", ".join(map(str, missing["shards"])))
     if missing["unreported_inputs"]:

@@ -29,6 +29,7 @@ class Preview:
     pixels_done: int = 0
     output_bytes: int = 0
     """Before compression, without overlays and reduced levels."""
+    notices: Sequence[str] = ()
     error: str | None = None
 
 
@@ -53,6 +54,7 @@ def _preview(unit: Unit, model: AnyModel) -> Preview:
             pixels = int(sizes[own].sum())
             layouts = [target.layout for target in image.targets if target.layout.content != "overlay"]
             size = pixels * sum(layout.pixel_bytes for layout in layouts)
-            return Preview(item.path, image.geometry.output.grid.shape, pixels, pixels - int(sizes[left].sum()), size)
+            done = pixels - int(sizes[left].sum())
+            return Preview(item.path, image.geometry.output.grid.shape, pixels, done, size, image.notices)
     except Exception as error:
         return Preview(item.path, error=failure(unit, error).error)

@@ -5,10 +5,11 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from gpuclassify.engines.base.interface import EngineInfo
 from gpuclassify.errors import GpuClassifyError
-from gpuclassify.pipeline.plan.work import Advance, Breakdown, Event, Item, Message, Outcome, Ready
+from gpuclassify.pipeline.plan.work import Advance, Breakdown, Event, Item, Message, Notice, Outcome, Ready
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,23 @@ class Progress:
     seconds_left: float | None
 
 
+class Notices:
+    """Tells the user notices about inputs, and counts those that many inputs share."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+
+    def tell(self, path: Path, notice: str) -> None:
+        self._counts[notice] += 1
+        if self._counts[notice] <= REPEATS:
+            log.warning("%s: %s", path, notice)
+
+    def tell_the_rest(self) -> None:
+        for notice, count in self._counts.items():
+            if count > REPEATS:
+                log.warning("%d more of the inputs: %s", count - REPEATS, notice)
+
+
 class Tally:
     """The state of a run's inputs, for one thread. The last of an input's units settles its status."""
 
@@ -42,7 +60,7 @@ class Tally:
         self._ended = self._pixels = 0
         self._work = sum(item.work for item in items) or 1
         self._work_done = self._work_timed = 0.0
-        self._notices: Counter[str] = Counter()
+        self.notices = Notices()
         self._messages: set[str] = set()
 
     def expect(self, number: int, more_units: int) -> None:
@@ -56,6 +74,8 @@ class Tally:
                 self._work_timed += work if event.pixels else 0
             case Outcome():
                 self._end_unit(event)
+            case Notice():
+                self._note(event.number, event.text)
             case Ready():
                 if not self.workers:
                     self.ready = self.last_work = time.perf_counter()
@@ -75,6 +95,11 @@ class Tally:
         self._work_done += work
         return work
 
+    def _note(self, number: int, notice: str) -> None:
+        if notice not in (known := self.outcomes[number].notices):
+            known.append(notice)
+            self.notices.tell(self.items[number].path, notice)
+
     def _end_unit(self, part: Outcome) -> None:
         whole = self.outcomes[part.number]
         self.last_work = time.perf_counter()
@@ -83,11 +108,7 @@ class Tally:
         for stage, seconds in part.stages.items():
             whole.stages[stage] = whole.stages.get(stage, 0) + seconds
         for notice in part.notices:
-            if notice not in whole.notices:
-                whole.notices.append(notice)
-                self._notices[notice] += 1
-                if self._notices[notice] <= REPEATS:
-                    log.warning("%s: %s", self.items[part.number].path, notice)
+            self._note(part.number, notice)
         if part.error and not whole.error:
             whole.status, whole.error = "failed", part.error
             if part.fatal:
@@ -106,8 +127,3 @@ class Tally:
         seconds = max(time.perf_counter() - self.ready, 1e-9)
         left = seconds * max(self._work - self._work_done, 0) / self._work_timed if self._work_timed else None
         return Progress(len(self.items), self._ended, self._work_done / self._work, self._pixels / seconds, left)
-
-    def tell_the_rest(self) -> None:
-        for notice, count in self._notices.items():
-            if count > REPEATS:
-                log.warning("%d more of the inputs: %s", count - REPEATS, notice)

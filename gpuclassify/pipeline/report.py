@@ -10,15 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from gpuclassify import __version__
-from gpuclassify.errors import FileError
+from gpuclassify.errors import FileError, printable
 from gpuclassify.images.base.sink import writing
 from gpuclassify.pipeline.progress import INTERRUPTED, Tally
+from gpuclassify.pipeline.report_shape import STATUSES, misfit
 from gpuclassify.storage.atomic import write_whole
 
 FORMAT = "gpuclassify-report"
 VERSION = 1
-STATUSES = ("done", "skipped", "failed", "unfinished", "shared")
-"""Of an input. Where shards differ, the first of these holds."""
 IMAGE_KEYS = ("status", "pixels", "seconds", "stages", "notices", "error")
 
 Report = dict[str, Any]
@@ -42,7 +41,8 @@ def make_report(tally: Tally, about: Report, interrupted: bool) -> Report:
     }
     versions = {"gpuclassify": __version__, "python": platform.python_version()}
     for name in ("numpy", "tifffile", "h5py", "PIL", "distributed"):
-        versions |= {name: sys.modules[name].__version__} if name in sys.modules else {}
+        if version := getattr(sys.modules.get(name), "__version__", None):  # One that is being imported has none.
+            versions[name] = version
     for info in tally.workers.values():
         versions |= info.versions
     workers = [{"name": name, **info.recorded()} for name, info in tally.workers.items()]
@@ -67,7 +67,7 @@ def _assemble(about: Report, workers: list[Report], seconds: dict[str, float], i
         "workers": workers,
         "counts": {status: counts[status] for status in STATUSES},
         "pixels": pixels,
-        "pixels_per_second": pixels / seconds["work"] if seconds["work"] else 0.0,
+        "pixels_per_second": pixels / seconds["work"] if seconds["work"] > 1e-9 else 0.0,
         "seconds": seconds,
         "stages": dict(stages),
         "images": images,
@@ -84,6 +84,7 @@ def write_report(report: Report, path: Path) -> None:
         if path.is_symlink() or (path.exists() and not path.is_file()):  # Such as /dev/stdout.
             path.write_text(text)
         else:
+            path.parent.mkdir(parents=True, exist_ok=True)
             write_whole(path, text.encode())
 
 
@@ -98,6 +99,8 @@ def read_report(path: Path) -> Report:
         raise FileError(path, "is not a report of gpuclassify")
     if report.get("version") != VERSION:
         raise FileError(path, f"is a report of version {report.get('version')!r}, not {VERSION}: update gpuclassify")
+    if place := misfit(report):
+        raise FileError(path, printable(f"is a damaged report: {place} is missing or wrong"))
     return report
 
 
@@ -106,15 +109,11 @@ def merge_reports(paths: Sequence[Path]) -> Report:
     reports = [read_report(path) for path in paths]
     shards: dict[int, Report] = {}
     for path, report in zip(paths, reports, strict=True):
-        try:
-            _merge([report])
-            if differing := _differences(reports[0], report):
-                raise FileError(path, f"is of another run than {paths[0]}, with other {' and '.join(differing)}")
-            index = report["shard"]["index"]
-            if index not in shards or report["ended"] > shards[index]["ended"]:
-                shards[index] = report
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise FileError(path, f"is a damaged report ({type(error).__name__}: {error})") from None
+        if differing := _differences(reports[0], report):
+            raise FileError(path, printable(f"is of another run than {paths[0]}, with other {' and '.join(differing)}"))
+        index = report["shard"]["index"]
+        if index not in shards or report["ended"] > shards[index]["ended"]:
+            shards[index] = report
     return _merge([shards[index] for index in sorted(shards)])
 
 
@@ -127,7 +126,9 @@ def _differences(first: Report, second: Report) -> list[str]:
             "numbers of shards": report["shard"]["count"],
         }
 
-    return [name for name, value in keys(first).items() if value != keys(second)[name]]
+    found = [name for name, value in keys(first).items() if value != keys(second)[name]]
+    both_tell = "mask" in first and "mask" in second
+    return [*found, "masks"] if both_tell and first["mask"] != second["mask"] else found
 
 
 def _merge(reports: Sequence[Report]) -> Report:
@@ -137,17 +138,15 @@ def _merge(reports: Sequence[Report]) -> Report:
             parts.setdefault(image["number"], []).append(image)
     images = [_merge_image(parts[number]) for number in sorted(parts)]
     present, count = {report["shard"]["index"] for report in reports}, first["shard"]["count"]
-    if not 0 < count < 10**6:
-        raise ValueError(f"{count} shards")
     missing = {
         "shards": [index for index in range(count) if index not in present],
         "inputs": [image["input"] for image in images if image["status"] not in ("done", "skipped")],
         "unreported_inputs": first["plan"]["inputs"] - len(images),
     }
-    about = {name: first[name] for name in ("model", "settings", "plan", "versions")}
+    about = {name: first[name] for name in ("model", "settings", "mask", "plan", "versions") if name in first}
     about |= {"shard": {"index": 0, "count": 1}, "missing": missing, "ended": max(r["ended"] for r in reports)}
     about["error"] = "; ".join(sorted({report["error"] for report in reports} - {None})) or None
-    seconds = {name: max(report["seconds"][name] for report in reports) for name in first["seconds"]}
+    seconds = {name: max(report["seconds"][name] for report in reports) for name in ("total", "startup", "work")}
     return _assemble(about, [worker for report in reports for worker in report["workers"]], seconds, images)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from gpuclassify.engines import choose
 from gpuclassify.engines.base.interface import EngineOptions
-from gpuclassify.errors import OutputError, UsageError, require
+from gpuclassify.errors import GpuClassifyError, OutputError, UsageError, require, system_cause
 from gpuclassify.images.base.sink import writing
 from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.load import bundled_models, load_model, locate
@@ -72,42 +72,52 @@ class Run:
         mask = [] if self._settings.mask is None else mask_files(self._settings.mask, self._settings.read.mask_dataset)
         names.check_names(items, [self._model_path, *mask], self._report_path)
         self._plan = {"inputs": len(items), "fingerprint": names.fingerprint(items)}
-        identity = identify(mask) if mask else None
-        self._units = [Unit(item, self._settings, identity) for item in store_parts.share(items, self._shard)]
+        self._mask = identify(mask).shallow() if mask else None
+        self._units = [Unit(item, self._settings, self._mask) for item in store_parts.share(items, self._shard)]
         if self._shard.total > 1:
             log.info("Shard %s works on %d of the %d inputs.", self._shard, len(self._units), len(items))
 
     def preview(self) -> Iterator[Preview]:
         return preview(self._units, self._model)
 
-    def execute(self, show: Callable[[Progress], None] = lambda _: None) -> Report:
-        """Do the work, and write the report however that ends. Ctrl-C ends it like an error, in the report."""
+    def execute(
+        self, show: Callable[[Progress], None] = lambda _: None, check: Callable[[], None] = lambda: None
+    ) -> Report:
+        """Do the work, and write the report however that ends.
+
+        `check` is called often, and may raise `KeyboardInterrupt`. That ends the run like an error, in the report.
+        """
         tally, interrupted = Tally([unit.item for unit in self._units], self._began), False
-        pool, folders = None, {unit.item.outputs[0].parent for unit in self._units}
         try:
-            pool = self._open_pool()
-            self._prepare(folders)
-            parts, last = self._divide(pool, tally)
-            for units in (parts, last):
-                if units and not tally.error:
-                    pool.submit(units)
-                    self._follow(len(units), tally, show)
+            self._work(tally, show, check)
         except KeyboardInterrupt:
             interrupted = True
+        except Exception as error:
+            tally.error = GpuClassifyError(system_cause(error) or str(error))
+            raise
         finally:
-            if pool:
-                pool.close()
-        while not self._events.empty():
-            tally.take(self._events.get())
-        if pool and not pool.is_local:  # Its workers may have died.
-            for folder in folders:
-                clear_leftovers(folder)
-        show(tally.progress())
-        tally.tell_the_rest()
-        report = make_report(tally, self._describe(), interrupted)
-        if self._report_path:
-            self._write(report, self._report_path)
+            while not self._events.empty():
+                tally.take(self._events.get())
+            tally.notices.tell_the_rest()
+            report = make_report(tally, self._describe(), interrupted)
+            if self._report_path:
+                self._write(report, self._report_path)
         return report
+
+    def _work(self, tally: Tally, show: Callable[[Progress], None], check: Callable[[], None]) -> None:
+        check()
+        pool, folders = self._open_pool(), {unit.item.outputs[0].parent for unit in self._units}
+        try:
+            self._prepare(folders)
+            for units in self._divide(pool, tally):
+                check()
+                if units and not tally.error:
+                    pool.submit(units)
+                    self._follow(len(units), tally, show, check)
+        finally:
+            pool.close()
+            for folder in () if pool.is_local else folders:  # Its workers may have died.
+                clear_leftovers(folder)
 
     def _open_pool(self) -> Pool:
         bundled = self._model_path == bundled_models().get(self._model_path.stem)  # Installations differ in place.
@@ -127,12 +137,15 @@ class Run:
     def _prepare(self, folders: set[Path]) -> None:
         """Find out before the work whether its results can be kept."""
         if report := self._report_path:
-            if report.is_dir():
-                raise OutputError(report, "is a folder, but --report names a file")
-            if report.is_file() or not report.exists():
-                _probe(report.parent)
+            with writing(report):
+                if report.is_dir():
+                    raise OutputError(report, "is a folder, but --report names a file")
+                if report.is_file() or not report.exists():
+                    _probe(report.parent)
         if self._units:
-            _probe(self._units[0].item.outputs[0].parent)
+            now = _probe(self._units[0].item.outputs[0].parent)
+            if self._settings.overwrite:
+                self._units = [replace(unit, began=now) for unit in self._units]
         for folder in folders:
             clear_leftovers(folder)
 
@@ -155,9 +168,10 @@ class Run:
             last.append(closing)
         return parts, last
 
-    def _follow(self, units: int, tally: Tally, show: Callable[[Progress], None]) -> None:
+    def _follow(self, units: int, tally: Tally, show: Callable[[Progress], None], check: Callable[[], None]) -> None:
         shown = 0.0
         while units and not tally.error:
+            check()
             with suppress(queue.Empty):
                 event = self._events.get(timeout=TICK_SECONDS)
                 tally.take(event)
@@ -174,6 +188,7 @@ class Run:
         return {
             "model": {"path": str(self._model_path), "sha256": self._model.digest},
             "settings": json.loads(json.dumps(described)),
+            **({"mask": self._mask.fingerprint} if self._mask else {}),
             "plan": self._plan,
             "shard": {"index": self._shard.number, "count": self._shard.total},
             "ended": time.time(),
@@ -196,7 +211,9 @@ def choose_devices(device: str, local_rank: int | None) -> list[str]:
     return [device]
 
 
-def _probe(folder: Path) -> None:
+def _probe(folder: Path) -> int:
+    """Make the folder, try it out, and return the time by its own clock."""
     with Temporary(folder / "probe") as probe, writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         probe.path.touch()
+        return probe.path.stat().st_ctime_ns

@@ -17,7 +17,7 @@ def harmless(message: str) -> str:
 class _ToStandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = {logging.WARNING: "Notice: ", logging.ERROR: "Error: "}.get(record.levelno, "")
-        click.echo(prefix + harmless(record.getMessage()), err=True)
+        click.echo(prefix + printable(record.getMessage()), err=True)
 
 
 @contextmanager

@@ -89,7 +89,7 @@ def summary(report: dict[str, Any], folder: Path | None = None) -> str:
         )
         stages = ", ".join(f"{stage} {report['stages'][stage]:.2f}" for stage in STAGES if stage in report["stages"])
         lines.append(f"Seconds by stage, summed over threads: {stages}.")
-    return "\n".join(lines)
+    return "\n".join(map(printable, lines))
 
 
 def _state(one: "Preview") -> str:
@@ -98,11 +98,17 @@ def _state(one: "Preview") -> str:
     return f"{100 * one.pixels_done // one.pixels}% done" if one.pixels_done else "to do"
 
 
-def print_plan(previews: Iterable["Preview"]) -> bool:
+def print_plan(previews: Iterable["Preview"], check: Callable[[], None]) -> bool:
     """A line for each input, then the totals. Returns whether all of them can be done."""
+    from gpuclassify.pipeline.progress import Notices
+
+    notices = Notices()
     inputs = failed = done = pixels = pixels_done = size = 0
     for one in previews:
+        check()
         inputs += 1
+        for notice in one.notices:
+            notices.tell(one.path, notice)
         if one.error:
             log.error("%s", one.error)
             failed += 1
@@ -111,6 +117,7 @@ def print_plan(previews: Iterable["Preview"]) -> bool:
         pixels, size = pixels + one.pixels, size + one.output_bytes
         shape = " x ".join(map(str, one.shape))
         click.echo(f"{_state(one):<9} {shape:>22} {amount(one.pixels, 'px'):>9}  {_shown(one.path)}")
+    notices.tell_the_rest()
     trouble = f", {failed} cannot be done" if failed else ""
     click.echo(f"Inputs: {inputs}, of which {done} already done{trouble}.")
     click.echo(f"Pixels: {pixels:,}, of which {pixels - pixels_done:,} to do.")

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +12,7 @@ from typing import Self
 import numpy as np
 
 from gpuclassify.box import triple
-from gpuclassify.errors import OutputError
+from gpuclassify.errors import OutputError, printable
 from gpuclassify.images.base.sink import Layout, writing
 from gpuclassify.images.read import open_source
 from gpuclassify.images.write import check_layout, is_whole, read_record
@@ -25,6 +26,9 @@ from gpuclassify.pipeline.plan.identity import identify, stamp
 from gpuclassify.pipeline.plan.shards import own_blocks
 from gpuclassify.pipeline.plan.work import Unit
 from gpuclassify.pipeline.tiles.mask import Mask
+
+CLOCK_SKEW_SECONDS = 60
+"""A file whose date lies further in the future was made by a wrong clock, and not during this run."""
 
 
 @dataclass(frozen=True)
@@ -140,10 +144,10 @@ class OpenImage:
         if target.is_vacant() or self.may_replace(target):
             return False
         difference = self.difference(target)
-        if difference and not self.unit.settings.overwrite:
+        if difference and not self.overwrites(target):
             if target.is_vacant() or not self.difference(target):  # Another shard is replacing a damaged store.
                 return False
-            raise OutputError(target.path, f"{difference}; give --overwrite to replace it")
+            raise self.refusal(target, difference)
         if not difference and not target.is_whole():
             self.notices.append(f"{target.path.name} has lost a part, and is made again")
             return False
@@ -152,10 +156,25 @@ class OpenImage:
     def resumes(self, target: Target) -> bool:
         return target.is_store and not target.is_complete() and not self.difference(target) and target.is_whole()
 
+    def overwrites(self, target: Target) -> bool:
+        """Whether `--overwrite` holds for what lies under a name. It does not for what came after the run began."""
+        if self.unit.began is None:
+            return self.unit.settings.overwrite
+        made = stamp(target.path / ".zgroup" if target.is_store else target.path)
+        return not (made and self.unit.began < made.touched <= time.time_ns() + CLOCK_SKEW_SECONDS * 10**9)
+
+    def refusal(self, target: Target, difference: str) -> OutputError:
+        advice = (
+            "it came after this run began, and stays"
+            if self.unit.settings.overwrite
+            else "give --overwrite to replace it"
+        )
+        return OutputError(target.path, f"{printable(difference)}; {advice}")
+
     def may_replace(self, target: Target) -> bool:
         """Whether to do again even a finished result that is the wanted one. Never one that other workers fill."""
         shared = self.unit.item.shard.total > 1 or (target.is_store and self.unit.identity is not None)
-        return self.unit.settings.overwrite and not shared and target.is_complete()
+        return not shared and self.overwrites(target) and target.is_complete()
 
     def blocks_left(self, store: Target) -> np.ndarray:
         """Whether each block of an incomplete store is this unit's to write."""

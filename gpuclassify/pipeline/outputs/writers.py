@@ -107,7 +107,7 @@ class StoreWriter(Writer):
         self._gathering: dict[int, _Gathering] = {}
         self._sink = zarr_sink.ZarrSink(target.path, target.layout, image.chunking)
         if difference := image.difference(target):
-            raise OutputError(target.path, f"{difference}; give --overwrite to replace it")
+            raise image.refusal(target, difference)
         self._sink.check_name()
         self.journal, self.left = Journal(self._sink.folder, image.check_inputs), image.blocks_left(target)
         with self._writing():
@@ -172,14 +172,13 @@ def prepare_store(image: OpenImage, target: Target) -> None:
     """Make sure that an unfinished output has a store. Any number of jobs may race."""
     if image.unit.identity is not None:
         return  # The run has made it. Whatever else lies there now is another's.
-    again = image.may_replace(target)
 
     def must_go() -> bool:
         if target.is_vacant():
             return False
         if image.difference(target):
-            return image.unit.settings.overwrite
-        return again or not target.is_whole()
+            return image.overwrites(target)
+        return image.may_replace(target) or not target.is_whole()
 
     with writing(target.path):
         target.path.parent.mkdir(parents=True, exist_ok=True)

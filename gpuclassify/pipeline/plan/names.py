@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gpuclassify.errors import GpuClassifyError, ImageError, OutputError, UsageError
+from gpuclassify.errors import GpuClassifyError, ImageError, OutputError, UsageError, printable
 from gpuclassify.images.base.formats import ZARR_MARKERS
-from gpuclassify.images.base.sink import SUFFIXES
+from gpuclassify.images.base.sink import SUFFIXES, writing
 from gpuclassify.images.find import find_inputs
 from gpuclassify.images.write import read_record
 from gpuclassify.options.running import FORMATS
@@ -29,10 +29,12 @@ def into_folder(
     inputs: Sequence[Path], folder: Path, format: str, contents: Sequence[str], recursive: bool, overwrite: bool
 ) -> list[Item]:
     """`folder/<name>_classified.<format>` for each image among some files and folders."""
-    if folder.exists() and not folder.is_dir():
-        raise OutputError(folder, "is a file, but OUTPUT is a folder; the order is INPUT... OUTPUT MODEL")
-    if any((folder / name).exists() for name in ZARR_MARKERS):
-        raise OutputError(folder, "is a Zarr store, but OUTPUT is a plain folder; the order is INPUT... OUTPUT MODEL")
+    with writing(folder):
+        if folder.exists() and not folder.is_dir():
+            raise OutputError(folder, "is a file, but OUTPUT is a folder; the order is INPUT... OUTPUT MODEL")
+        if any((folder / name).exists() for name in ZARR_MARKERS):
+            order = "the order is INPUT... OUTPUT MODEL"
+            raise OutputError(folder, f"is a Zarr store, but OUTPUT is a plain folder; {order}")
     found = find_inputs(inputs, recursive, folder, overwrite)
     # A pattern such as *.tif takes in the last run's results.
     found = [one for one in found if not _is_result(one.path, folder)] or found
@@ -65,10 +67,13 @@ def _items(named: Sequence[tuple[Path, Path, str]], contents: Sequence[str]) -> 
 
 
 def _is_result(path: Path, folder: Path) -> bool:
-    if not (path.stem.endswith(tuple(SUFFIXES.values())) and path.parent.resolve() == folder.resolve()):
+    if not (path.stem.endswith(tuple(SUFFIXES.values())) and os.path.realpath(path.parent) == os.path.realpath(folder)):
         return False
     format = format_of(path)
-    return format is not None and read_record(path, format) is not None
+    try:
+        return format is not None and read_record(path, format) is not None
+    except OutputError:  # A newer version's, or one that cannot be opened.
+        return True
 
 
 def _outputs(main: Path, contents: Sequence[str]) -> tuple[Path, ...]:
@@ -101,7 +106,7 @@ def check_names(items: Sequence[Item], also_read: Sequence[Path], report: Path |
         return _as_compared(os.path.join(real_folder(folder), name))  # noqa: PTH118 (a fifth of the time)
 
     read = {place(path): path for path in (*(item.path for item in items), *also_read)}
-    read |= {_as_compared(os.path.realpath(path)): path for path in read.values() if path.is_symlink()}
+    read |= {_as_compared(os.path.realpath(path)): path for path in read.values() if os.path.islink(path)}  # noqa: PTH114
     holders = {parent: path for name, path in read.items() for parent in _folders_above(name)}
     written = [(output, item.path) for item in items for output in item.outputs]
     if report:
@@ -110,14 +115,14 @@ def check_names(items: Sequence[Item], also_read: Sequence[Path], report: Path |
     for output, maker in written:
         name = place(output)
         if name in makers:
-            raise GpuClassifyError(
-                f"{makers[name]} and {maker} would both be written to {output}: "
-                "rename one, or classify them into different folders"
-            )
+            clash = printable(f"{makers[name]} and {maker} would both be written to {output}")
+            raise GpuClassifyError(f"{clash}: rename one, or classify them into different folders")
         makers[name] = maker
         harmed = read.get(name) or holders.get(name) or next(filter(None, map(read.get, _folders_above(name))), None)
         if harmed:
-            raise ImageError(harmed, f"is an input, and writing {output} would change it: choose another output")
+            raise ImageError(
+                harmed, printable(f"is an input, and writing {output} would change it: choose another output")
+            )
 
 
 def _as_compared(name: str) -> str:

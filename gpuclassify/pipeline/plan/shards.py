@@ -12,6 +12,8 @@ from gpuclassify.errors import UsageError
 RUNS_PER_SHARD = 64
 """Enough runs of blocks to even out a mask, and few enough that a shard's blocks mostly share their planes."""
 SHORTEST_RUN = 32
+SPECIAL_STEPS = 0xFFFFFFF0
+"""From here on, or below 0, Slurm's step numbers stand for the batch script and the like."""
 
 
 class Shard(NamedTuple):
@@ -43,7 +45,7 @@ def _from_launcher(environment: Mapping[str, str]) -> Shard:
     except (KeyError, ValueError, ZeroDivisionError) as error:
         raise UsageError(f"--shard auto cannot use the launcher's variables ({error}): give --shard I/N") from None
     if task is None and rank is None:
-        raise UsageError("--shard auto found no Slurm job array, srun task or Open MPI rank: give --shard I/N")
+        raise UsageError("--shard auto found no Slurm job array, srun task or MPI rank: give --shard I/N")
     task, rank = task or Shard(), rank or Shard()
     if not (0 <= task.number < task.total and 0 <= rank.number < rank.total):
         raise UsageError(f"--shard auto found task {task} and rank {rank}, which is out of range: give --shard I/N")
@@ -63,18 +65,41 @@ def _array_task(environment: Mapping[str, str]) -> Shard | None:
 
 
 def _rank(environment: Mapping[str, str]) -> Shard | None:
-    # Open MPI comes first, as its ranks inherit the Slurm variables of the job around them.
+    # MPI comes first, as its ranks inherit the Slurm variables of the job around them.
     if "OMPI_COMM_WORLD_RANK" in environment:
         rank, size, local = "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"
+    elif "PMI_RANK" in environment:  # The mpiexec of MPICH and Intel MPI, or srun --mpi=pmi2.
+        rank, size, local = "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"
+        if local not in environment and environment.get("SLURM_PROCID") == environment[rank]:
+            local = "SLURM_LOCALID"
+    elif "MPI_LOCALRANKID" in environment or ("PMIX_RANK" in environment and not _is_srun_with_pmix(environment)):
+        raise ValueError("this MPI does not tell how many ranks there are")
     elif "SLURM_PROCID" in environment:
-        if environment.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in environment:
-            return Shard()  # A batch script runs once, however many tasks its job reserved.
+        if _runs_once(environment):
+            return Shard()
         rank, local = "SLURM_PROCID", "SLURM_LOCALID"
         size = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in environment else "SLURM_NTASKS"
+        if "SLURM_PTY_PORT" in environment and int(environment[size]) > 1:
+            raise ValueError("they may be left from the shell of srun --pty")
     else:
         return None
     local_rank = int(environment[local]) if local in environment else None
     return Shard(int(environment[rank]), int(environment[size]), local_rank)
+
+
+def _is_srun_with_pmix(environment: Mapping[str, str]) -> bool:
+    return environment.get("PMIX_NAMESPACE", "").startswith("slurm.pmix")
+
+
+def _runs_once(environment: Mapping[str, str]) -> bool:
+    """Whether this is a batch script or salloc's shell, which is no rank however many tasks its job reserved."""
+    if "SLURM_STEP_ID" not in environment:
+        return environment.get("ENVIRONMENT") == "BATCH"
+    if not 0 <= int(environment["SLURM_STEP_ID"]) < SPECIAL_STEPS:
+        return True
+    # sbatch passes on the variables of the step in which it was called, but lists its one task truly.
+    on_first_node = re.match(r"[0-9]+", environment.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    return environment.get("SLURM_GTIDS") == "0" and on_first_node is not None and int(on_first_node[0]) > 1
 
 
 def weights(sizes: Sequence[int]) -> list[int]:

@@ -38,6 +38,8 @@ class Unit:
     """The numbers of some blocks of stores that exist already, or None for all that is left to do of the input."""
     identity: Identity | None = None
     """The input's, once the run has made its stores. Then those stores are never replaced."""
+    began: int | None = None
+    """When the run did, by the file system's clock. `--overwrite` does not reach what has been put there since."""
 
 
 @dataclass
@@ -67,6 +69,14 @@ class Advance:
 
 
 @dataclass(frozen=True)
+class Notice:
+    """What the user should hear of an input before its work. Its `Outcome` has it too."""
+
+    number: int
+    text: str
+
+
+@dataclass(frozen=True)
 class Ready:
     """A worker has staged the weights, or its engine has changed since."""
 
@@ -89,5 +99,5 @@ class Breakdown:
     error: Exception
 
 
-Event = Outcome | Advance | Ready | Message | Breakdown
+Event = Outcome | Advance | Notice | Ready | Message | Breakdown
 Emit = Callable[[Event], None]

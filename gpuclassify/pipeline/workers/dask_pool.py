@@ -1,6 +1,8 @@
 """Hands units to a Dask scheduler. Names and numbers pass through it: workers read and write the pixels themselves."""
 
+import json
 import logging
+import os
 import pickle
 import secrets
 import threading
@@ -45,7 +47,7 @@ class DaskPool(Pool):
         threading.Thread(target=self._watch, daemon=True).start()
 
     def _connect(self) -> Any:
-        is_file = Path(self._address).is_file()
+        is_file = os.path.isfile(self._address)  # noqa: PTH113 (it never raises)
         if not is_file and ":" not in self._address:
             raise GpuClassifyError(f"--dask {self._address} is neither a scheduler file nor HOST:PORT")
         where = {"scheduler_file" if is_file else "address": self._address}
@@ -57,8 +59,10 @@ class DaskPool(Pool):
             raise GpuClassifyError(f"cannot reach the Dask scheduler at {self._address}: {error}") from None
 
     def _check_file(self) -> None:
-        if b'"address"' not in Path(self._address).read_bytes():
-            raise ValueError("it is not a scheduler file")
+        with suppress(ValueError, RecursionError, KeyError, TypeError):
+            if isinstance(json.loads(Path(self._address).read_text())["address"], str):
+                return
+        raise ValueError("it is not a scheduler file")
 
     def submit(self, units: Sequence[Unit]) -> None:
         self._submit(batches(units, self.width))

@@ -7,9 +7,11 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from gpuclassify.pipeline.plan.work import Advance, Event, Outcome, Unit
+from gpuclassify.engines import choose
+from gpuclassify.pipeline.plan.work import Event, Outcome, Unit
 from gpuclassify.pipeline.workers.pool import Forward, Staging
 from gpuclassify.pipeline.workers.worker import Worker
 
@@ -25,7 +27,7 @@ class _Guest:
         self.messages: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._forward = Forward(self.messages.put)
         try:
-            self.worker: Worker = staging.start()
+            self.worker: Worker = _insisting(staging).start()
         except BaseException:
             self._forward.close()
             raise
@@ -34,6 +36,13 @@ class _Guest:
     def close(self) -> None:
         self.worker.close()
         self._forward.close()
+
+
+def _insisting(staging: Staging) -> Staging:
+    """A worker that has a GPU must use it: on its CPU it would hold the whole run up."""
+    if staging.options.device == "auto" and staging.options.engine != "onnxruntime" and choose.gpu_count():
+        return replace(staging, options=replace(staging.options, device="cuda"))
+    return staging
 
 
 _lock = threading.Lock()
@@ -61,8 +70,11 @@ def run_batch(run: str, staging: Staging, units: Sequence[Unit]) -> list[Event]:
         with suppress(queue.Empty):
             event = events.get(timeout=NEWS_SECONDS)
             (outcomes if isinstance(event, Outcome) else news).append(event)
+        if _is_cancelled():
+            guest.worker.withdraw(events.put)
+            raise RuntimeError("nobody waits for this task any more")
         guest.last_used = time.monotonic()
-        if guest.last_used - sent > NEWS_SECONDS and any(isinstance(event, Advance) for event in news):
+        if guest.last_used - sent > NEWS_SECONDS and news:
             _send(run, news)
             news, sent = [], guest.last_used
     return [guest.worker.ready(), *_drain(guest.messages), *news, *outcomes]
@@ -86,6 +98,14 @@ def _drain(events: "queue.SimpleQueue[Event]") -> list[Event]:
         while True:
             found.append(events.get_nowait())
     return found
+
+
+def _is_cancelled() -> bool:
+    """Whether the scheduler has let go of this thread's task, as it does when the client dies."""
+    from distributed import get_worker
+
+    worker: Any = get_worker()
+    return getattr(worker.state.tasks.get(worker.get_current_task()), "state", None) == "cancelled"
 
 
 def _send(run: str, events: list[Event]) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
-from gpuclassify.errors import DeviceError, GpuClassifyError
+from gpuclassify.errors import DeviceError, GpuClassifyError, system_cause
 from gpuclassify.pipeline.plan.work import Breakdown, Emit, Event, Outcome, Unit
 from gpuclassify.pipeline.workers.pool import Forward, Pool, Staging, batches
 from gpuclassify.pipeline.workers.worker import STOP_SECONDS
@@ -98,8 +98,10 @@ def _serve(staging: Staging, orders: Connection, events: Connection) -> None:
     Forward(emit)
     try:
         worker = staging.start()
-    except GpuClassifyError as error:
-        emit(Breakdown(error))
+    except Exception as error:
+        if not (isinstance(error, GpuClassifyError) or system_cause(error)):
+            raise
+        emit(Breakdown(error if isinstance(error, GpuClassifyError) else GpuClassifyError(system_cause(error))))
         return
     emit(worker.ready())
     with suppress(EOFError, OSError):

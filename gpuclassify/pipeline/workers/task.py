@@ -15,13 +15,13 @@ import numpy as np
 
 from gpuclassify.box import Box
 from gpuclassify.engines.base.interface import Engine
-from gpuclassify.errors import DeviceError, GpuClassifyError, ImageError, OutputError
+from gpuclassify.errors import DeviceError, GpuClassifyError, ImageError, OutputError, printable, system_cause
 from gpuclassify.images.base.sink import writing
 from gpuclassify.images.writers.overlay import shown_plane
 from gpuclassify.pipeline.outputs.blocks import BlockGrid
 from gpuclassify.pipeline.outputs.open_image import OpenImage, Target
 from gpuclassify.pipeline.outputs.writers import FileWriter, StoreWriter, Writer, prepare_store
-from gpuclassify.pipeline.plan.work import Advance, Emit, Outcome, Unit
+from gpuclassify.pipeline.plan.work import Advance, Emit, Notice, Outcome, Unit
 from gpuclassify.pipeline.tiles.loop import TileLoop
 
 _NO_ROOM = [getattr(errno, name) for name in ("ENOSPC", "EDQUOT", "EROFS") if hasattr(errno, name)]
@@ -29,12 +29,13 @@ _NO_ROOM = [getattr(errno, name) for name in ("ENOSPC", "EDQUOT", "EROFS") if ha
 
 def failure(unit: Unit, error: Exception) -> Outcome:
     """How a unit ends on an error. The message names a file."""
+    name = printable(str(unit.item.path))
     if isinstance(error, GpuClassifyError):
-        text = str(error) if hasattr(error, "path") else f"{unit.item.path}: {error}"
+        text = str(error) if hasattr(error, "path") else f"{name}: {error}"
     elif isinstance(error, MemoryError):
-        text = f"{unit.item.path}: out of memory; try a smaller --tile"
+        text = f"{name}: out of memory; try a smaller --tile"
     else:
-        text = f"{unit.item.path}: unexpected {type(error).__name__}: {error}"
+        text = f"{name}: " + (system_cause(error) or f"unexpected {type(error).__name__}: {error}")
     fatal = isinstance(error, DeviceError) or (isinstance(error, OutputError) and error.errno in _NO_ROOM)
     return Outcome(unit.item.number, "failed", error=text, fatal=fatal)
 
@@ -43,7 +44,7 @@ class Task:
     """A unit in progress. No method raises: the first error ends the task, and is in its `Outcome`."""
 
     def __init__(self, unit: Unit, engine: Engine, tile_bytes: int, emit: Emit) -> None:
-        self._unit, self._engine, self._tile_bytes, self._emit = unit, engine, tile_bytes, emit
+        self._unit, self._engine, self._tile_bytes, self.emit = unit, engine, tile_bytes, emit
         self._lock, self._stopped = threading.Lock(), False
         self._error: Exception | None = None
         self._image: OpenImage | None = None
@@ -66,6 +67,8 @@ class Task:
                 self._writers[image.targets.index(target)] = self._open(image, target)
             if not unfinished:
                 return
+            for notice in image.notices:
+                self.emit(Notice(self._unit.item.number, notice))
             stores = [writer for writer in self._writers.values() if isinstance(writer, StoreWriter)]
             journal, loop = stores[0].journal if stores else None, self._unit.settings.loop
             self._loop = loop(self._engine, image.source, image.geometry, image.mask, journal, lambda: self._stopped)
@@ -95,7 +98,7 @@ class Task:
         left |= bool(files - {"overlay"})
         self._area = math.prod(frame.grid.shape) / self._unit.item.shard.total
         if self._unit.identity is None and stores:
-            self._emit(Advance(self._unit.item.number, 0, image.part_done(left)))
+            self.emit(Advance(self._unit.item.number, 0, image.part_done(left)))
         boxes: Iterator[tuple[int, Box]] = ((int(number), blocks[int(number)]) for number in np.flatnonzero(left))
         if "overlay" in files:
             numbers, plane = blocks.with_plane(shown_plane(frame.grid))
@@ -123,7 +126,7 @@ class Task:
             pixels = box.pixels if arrays else 0
             with self._lock:
                 self._pixels += pixels
-            self._emit(Advance(self._unit.item.number, pixels, box.pixels / self._area))
+            self.emit(Advance(self._unit.item.number, pixels, box.pixels / self._area))
 
     def finish(self) -> None:
         """Complete the outputs, if every step has run, and emit the outcome."""
@@ -149,7 +152,7 @@ class Task:
         outcome.pixels, outcome.stages = self._pixels, dict(self._stages)
         outcome.seconds = time.perf_counter() - self._started
         self._image, self._loop, self._tiles, self._error, self._writers = None, None, iter(()), None, {}
-        self._emit(outcome)
+        self.emit(outcome)
 
     def _check_inputs(self) -> None:
         """A change deep in a Zarr input shows only now, and nobody knows which blocks it went into."""

@@ -1,5 +1,6 @@
 """Threads that keep one engine busy. Each reads, classifies and writes a tile, so those stages overlap."""
 
+import logging
 import os
 import socket
 import threading
@@ -11,6 +12,8 @@ from functools import partial
 from gpuclassify.engines.base.interface import Engine
 from gpuclassify.pipeline.plan.work import Emit, Ready, Unit
 from gpuclassify.pipeline.workers.task import Task
+
+log = logging.getLogger(__name__)
 
 GPU_SPARE_THREADS = 8
 """Beyond the engine's own concurrency: a GPU is done with a tile sooner than a disk is."""
@@ -37,9 +40,16 @@ class Worker:
         self._reading: set[Task] = set()
         self._closed = False
         count = engine.concurrency + (GPU_SPARE_THREADS if engine.info.driver else 1)
-        self._threads = [threading.Thread(target=self._work, daemon=True) for _ in range(count)]
-        for thread in self._threads:
-            thread.start()
+        self._threads: list[threading.Thread] = []
+        try:
+            while len(self._threads) < count:
+                thread = threading.Thread(target=self._work, name="gpuclassify-worker", daemon=True)
+                thread.start()
+                self._threads.append(thread)
+        except RuntimeError:
+            if not self._threads:
+                raise
+            log.warning("only %d of %d threads can be started, so the work is slower", len(self._threads), count)
 
     def ready(self) -> Ready:
         return Ready(f"{socket.gethostname()}:{os.getpid()}", self.engine.info)
@@ -49,6 +59,15 @@ class Worker:
         with self._changed:
             self._waiting.extend((unit, emit) for unit in units)
             self._changed.notify()
+
+    def withdraw(self, emit: Emit) -> None:
+        """Stop the units that were submitted with this `emit`."""
+        with self._changed:
+            self._waiting = deque(entry for entry in self._waiting if entry[1] != emit)
+            for task in self._started:
+                if task.emit == emit:
+                    task.stop()
+            self._changed.notify_all()
 
     def close(self) -> None:
         """Stop after the tiles in hand, leave no temporary file, and close the engine."""

@@ -33,6 +33,13 @@ MPI = {"OMPI_COMM_WORLD_RANK": "9", "OMPI_COMM_WORLD_SIZE": "16", "OMPI_COMM_WOR
         (STEP, Shard(5, 6, 1)),
         (ARRAY | STEP, Shard(17, 24, 1)),
         (BATCH | MPI, Shard(9, 16, 1)),
+        (STEP | {"PMI_RANK": "2", "PMI_SIZE": "4", "MPI_LOCALRANKID": "0"}, Shard(2, 4, 0)),
+        (STEP | {"PMI_RANK": "5", "PMI_SIZE": "6"}, Shard(5, 6, 1)),
+        (STEP | {"PMIX_RANK": "5", "PMIX_NAMESPACE": "slurm.pmix.9.0"}, Shard(5, 6, 1)),
+        (ARRAY | BATCH | {"SLURM_STEP_ID": "-5"}, Shard(2, 4)),
+        (BATCH | {"SLURM_STEP_ID": "4294967290"}, Shard(0, 1)),
+        (STEP | {"SLURM_PROCID": "0", "SLURM_GTIDS": "0", "SLURM_STEP_TASKS_PER_NODE": "3(x2)"}, Shard(0, 1)),
+        (STEP | {"SLURM_PROCID": "0", "SLURM_GTIDS": "0", "SLURM_STEP_TASKS_PER_NODE": "1(x6)"}, Shard(0, 6, 1)),
     ],
 )
 def test_auto_reads_the_launcher(environment, shard):
@@ -40,7 +47,16 @@ def test_auto_reads_the_launcher(environment, shard):
 
 
 @pytest.mark.parametrize(
-    "environment", [{}, {**ARRAY, "SLURM_ARRAY_TASK_MAX": "30"}, {**MPI, "OMPI_COMM_WORLD_SIZE": "x"}]
+    "environment",
+    [
+        {},
+        {**ARRAY, "SLURM_ARRAY_TASK_MAX": "30"},
+        {**MPI, "OMPI_COMM_WORLD_SIZE": "x"},
+        STEP | {"SLURM_PTY_PORT": "1"},
+        STEP | {"PMIX_RANK": "2"},
+        STEP | {"MPI_LOCALRANKID": "1"},
+        STEP | {"PMI_RANK": "1"},
+    ],
 )
 def test_auto_never_guesses(environment):
     with pytest.raises(UsageError, match="give --shard I/N"):

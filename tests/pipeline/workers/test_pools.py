@@ -58,7 +58,7 @@ def test_dask_survives_a_killed_worker(workload, cluster, cli, tmp_path):
     assert result.exit_code == 0, result.output
     runs.assert_same_results(output, workload.undisturbed)
     assert json.loads(report.read_text())["engine"] == "sgemm"
-    runs.wait_until(lambda: cluster.workers[0].pid not in (None, victim))
+    runs.wait_until(lambda: getattr(cluster.workers.get(0), "pid", None) not in (None, victim))
     assert "0 done, " in cli("classify", *arguments).stdout
 
 

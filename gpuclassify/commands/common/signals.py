@@ -1,0 +1,48 @@
+"""Ctrl-C and SIGTERM, taken where a run can still end in order."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+PATIENCE_SECONDS = 5.0
+"""How long a signal waits for the run to ask, before it interrupts whatever is going on. So does a second one."""
+
+
+@contextmanager
+def stop_on_signals() -> Iterator[Callable[[], None]]:
+    """Yields a function that raises `KeyboardInterrupt` if a signal has come.
+
+    After that, signals wait for the clearing up, which takes a few seconds at most.
+    """
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    reminder, came = threading.Timer(PATIENCE_SECONDS, _signal_again), False
+
+    def check() -> None:
+        if came:
+            for number in numbers:
+                signal.signal(number, signal.SIG_IGN)
+            raise KeyboardInterrupt
+
+    def note(*_: object) -> None:
+        nonlocal came
+        check()
+        came = True
+        with suppress(RuntimeError):  # There may be no thread to spare.
+            reminder.start()
+
+    before = [signal.signal(number, note) for number in numbers]
+    try:
+        yield check
+    finally:
+        reminder.cancel()
+        for number, handler in zip(numbers, before, strict=True):
+            signal.signal(number, handler)
+
+
+def _signal_again() -> None:
+    if os.name == "posix":
+        os.kill(os.getpid(), signal.SIGINT)  # Unlike the other way, this wakes a main thread that waits.
+    else:
+        signal.raise_signal(signal.SIGINT)

@@ -1,0 +1,67 @@
+"""Standard output and error, made safe against a full disk, a closed pipe and an encoding that lacks a letter."""
+
+import errno
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TextIO
+
+import click
+
+
+class _Guarded:
+    """A stream that turns into the null device when it fails, after telling `on_failure`."""
+
+    def __init__(self, stream: Any, on_failure: Callable[[OSError], None]) -> None:
+        stream.reconfigure(errors="backslashreplace")
+        self._stream, self._on_failure = stream, on_failure
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "buffer":  # Click would write to it directly where the encoding is ASCII.
+            raise AttributeError(name)
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._guard():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._guard():
+            self._stream.flush()
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            with _null() as null:  # Or what is still buffered would fail again at exit.
+                os.dup2(null.fileno(), self._stream.fileno())
+            self._on_failure(error)
+
+
+def _null() -> TextIO:
+    return open(os.devnull, "w")  # noqa: PTH123
+
+
+def _results_lost(error: OSError) -> None:
+    if error.errno == errno.EPIPE:  # Whoever reads them has had enough.
+        raise click.exceptions.Exit(1)
+    raise click.ClickException(f"standard output cannot be written: {error.strerror}")
+
+
+@contextmanager
+def guarded_streams() -> Iterator[bool]:
+    """Results that cannot be printed end the command, and a lost log does not. Yields whether they are the process's."""
+    out, log = sys.stdout, sys.stderr
+    if (out, log) != (sys.__stdout__, sys.__stderr__):
+        yield False
+        return
+    # A stream that was closed from the start is opened, or its number would go to some result's file.
+    sys.stdout = _Guarded(out or _null(), _results_lost)
+    sys.stderr = _Guarded(log or _null(), lambda _: None)
+    try:
+        yield True
+    finally:
+        sys.stdout, sys.stderr = out, log
