@@ -114,6 +114,7 @@ class Run:
                 if units and not tally.error:
                     pool.submit(units)
                     self._follow(len(units), tally, show, check)
+            show(tally.progress())
         finally:
             pool.close()
             for folder in () if pool.is_local else folders:  # Its workers may have died.

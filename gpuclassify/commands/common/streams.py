@@ -11,11 +11,12 @@ import click
 
 
 class _Guarded:
-    """A stream that turns into the null device when it fails, after telling `on_failure`."""
+    """A stream that turns into the null device when it fails, and tells `on_failure`."""
 
     def __init__(self, stream: Any, on_failure: Callable[[OSError], None]) -> None:
         stream.reconfigure(errors="backslashreplace")
         self._stream, self._on_failure = stream, on_failure
+        self._failure: OSError | None = None
 
     def __getattr__(self, name: str) -> Any:
         if name == "buffer":  # Click would write to it directly where the encoding is ASCII.
@@ -38,7 +39,9 @@ class _Guarded:
         except OSError as error:
             with _null() as null:  # Or what is still buffered would fail again at exit.
                 os.dup2(null.fileno(), self._stream.fileno())
-            self._on_failure(error)
+            self._failure = error
+        if self._failure:  # Every time, since Click probes a stream and ignores what that raises.
+            self._on_failure(self._failure)
 
 
 def _null() -> TextIO:
@@ -53,7 +56,7 @@ def _results_lost(error: OSError) -> None:
 
 @contextmanager
 def guarded_streams() -> Iterator[bool]:
-    """Results that cannot be printed end the command, and a lost log does not. Yields whether they are the process's."""
+    """Lost results end the command, and a lost log does not. Yields whether the streams are the process's own."""
     out, log = sys.stdout, sys.stderr
     if (out, log) != (sys.__stdout__, sys.__stderr__):
         yield False
