@@ -88,7 +88,7 @@ class OpenImage:
             for target in self.targets:
                 check_layout(target.path, target.format, target.layout)
             self._opened = opened.pop_all()
-        self.notices = list(self.source.notices)
+        self.notices = [*self.source.notices, *self.geometry.scale.notices]
         """What is known before the work."""
 
     @cached_property
@@ -101,7 +101,7 @@ class OpenImage:
         for target in sorted(begun, key=Target.is_complete):
             if block := zarr_sink.stored_block(target.path):
                 return Chunking(frame.extent.shape, block, frame.depth_axis)
-        window = footprint.window if footprint.way == "blended" else None
+        window = (footprint.window or frame.extent.shape) if footprint.way == "blended" else None
         margin = window or triple(map(sum, zip(*footprint.halo, strict=True)))
         size = sum(target.layout.pixel_bytes for target in self.targets)
         return Chunking(frame.extent.shape, volume_block(frame.extent.shape, margin, size), frame.depth_axis)
