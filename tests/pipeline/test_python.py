@@ -1,5 +1,6 @@
 """`gpuclassify.classify` and `gpuclassify.Classifier`."""
 
+import multiprocessing
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 import tifffile
 
 from gpuclassify import Classifier, GpuClassifyError, classify
+from gpuclassify.engines.base.pixels import HostEngine
 from gpuclassify.errors import UsageError
 from tests.networks import noise, small_model
 from tests.pipeline.runs import ENVIRONMENT, expected, write_images
@@ -82,6 +84,47 @@ def test_channels_come_first_or_last_and_other_arrays_are_refused():
         for image, words in ((raw[0], "takes one image as"), (raw[:, :0], "empty"), (raw * 1j, "real numbers")):
             with pytest.raises(UsageError, match=words):
                 classifier.predict(image)
+
+
+@pytest.mark.parametrize(("images", "outputs"), [([], "out"), (None, "out"), ("a.tif", [3]), ("a\0.tif", "out")])
+def test_what_names_no_file_is_refused(model_file, images, outputs):
+    with pytest.raises(UsageError, match="_names"):
+        classify(images, model_file, outputs)
+
+
+def test_options_may_be_numpys(tmp_path, model_file):
+    write_images(tmp_path, 1)
+    options = {"dtype": np.float32, "invert": np.True_, "tile": np.array([9, 11]), "normalize": np.array([0, 255])}
+    settings = classify(tmp_path / "0.tif", model_file, tmp_path / "out", device="cpu", **options)["settings"]
+    assert (settings["dtype"], settings["invert"], settings["normalize"]) == ("float32", True, "0:255")
+
+
+def test_closing_ends_a_prediction_and_then_the_engine(model, monkeypatch):
+    classifier, run, events = Classifier(model, device="cpu", tile=8), HostEngine.run, []
+
+    def run_and_close(engine, *arguments):
+        classifier.close()
+        monkeypatch.setattr(engine, "close", lambda: events.append("closed"))
+        events.append("ran")
+        return run(engine, *arguments)
+
+    monkeypatch.setattr(HostEngine, "run", run_and_close)
+    with pytest.raises(UsageError, match="closed"):
+        classifier.predict(noise((40, 40)))
+    assert events.index("closed") == len(events) - 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_predicts(model):
+    image, context = noise((20, 20)), multiprocessing.get_context("fork")
+    with Classifier(model, device="cpu") as classifier:
+        wanted = classifier.predict(image)
+        child = context.Process(target=lambda: np.testing.assert_array_equal(classifier.predict(image), wanted))
+        child.start()
+        child.join(30)
+        child.kill()
+    assert child.exitcode == 0
 
 
 def test_importing_the_package_and_its_commands_loads_nothing_heavy():
