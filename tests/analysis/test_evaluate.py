@@ -14,6 +14,9 @@ from gpuclassify.model import native
 from gpuclassify.model.layers import Conv
 from tests import reference
 from tests.networks import Builder, noise, small_model
+from tests.pipeline.runs import write_stack
+from tests.pipeline.tiles.stand_in import StandIn, UNet
+from tests.pipeline.tiles.whole import softmax
 
 NAMES = ("background", "髄鞘", "[red]axon")
 MODEL = small_model(classes=3, window=(8, 7), class_names=NAMES, seed=3)
@@ -252,3 +255,20 @@ def test_runs_that_give_no_scores(scene, run, arguments, status, message):
     result = run(*options, on=("images", labels, "model.h5"))
     assert (result.exit_code, result.stdout) == (status, "")
     assert message in result.stderr
+
+
+def test_a_region_and_a_stride_score_their_own_pixels(scene, run):
+    report = scores(run(*MAP, "--json", "--region=2:15,3:", "--stride=2"))
+    part = np.s_[..., 2:15:2, 3::2]
+    assert_as_scikit_learn(report, [truth[part] for _, truth in scene], [answer(image)[part] for image, _ in scene])
+
+
+def test_a_3d_model(tmp_path, monkeypatch, run):
+    network, volume, truth = UNet((2, 2, 2)), noise((6, 10, 12)).astype(np.float32) / 255, noise((6, 10, 12)) % 3
+    monkeypatch.setattr(evaluate, "load_model", lambda _: network.model())
+    monkeypatch.setattr(evaluate, "open_engine", lambda model, _: StandIn(model, []))
+    files = [tmp_path / "volume.tif", tmp_path / "truth.tif"]
+    write_stack(files[0], volume), write_stack(files[1], truth)
+    report = scores(run("--json", on=(*files, "model")))
+    assert_as_scikit_learn(report, [truth], [softmax(network(volume[None]))])
+    assert "sigmoids are independent" in run("--activation=sigmoid", on=(*files, "model")).output

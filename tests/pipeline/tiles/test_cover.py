@@ -65,7 +65,7 @@ def test_tiles_equal_one_run_on_the_whole_image(seed, seen):
     stride[-1] = stride[-2 if symmetries in (4, 8) else -1]
     network = UNet(stride, valid=valid, seed=seed)
     window = tuple(network.least + stride * (7 if axes == 2 else 6)) if bound else None
-    least = 2 * network.rim + 1 if border == "valid" else np.ones(axes, int)
+    least = 2 * network.rim * (border == "valid") + [2, 1, 1][-axes:]
     image = picture(least + random.integers(0, 60 if axes == 2 else 16, axes), seed)
     tile = tuple(random.integers(5, 30, axes) if axes == 2 else random.integers(8, 14, axes))
     answers = [
@@ -113,7 +113,7 @@ def test_with_no_window_the_image_is_one(seen):
 
 def test_a_window_too_large_for_memory_is_refused_with_one_that_fits(monkeypatch, seen):
     monkeypatch.setattr(StandIn, "room", 1000)
-    with pytest.raises(GpuClassifyError, match="window of 64x64: --window 2[0-9]x32 would fit"):
+    with pytest.raises(GpuClassifyError, match=r"window of 64x64: --window 2[0-9]x32 would fit"):
         predict(UNet((4, 4), norm=True).model((64, 64)), picture((9, 9)))
     assert not seen
 
