@@ -143,7 +143,7 @@ def _merge(reports: Sequence[Report]) -> Report:
         "inputs": [image["input"] for image in images if image["status"] not in ("done", "skipped")],
         "unreported_inputs": first["plan"]["inputs"] - len(images),
     }
-    about = {name: first[name] for name in ("model", "settings", "mask", "plan", "versions") if name in first}
+    about: Report = {name: first[name] for name in ("model", "settings", "mask", "plan", "versions") if name in first}
     about |= {"shard": {"index": 0, "count": 1}, "missing": missing, "ended": max(r["ended"] for r in reports)}
     about["error"] = "; ".join(sorted({report["error"] for report in reports} - {None})) or None
     seconds = {name: max(report["seconds"][name] for report in reports) for name in ("total", "startup", "work")}

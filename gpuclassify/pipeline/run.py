@@ -72,7 +72,7 @@ class Run:
         mask = [] if self._settings.mask is None else mask_files(self._settings.mask, self._settings.read.mask_dataset)
         names.check_names(items, [self._model_path, *mask], self._report_path)
         self._plan = {"inputs": len(items), "fingerprint": names.fingerprint(items)}
-        self._mask = identify(mask).shallow() if mask else None
+        self._mask = identify(mask) if mask else None
         self._units = [Unit(item, self._settings, self._mask) for item in store_parts.share(items, self._shard)]
         if self._shard.total > 1:
             log.info("Shard %s works on %d of the %d inputs.", self._shard, len(self._units), len(items))

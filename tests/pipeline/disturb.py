@@ -79,6 +79,8 @@ def run(job, *more, at=None):
         try:
             os.dup2(writing, 1)
             os.dup2(writing, 2)
+            sys.stdout = sys.__stdout__ = os.fdopen(1, "w", 1, closefd=False)
+            sys.stderr = sys.__stderr__ = os.fdopen(2, "w", 1, closefd=False)
             signal.alarm(SECONDS)
             events = listen(at or {})
             options = f"--format={job.format}", "--labels", "--axes=ZYX", "--tile=160", "--device=cpu", *more

@@ -77,5 +77,5 @@ def volume_block(extent: Triple, margin: Triple, voxel_bytes: int) -> Triple:
     while held() > BLOCK_BYTES and max(block) > 2**BLOCK_LEVELS:
         block[block.index(max(block))] //= 2
     while math.prod(1 + extra(axis) for axis in range(3)) > 1 + EXTRA_WORK and 2 * held() <= BLOCK_BYTES:
-        block[max(range(3), key=extra)] *= 2
+        block[max((2, 1, 0), key=extra)] *= 2
     return triple(block)

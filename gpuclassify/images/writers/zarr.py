@@ -187,13 +187,14 @@ class ZarrSink:
         if KEY not in self._attributes or _attributes(self._path).get(KEY) != self._attributes[KEY]:
             raise OutputError(self._path, "was removed or replaced while it was being written")
 
-    def write(self, block: Box, pixels: np.ndarray) -> int:
-        """Store (band, z, y, x), which is on the disk when this returns. Returns its `block_bytes`."""
-        bands = len(self._layout.bands)
-        if not self._chunking.is_block(block) or (pixels.shape, pixels.dtype) != (
-            (bands, *block.shape),
-            self._layout.dtype,
-        ):
+    def write(self, block: Box, pixels: np.ndarray | None) -> int:
+        """Store (band, z, y, x), or zeros. They are on the disk when this returns their `block_bytes`."""
+        shape, dtype = (len(self._layout.bands), *block.shape), self._layout.dtype
+        if pixels is None:
+            if not block_bytes(self.folder, self._layout, self._chunking, block):
+                return 0
+            pixels = np.zeros(shape, dtype)
+        if not self._chunking.is_block(block) or pixels.shape != shape or pixels.dtype != dtype:
             raise ValueError(f"{pixels.dtype} {pixels.shape} at {block} does not fit blocks of {self._chunking.block}")
         self.check_name()
         slabs = block.split((self._chunking.chunk(0)[0], *block.shape[1:]))  # The library copies what it is given.

@@ -78,7 +78,7 @@ class OpenImage:
             self.identity = known or identify(self.source.files, before)
             self._identities = [self.identity, masked] if masked else [self.identity]
             record = provenance.make_record(
-                self.identity.record, masked and masked.record, model, settings.recorded(item.path)
+                self.identity.record, masked.record if masked else None, model, settings.recorded(item.path)
             )
             outputs = settings.products.outputs(model, self.geometry.output.grid, record)
             self.targets = [
@@ -161,7 +161,7 @@ class OpenImage:
         if self.unit.began is None:
             return self.unit.settings.overwrite
         made = stamp(target.path / ".zgroup" if target.is_store else target.path)
-        return not (made and self.unit.began < made.touched <= time.time_ns() + CLOCK_SKEW_SECONDS * 10**9)
+        return not (made and self.unit.began < made.written <= time.time_ns() + CLOCK_SKEW_SECONDS * 10**9)
 
     def refusal(self, target: Target, difference: str) -> OutputError:
         advice = (

@@ -46,6 +46,8 @@ def split_store(unit: Unit, model: AnyModel, workers: int) -> tuple[list[Unit], 
         left = np.flatnonzero(np.any([image.blocks_left(store) for store in stores], 0))
         last = replace(unit, identity=image.identity)
         size = min(max(len(left) // (UNITS_PER_WORKER * workers), 1), MOST_BLOCKS)
-        part = replace(last, identity=image.identity.shallow())
+        part = replace(
+            last, identity=image.identity.shallow(), mask_identity=unit.mask_identity and unit.mask_identity.shallow()
+        )
         parts = [replace(part, blocks=left[first : first + size]) for first in range(0, len(left), size)]
         return parts, last, image.part_done(left)

@@ -130,7 +130,8 @@ class StoreWriter(Writer):
                 array = self._gathering.pop(block).array
         with self._writing():
             self._image.check_inputs()  # Before the write too, so that no chunk holds what a changed input gave.
-            self.journal.add(block, 0 if array is None else self._sink.write(whole, array))
+            if not self._is_complete():  # A twin's pixels may be rounded otherwise, and have been measured.
+                self.journal.add(block, self._sink.write(whole, array))
 
     def finish(self) -> bool:
         self.journal.close()  # Over NFS, others see the list once it is closed.

@@ -18,6 +18,7 @@ from gpuclassify.model.normalization import Normalization
 from gpuclassify.pipeline import run
 from gpuclassify.pipeline.workers import dask_pool, dask_worker
 from gpuclassify.pipeline.workers.pool import Staging
+from tests.networks import noise
 from tests.pipeline import runs
 from tests.reference import worst_error
 
@@ -60,6 +61,25 @@ def test_dask_survives_a_killed_worker(workload, cluster, cli, tmp_path):
     assert json.loads(report.read_text())["engine"] == "sgemm"
     runs.wait_until(lambda: getattr(cluster.workers.get(0), "pid", None) not in (None, victim))
     assert "0 done, " in cli("classify", *arguments).stdout
+
+
+def test_dask_workers_stop_when_the_command_dies(cluster, tmp_path, model_file):
+    runs.write_stack(tmp_path / "in.tif", noise((4000, 8, 8)))
+    with runs.start(
+        tmp_path / "in.tif", tmp_path / "out", model_file, "--device=cpu", "--tile=2", "--dask", cluster.file
+    ) as job:
+        runs.wait_until(
+            lambda: any(
+                f"-{worker.pid}-" in path.name
+                for worker in cluster.workers.values()
+                for path in tmp_path.glob("out/.*")
+            )
+        )
+        job.kill()
+    runs.wait_until(lambda: not list(tmp_path.glob("out/.*")))
+    assert not list((tmp_path / "out").iterdir())
+    with cluster.get_client() as client:
+        client.run(lambda: [dask_worker._close(name) for name in list(dask_worker._guests)])
 
 
 def test_dask_names_a_bad_file_and_workers_let_go_of_the_engine(classify, cluster, tmp_path):
