@@ -24,7 +24,7 @@ class Background:
 
     def __call__(self, box: Box, pixels: np.ndarray) -> np.ndarray:
         """Whether each of a box's pixels is background."""
-        zeros = ~pixels.any(0)
+        zeros = np.logical_not(pixels.any(0))
         if len(self._holes) and (inside := box.intersect(self._box)).pixels:
             view = zeros[inside.within(box)]
             places = view.nonzero()

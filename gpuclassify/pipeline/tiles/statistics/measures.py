@@ -122,7 +122,7 @@ def nonzero_corners(population: Population) -> list[Sequence[int]]:
 
     def measure(part: Box) -> np.ndarray:
         filled = population.read(part).any(0)
-        along = [np.flatnonzero(filled.any(others)) for others in ((1, 2), (0, 2), (0, 1))]
+        along = [np.flatnonzero(np.any(filled, others)) for others in ((1, 2), (0, 2), (0, 1))]
         ends = [(at[0], at[-1] + 1) if len(at) else (np.inf, -np.inf) for at in along]
         return np.array(ends, float) + np.array(part.start)[:, None]
 

@@ -49,7 +49,8 @@ def sample(pixels: np.ndarray) -> np.ndarray:
     places = scattered(pixels[0].size)
     if pixels.flags.c_contiguous:  # Several times quicker, but it would copy any other array.
         return pixels.reshape(len(pixels), -1).take(places, 1)
-    return pixels[:, *np.unravel_index(places, pixels.shape[1:])]
+    z, y, x = np.unravel_index(places, pixels.shape[1:])
+    return pixels[:, z, y, x]
 
 
 def judge(values: np.ndarray, scaling: Scaling) -> Remark | None:
