@@ -9,9 +9,13 @@ from gpuclassify.gpu.cards import find_cards
 from gpuclassify.gpu.driver import Driver
 from gpuclassify.gpu.open import find_card, open_driver
 from gpuclassify.model.adaptation import AnyModel
+from gpuclassify.model.graph.network import GraphModel
 from gpuclassify.model.network import Model
 
 log = logging.getLogger(__name__)
+
+GRAPH_ENGINES = ("graph", "onnxruntime")
+NO_CHAIN = "the network is no chain of layers"
 
 
 def gpu_count() -> int:
@@ -22,8 +26,10 @@ def gpu_count() -> int:
         return 0
 
 
-def explain(model: Model) -> dict[str, dict[str, str]]:
+def explain(model: AnyModel) -> dict[str, dict[str, str]]:
     """The engine that `auto` takes, and why, for each kind of device: {kind: {"engine", "reason"}}."""
+    if isinstance(model, GraphModel):
+        return {kind: {"engine": "onnxruntime", "reason": NO_CHAIN} for kind in ("gpu", "older gpu", "cpu")}
     obstacle = dense_obstacle(model)
     reason = f"{obstacle}, so each window is computed by itself" if obstacle else "windows can share all their work"
     return {
@@ -33,15 +39,27 @@ def explain(model: Model) -> dict[str, dict[str, str]]:
     }
 
 
-def select_driver(model: Model, options: EngineOptions) -> Driver | None:
-    """Check the options, and open the GPU that they ask for. None means the CPU."""
+def _check(model: AnyModel, options: EngineOptions) -> None:
     if options.device == "all":
         raise UsageError("--device all is for classifying files: here, choose one with cuda:N")
-    if options.engine == "dense" and (obstacle := dense_obstacle(model)):
+    if options.engine in ("sgemm", "onnxruntime") and options.precision == "fp16":
+        raise UsageError(f"--engine {options.engine} computes in fp32, so it cannot take --precision fp16")
+    if isinstance(model, GraphModel):
+        if options.engine not in ("auto", *GRAPH_ENGINES):
+            raise UsageError(f"--engine {options.engine} runs chains of layers; this model takes graph or onnxruntime")
+    elif options.engine in GRAPH_ENGINES:
+        raise UsageError(f"--engine {options.engine} is for networks that are no chain; this one takes faster engines")
+    elif options.engine == "dense" and (obstacle := dense_obstacle(model)):
         raise UsageError(f"--engine dense would change this model's answer: {obstacle}")
-    if options.engine == "sgemm" and options.precision == "fp16":
-        raise UsageError("--engine sgemm computes in fp32, so it cannot take --precision fp16")
-    wishes = {"--engine fused": options.engine == "fused", "--precision fp16": options.precision == "fp16"}
+
+
+def select_driver(model: AnyModel, options: EngineOptions) -> Driver | None:
+    """Check the options, and open the GPU that they ask for. None means the CPU, or ONNX Runtime's own driver."""
+    _check(model, options)
+    if options.engine == "onnxruntime":
+        return None
+    wishes = {f"--engine {options.engine}": options.engine in ("fused", "graph")}
+    wishes["--precision fp16"] = options.precision == "fp16"
     wishes[f"--driver {options.driver}"] = options.driver != "auto"
     needs_gpu = next((wish for wish, made in wishes.items() if made), None)
     if options.device == "cpu":
@@ -63,7 +81,8 @@ def select_driver(model: Model, options: EngineOptions) -> Driver | None:
 
 def open_engine(model: AnyModel, options: EngineOptions) -> Engine:
     """Stage a model on one device, and log what was chosen and why."""
-    assert isinstance(model, Model)
+    if isinstance(model, GraphModel):
+        return _open_graph(model, options)
     driver = select_driver(model, options)
     if not driver:
         return _open_on_cpu(model, options)
@@ -73,6 +92,28 @@ def open_engine(model: AnyModel, options: EngineOptions) -> Engine:
     choice = explain(model)["gpu"]
     engine, reason = open_on_gpu(model, driver, options, choice["engine"], choice["reason"])
     return _announce(engine, reason if options.engine == "auto" else None)
+
+
+def _open_graph(model: GraphModel, options: EngineOptions) -> Engine:
+    _check(model, options)
+    if options.engine == "graph" or options.precision == "fp16":
+        raise DeviceError("the graph engine, which alone has fp16 for this model, cannot be used")
+    return _open_onnxruntime(model, options, NO_CHAIN)
+
+
+def _open_onnxruntime(model: GraphModel, options: EngineOptions, reason: str) -> Engine:
+    """On the GPU if the device allows it and ONNX Runtime can, and else on the CPU."""
+    from gpuclassify.engines.cpu.runtime import OnnxRuntime
+
+    card, engine = None, None
+    try:
+        if options.device != "cpu":
+            engine = OnnxRuntime(model, card := find_card(options.device))
+    except DeviceError as error:
+        if options.device != "auto":
+            raise DeviceError(f"--device {options.device} cannot be used: {reason}, and {error}") from None
+        log.log(logging.WARNING if card else logging.INFO, "%s cannot be used: %s", card or "A GPU", error)
+    return _announce(engine or OnnxRuntime(model), reason if options.engine == "auto" else None)
 
 
 def _open_on_cpu(model: Model, options: EngineOptions) -> Engine:

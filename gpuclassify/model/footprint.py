@@ -1,9 +1,11 @@
 """All that the pipeline knows of a network's geometry."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from gpuclassify.box import NO_HALO, Halo, Triple
+from gpuclassify.model.layers import InvalidModel
 
 
 @dataclass(frozen=True)
@@ -28,3 +30,24 @@ class Footprint:
     """Whether it takes no other input than `window`."""
     reason: str = ""
     """Why it takes this way, naming the operator that decided it."""
+
+
+def with_window(footprint: Footprint, window: Triple) -> Footprint:
+    """The footprint with another window, which the network must be able to take."""
+
+    def spelled(sides: Iterable[int]) -> str:
+        return "x".join(map(str, list(sides)[-footprint.axes :]))
+
+    if tuple(window) == footprint.window:
+        return footprint
+    if footprint.bound:
+        raise InvalidModel(
+            f"it takes {spelled(footprint.least)} pixels and no other size, so --window cannot change it"
+        )
+    if footprint.way == "tiles":
+        raise InvalidModel("it is a local network, which runs as on the whole image, so it has no window")
+    steps = zip(window, footprint.least, footprint.alignment, strict=True)
+    z, y, x = (least + max(-((least - side) // step), 0) * step for side, least, step in steps)
+    if (z, y, x) != tuple(window) or (footprint.axes == 2 and z != 1):
+        raise InvalidModel(f"its stride does not fit a window of {spelled(window)}; {spelled((z, y, x))} would do")
+    return replace(footprint, window=(z, y, x))

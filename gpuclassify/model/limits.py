@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Iterable
 
+from gpuclassify.model.graph.network import GraphModel
 from gpuclassify.model.layers import Conv, InvalidModel, Layer, Pair, Pool, Shape
 from gpuclassify.model.network import Model
 
@@ -21,6 +22,9 @@ MAX_MAP_VALUES = 2**24
 MAX_GATHERED_VALUES = 2**26
 MAX_OPERATIONS = 2**35
 MAX_TOTAL_STRIDE = 2**20
+MAX_REACH = 2**12
+MAX_VALUES_FOR_A_PIXEL = 2**14
+MAX_OPERATIONS_FOR_A_PIXEL = 2**28
 MAX_TEXT_BYTES = 2**20
 MAX_NAME_LENGTH = 200
 NOT_TEXT = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
@@ -79,13 +83,24 @@ def check_class_names(names: tuple[str, ...]) -> None:
         raise InvalidModel("two classes have the same name")
 
 
-def check_model(model: Model) -> None:
+def check_model(model: Model | GraphModel) -> None:
     """Refuse a model that no engine should try. `load_model` calls this for every format."""
-    check_input(model.shapes[0])
-    check("the number of layers", len(model.layers), MAX_LAYERS)
     check("the number of classes", model.classes, MAX_CLASSES)
     check("the number of parameters", model.parameters, MAX_PARAMETERS)
     check_class_names(model.class_names)
+    if isinstance(model, Model):
+        _check_chain(model)
+    elif model.footprint.way == "windows":
+        check("the number of operations for one window", model.flops, MAX_OPERATIONS)
+        check("the number of values in use at once", model.peak, MAX_GATHERED_VALUES)
+    else:
+        check("the number of operations for one pixel", model.flops, MAX_OPERATIONS_FOR_A_PIXEL)
+        check("the number of values in use at once for one pixel", model.peak, 4 * MAX_VALUES_FOR_A_PIXEL)
+
+
+def _check_chain(model: Model) -> None:
+    check_input(model.shapes[0])
+    check("the number of layers", len(model.layers), MAX_LAYERS)
     operations, dilation, spread = 0, (1, 1), model.window
     for index, (layer, source, result) in enumerate(zip(model.layers, model.shapes, model.shapes[1:], strict=False)):
         name = f"layer {index} ({type(layer).__name__})"

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from gpuclassify.errors import ModelError, printable
 from gpuclassify.model import limits
+from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.chain import Hints
 from gpuclassify.model.detect import Container, detect
 from gpuclassify.model.layers import InvalidModel
@@ -36,18 +37,18 @@ def locate(name: str | os.PathLike[str]) -> Path:
     raise ModelError(name, f"no such file, and no such bundled model (there is: {', '.join(bundled) or 'none'})")
 
 
-def load_model(name: str | os.PathLike[str]) -> Model:
+def load_model(name: str | os.PathLike[str]) -> AnyModel:
     """Read a model file, or a bundled model by name."""
     return read_model(name, Hints())[0]
 
 
-def read_model(name: str | os.PathLike[str], hints: Hints) -> tuple[Model, str]:
+def read_model(name: str | os.PathLike[str], hints: Hints) -> tuple[AnyModel, str]:
     """A model and the name of its file's format."""
     path = locate(name)
     try:
         model, source = _read(path, hints)
         limits.check_model(model)
-        if hints.window not in (None, model.window):
+        if isinstance(model, Model) and hints.window not in (None, model.window):
             raise InvalidModel("it stores a window of {} x {}, which --window cannot change".format(*model.window))
         if hints.old_flatten and source in (NATIVE, Container.ONNX.value):
             raise InvalidModel(f"--old-flatten is for models that pylearn2 trained, not for {source} files")
@@ -61,7 +62,7 @@ def read_model(name: str | os.PathLike[str], hints: Hints) -> tuple[Model, str]:
     return model, source
 
 
-def _read(path: Path, hints: Hints) -> tuple[Model, str]:
+def _read(path: Path, hints: Hints) -> tuple[AnyModel, str]:
     container = detect(path)
     budget = limits.Budget(path.stat().st_size)
     if container is Container.HDF5:
@@ -76,7 +77,7 @@ def _read(path: Path, hints: Hints) -> tuple[Model, str]:
     return reader(path, budget, hints), container.value
 
 
-def _read_hdf5(path: Path, budget: limits.Budget, hints: Hints) -> tuple[Model, str]:
+def _read_hdf5(path: Path, budget: limits.Budget, hints: Hints) -> tuple[AnyModel, str]:
     from gpuclassify.model import hdf5, native, rhoana  # h5py is slow to import.
 
     with hdf5.open_hdf5(path, budget) as file:

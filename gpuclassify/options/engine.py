@@ -28,7 +28,11 @@ ENGINE = (
         f"[{'|'.join(_Device.choices)}|cuda:N]",
         "auto",
     ),
-    choice("engine", ("auto", "sgemm", "fused", "dense"), "auto takes the fastest one that is exact for the model."),
+    choice(
+        "engine",
+        ("auto", "sgemm", "fused", "dense", "graph", "onnxruntime"),
+        "auto takes the fastest one that is exact for the model. The last two run networks that are no chain.",
+    ),
     choice("precision", ("auto", "fp16", "fp32"), "auto takes fp16 operands where the engine and the model allow."),
     choice("driver", ("auto", "pycuda", "cupy"), "The library that talks to the GPU."),
 )

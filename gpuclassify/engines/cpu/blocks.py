@@ -42,6 +42,7 @@ class BlockEngine(HostEngine):
     """An engine on the CPU that classifies one block of windows on each core."""
 
     model: Model
+    activated = True
 
     def __init__(self, model: Model, name: str, flops_per_pixel: int) -> None:
         self.model = model
@@ -53,25 +54,29 @@ class BlockEngine(HostEngine):
         self._threads = ThreadPoolExecutor(self.concurrency, "gpuclassify-cpu")
 
     @abstractmethod
-    def block_shape(self, cols: int) -> Pair:
+    def block_shape(self, cols: int, step: int) -> Pair:
         """The most rows and columns of results in a block, for a tile with this many columns of them."""
 
     @abstractmethod
-    def evaluate_block(self, image: np.ndarray, results: np.ndarray) -> None:
-        """Fill (class, y, x) from the (channel, y, x) that holds exactly their windows."""
+    def evaluate_block(self, image: np.ndarray, results: np.ndarray, step: int) -> None:
+        """Fill (class, y, x) from the (channel, y, x) that holds exactly their windows, which are `step` apart."""
 
-    def evaluate(self, image: np.ndarray) -> np.ndarray:
-        halo_rows, halo_cols = (side - 1 for side in self.model.window)
-        rows, cols = image.shape[1] - halo_rows, image.shape[2] - halo_cols
+    def scores(self, image: np.ndarray, step: int) -> np.ndarray:
+        return self.evaluate(image[:, 0], step)[:, None]
+
+    def evaluate(self, image: np.ndarray, step: int = 1) -> np.ndarray:
+        """Float32 (class, y, x) for every `step`-th whole window of a normalised float32 (channel, y, x)."""
+        height, width = self.model.window
+        rows, cols = (image.shape[1] - height) // step + 1, (image.shape[2] - width) // step + 1
         results = np.empty((self.model.classes, rows, cols), np.float32)
 
         def work(block: tuple[Pair, Pair]) -> None:
             (top, bottom), (left, right) = block
-            pixels = image[:, top : bottom + halo_rows, left : right + halo_cols]
+            pixels = image[:, top * step : (bottom - 1) * step + height, left * step : (right - 1) * step + width]
             with np.errstate(over="ignore", invalid="ignore"):
-                self.evaluate_block(pixels, results[:, top:bottom, left:right])
+                self.evaluate_block(pixels, results[:, top:bottom, left:right], step)
 
-        blocks = product(*map(_split, (rows, cols), self.block_shape(cols)))
+        blocks = product(*map(_split, (rows, cols), self.block_shape(cols, step)))
         with one_thread:
             list(self._threads.map(work, blocks))
         if not np.isfinite(results).all():

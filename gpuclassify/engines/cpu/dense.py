@@ -1,5 +1,7 @@
 """All windows at once, on the CPU, for models whose windows can share all their work."""
 
+from itertools import islice
+
 import numpy as np
 
 from gpuclassify.engines.base.sharing import dilated_layers
@@ -25,15 +27,15 @@ class CpuDense(BlockEngine):
         self._plain_steps = stage(dilated_layers(model), model.shapes, winograd=False)
         self._cols = min(max(BLOCK_BYTES // _bytes_per_column(model), 1), BLOCK[1])
 
-    def block_shape(self, cols: int) -> Pair:
-        return BLOCK[0], self._cols
+    def block_shape(self, cols: int, step: int) -> Pair:
+        return max(BLOCK[0] // step, 1), max(self._cols // step, 1)
 
-    def evaluate_block(self, image: np.ndarray, results: np.ndarray) -> None:
+    def evaluate_block(self, image: np.ndarray, results: np.ndarray, step: int) -> None:
         steps = self._plain_steps if _has_outliers(image) else self._steps
-        rows = run_steps(steps, image.transpose(1, 0, 2)[..., None])
+        rows = islice(run_steps(steps, image.transpose(1, 0, 2)[..., None]), 0, None, step)
         # A model may ignore the last rows and columns of its window, and then gives more results than are wanted.
         for y in range(results.shape[1]):
-            results[:, y] = next(rows)[:, : results.shape[2], 0]
+            results[:, y] = next(rows)[:, : results.shape[2] * step : step, 0]
 
 
 def _has_outliers(image: np.ndarray) -> bool:

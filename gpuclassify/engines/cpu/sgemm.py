@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -9,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from gpuclassify.engines.cpu.blocks import BlockEngine
 from gpuclassify.engines.cpu.conv import Convolution
 from gpuclassify.engines.cpu.layers import run_steps, stage
-from gpuclassify.engines.cpu.rows import Rows
+from gpuclassify.engines.cpu.rows import Rows, Step
 from gpuclassify.model.layers import Conv, Pair, Pool
 from gpuclassify.model.network import Model
 
@@ -36,27 +37,32 @@ class CpuSgemm(BlockEngine):
         fitting = max(BATCH_BYTES // _bytes_per_window(model), 1)
         self._batch = min(2 ** int(math.log2(fitting)), MOST_WINDOWS)
 
-    def block_shape(self, cols: int) -> Pair:
+    @cached_property
+    def _all_steps(self) -> list[Step]:
+        return stage([(layer, None) for layer in self.model.layers], self.model.shapes)
+
+    def block_shape(self, cols: int, step: int) -> Pair:
         cols = min(cols, self._batch)
         return self._batch // cols * BATCHES_IN_A_BLOCK, cols
 
-    def evaluate_block(self, image: np.ndarray, results: np.ndarray) -> None:
+    def evaluate_block(self, image: np.ndarray, results: np.ndarray, step: int) -> None:
         maps, stride, bias = image, (1, 1), None
-        if self._shared:
+        steps = self._steps if step == 1 else self._all_steps  # Windows that lie apart have little to share.
+        if self._shared and step == 1:
             maps = np.stack(list(self._convolve(image.transpose(1, 0, 2)[..., None])), 1)[..., 0]
             stride, bias = self._shared.stride, self._shared.bias
-        halo, height = maps.shape[1] - results.shape[1], self._batch // results.shape[2]
+        box = tuple(side - (count - 1) * step for side, count in zip(maps.shape[1:], results.shape[1:], strict=True))
+        windows = sliding_window_view(maps, box, (1, 2))[:, ::step, ::step, :: stride[0], :: stride[1]]
+        height = self._batch // results.shape[2]
         for top in range(0, results.shape[1], height):
             part = results[:, top : top + height]
-            rows = _window_rows(maps[:, top : top + height + halo], (part.shape[1], part.shape[2]), stride, bias)
-            part[...] = next(run_steps(self._steps, rows)).reshape(part.shape)
+            part[...] = next(run_steps(steps, _window_rows(windows[:, top : top + height], bias))).reshape(part.shape)
 
 
-def _window_rows(maps: np.ndarray, batch: Pair, stride: Pair, bias: np.ndarray | None) -> Rows:
-    """Cut each window's own map out of a shared (channel, y, x), and add the bias if it is untied."""
-    windows = sliding_window_view(maps, batch, (1, 2))[:, :: stride[0], :: stride[1]]
-    for y in range(windows.shape[1]):
-        row = windows[:, y].copy()
+def _window_rows(windows: np.ndarray, bias: np.ndarray | None) -> Rows:
+    """The rows of each window's map, from (channel, window's y, window's x, y, x), plus any untied bias."""
+    for y in range(windows.shape[3]):
+        row = windows[:, :, :, y].transpose(0, 3, 1, 2).copy()
         if bias is not None and bias.ndim == 3:
             row += bias[:, y, :, None, None]
         yield row.reshape(*row.shape[:2], -1)

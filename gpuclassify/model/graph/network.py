@@ -43,6 +43,12 @@ class GraphModel:
     """The micrometres along y and x that it is known to be good for."""
     resampling: Mapping[str, object] = field(default_factory=dict)
     """nnU-Net's orders, as its plans give them. Empty for linear resampling."""
+    parameters: int = 0
+    """The weights of one fold."""
+    flops: int = 0
+    """One fold's multiplications and additions for a pixel of input; for a patch model, for a window."""
+    peak: int = 0
+    """The most values that are alive at once, likewise."""
 
     @property
     def activation(self) -> str:

@@ -4,6 +4,7 @@ Map 0 is the input, and operation i makes map i + 1 from the maps that its `sour
 scores. No operation knows the size of its input, so one graph serves every tile.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,6 +12,9 @@ import numpy as np
 
 from gpuclassify.box import NO_HALO, Halo, Triple
 from gpuclassify.model.layers import Activation
+
+SLACK = 1e-7
+"""The relative error of a factor that a file has rounded to float32."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +70,33 @@ class Resize(Operation):
     coordinates: Literal["half_pixel", "asymmetric", "align_corners"] = "half_pixel"
     rounding: Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"] = "floor"
 
+    def resized(self, axis: int, size: int) -> int:
+        return math.floor(size * self.factors[axis] * (1 + SLACK))
+
+    def positions(self, axis: int, outputs: np.ndarray) -> np.ndarray:
+        """Where outputs lie in the input, unless the corners are aligned."""
+        centre = 0.5 if self.coordinates == "half_pixel" else 0.0
+        return (outputs + centre) / self.factors[axis] - centre
+
+    def neighbours(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The taps at these positions of an endless input."""
+        halves = np.rint(2 * positions) / 2
+        positions = np.where(np.abs(positions - halves) < SLACK * (1 + np.abs(positions)), halves, positions)
+        below, above = np.floor(positions), np.ceil(positions)
+        part = positions - below
+        if self.kind == "linear":
+            return np.stack([below, above], 1).astype(int), np.stack([1 - part, part], 1)
+        up = {"floor": False, "ceil": True, "round_prefer_floor": part > 0.5, "round_prefer_ceil": part >= 0.5}
+        return np.where(up[self.rounding], above, below).astype(int)[:, None], np.ones((len(part), 1))
+
+    def taps(self, axis: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """For an input of this size, output i is the sum over k of weights[i, k] * input[indices[i, k]]."""
+        count = self.resized(axis, size)
+        aligned = self.coordinates == "align_corners"
+        positions = np.linspace(0, size - 1, count) if aligned else self.positions(axis, np.arange(count))
+        indices, weights = self.neighbours(positions)
+        return indices.clip(0, size - 1), weights
+
 
 @dataclass(frozen=True, eq=False)
 class Pad(Operation):
@@ -74,6 +105,13 @@ class Pad(Operation):
     amounts: Halo
     mode: Literal["constant", "edge", "reflect", "wrap"] = "constant"
     """NumPy's. The constant is 0."""
+
+    def taps(self, axis: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """As `Resize.taps`, with one tap. Its weight is 0 where the output is the constant."""
+        before, after = self.amounts.before[axis], self.amounts.after[axis]
+        numbers = np.pad(np.arange(1, size + 1), (max(before, 0), max(after, 0)), self.mode)
+        numbers = numbers[max(-before, 0) : len(numbers) - max(-after, 0), None]
+        return np.maximum(numbers - 1, 0), (numbers > 0).astype(float)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""Reads ONNX patch classifiers, folding their operators into our five kinds of layer."""
+"""Reads ONNX files: as a chain of our five kinds of layer if their operators fold into one, and else as a graph."""
 
 import logging
 from pathlib import Path
@@ -10,8 +10,8 @@ from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.layers import InvalidModel, Pair
 from gpuclassify.model.network import Model
 from gpuclassify.model.onnx.allowance import Allowance
-from gpuclassify.model.onnx.ends import ONE_SIGMOID, Input, Reading, output_layers
-from gpuclassify.model.onnx.file import File, text
+from gpuclassify.model.onnx.ends import ONE_SIGMOID, Input, Reading, only_input, output_layers
+from gpuclassify.model.onnx.file import File, number_type, text
 from gpuclassify.model.onnx.graph import Walk
 
 __all__ = ["announce_scaling", "read"]
@@ -22,9 +22,23 @@ RAW_GAIN = 0.05
 """A graph that scales its input by less than this was probably trained on raw pixel values."""
 
 
-def read(path: Path, window: Pair | None = None) -> Model:
+def read(path: Path, window: Pair | None = None) -> AnyModel:
     """The model in an ONNX file. `window` serves where the file's own is dynamic. Raises `InvalidModel`."""
     file = File(Path(path))
+    try:
+        return read_chain(file, window)
+    except InvalidModel:
+        tensor = only_input(file.graph, file.model.producer_name).type.tensor_type
+        if len(tensor.shape.dim) == 2:  # Only a chain takes its window flat.
+            raise
+    from gpuclassify.model.graph.build import graph_model
+
+    dtype = number_type(tensor.elem_type)
+    provenance = _provenance(file, str(dtype), dtype.kind != "f")
+    return graph_model({"0": file.whole()}, window=window and (1, *window), provenance=provenance)
+
+
+def read_chain(file: File, window: Pair | None = None) -> Model:
     source = Input(file)
     failures: list[tuple[int, str]] = []
     for reading in source.readings(window):
@@ -45,15 +59,15 @@ def read(path: Path, window: Pair | None = None) -> Model:
 def _follow(walk: Walk, source: Input, reading: Reading) -> Model:
     with np.errstate(all="ignore"):  # What is not finite is refused where it appears.
         layers, ending = output_layers(walk.run(source.name, reading.traced(walk.allowance)))
-    producer = f"{text(walk.file.model.producer_name)} {text(walk.file.model.producer_version)}"
-    provenance = {
-        "onnx_producer": printable(producer[:200]).strip() or "unknown",
-        "onnx_input": f"{reading.axes}, {source.dtype}",
-        "onnx_output": ending,
-    }
-    if source.dtype.kind != "f" or walk.input_gain < RAW_GAIN:
-        provenance["onnx_scaling"] = "the graph seems to take raw pixel values"
+    raw = source.dtype.kind != "f" or walk.input_gain < RAW_GAIN
+    provenance = _provenance(walk.file, f"{reading.axes}, {source.dtype}", raw) | {"onnx_output": ending}
     return Model(layers, (reading.shape.rows, reading.shape.cols), reading.shape.channels, provenance=provenance)
+
+
+def _provenance(file: File, source: str, raw: bool) -> dict[str, str]:
+    producer = f"{text(file.model.producer_name)} {text(file.model.producer_version)}"
+    provenance = {"onnx_producer": printable(producer[:200]).strip() or "unknown", "onnx_input": source}
+    return provenance | ({"onnx_scaling": "the graph seems to take raw pixel values"} if raw else {})
 
 
 def announce_scaling(model: AnyModel) -> None:

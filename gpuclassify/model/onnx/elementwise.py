@@ -60,7 +60,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
 ONLY_ON_CONSTANTS = {"Ceil", "Equal", "Floor", "Mod"}
 
 
-def _clip(low: float, high: float) -> Activation:
+def clip(low: float, high: float) -> Activation:
     if np.isnan([low, high]).any():
         raise InvalidModel("its bounds are not numbers")
     low, high = (float(np.clip(bound, -LARGEST, LARGEST)) for bound in (min(low, high), high))
@@ -69,7 +69,7 @@ def _clip(low: float, high: float) -> Activation:
 
 ACTIVATIONS: dict[str, Callable[[Node], Activation]] = {
     "Celu": lambda node: Activation("elu", 1.0, node.get("alpha", 1.0)),
-    "Clip": lambda node: _clip(node.number("min", 1, -LARGEST), node.number("max", 2, LARGEST)),
+    "Clip": lambda node: clip(node.number("min", 1, -LARGEST), node.number("max", 2, LARGEST)),
     "Elu": lambda node: Activation("elu", node.get("alpha", 1.0), 1.0),
     "Gelu": lambda node: Activation("gelu_tanh" if node.get("approximate", "none") == "tanh" else "gelu"),
     "HardSigmoid": lambda node: Activation("hard_sigmoid", node.get("alpha", 0.2), node.get("beta", 0.5)),
@@ -87,16 +87,18 @@ ACTIVATIONS: dict[str, Callable[[Node], Activation]] = {
 }
 
 
-def _activation(node: Node) -> tuple[float, Activation, float]:
+def as_activation(node: Node) -> tuple[float, Activation, float]:
     """The node as gain * activation(slope * x): slope, activation, gain."""
     alpha = node.get("alpha", 1.0)
+    if node.kind == "Celu" and alpha <= 0:
+        raise InvalidModel("its alpha is not positive")
     slope = 1 / alpha if node.kind == "Celu" else alpha if node.kind == "Swish" else 1.0
     return slope, ACTIVATIONS[node.kind](node), 1 / alpha if node.kind == "Swish" else 1.0
 
 
 def evaluate(node: Node, operands: Sequence[np.ndarray]) -> np.ndarray:
     if node.kind in ACTIVATIONS:
-        slope, activation, gain = _activation(node)
+        slope, activation, gain = as_activation(node)
         return np.asarray(gain * curve(activation, slope * operands[0]), operands[0].dtype)
     if node.kind == "Mod" and node.flag("fmod"):
         return np.asarray(np.fmod(operands[0], operands[1]))
@@ -113,7 +115,7 @@ def directly(node: Node, operands: Sequence[Value]) -> Traced | None:
             raise InvalidModel(AFTER_SOFTMAX)
         return x.on(replace(x.map, logarithm=kind == "Log"))
     if kind in ACTIVATIONS:
-        slope, activation, gain = _activation(node)
+        slope, activation, gain = as_activation(node)
         return x.on(_activated(x.map.affine(slope), activation).affine(gain))
     if len(traced) > 1:
         return _combined(kind, traced, constants)
@@ -132,7 +134,7 @@ def directly(node: Node, operands: Sequence[Value]) -> Traced | None:
         return x.affine(constant if kind == "Mul" else 1 / constant)
     if kind in ("Max", "Min") and constant.min() == constant.max():
         bound = float(constant.flat[0])
-        return x.on(_activated(x.map, _clip(bound, LARGEST) if kind == "Max" else _clip(-LARGEST, bound)))
+        return x.on(_activated(x.map, clip(bound, LARGEST) if kind == "Max" else clip(-LARGEST, bound)))
     return None
 
 
@@ -145,7 +147,7 @@ def _bounds(layer: Layer | None) -> tuple[float, float] | None:
 def _activated(source: Map, activation: Activation) -> Map:
     """Append an activation. Two clips in a row become one."""
     if (earlier := _bounds(source.last)) and (later := _bounds(activation)) and source.plain:
-        return source.before_last().then(_clip(*np.clip(earlier, *later)))
+        return source.before_last().then(clip(*np.clip(earlier, *later)))
     return source.then(activation)
 
 
@@ -190,7 +192,7 @@ def as_formula(node: Node, position: int, operands: Sequence[Value | Formula]) -
     lines = [line for formula in formulas for line in formula.lines] + list(line_of(result))
     seen = [activation for formula in formulas for activation in formula.activations]
     if node.kind in ACTIVATIONS:
-        slope, activation, _ = _activation(node)
+        slope, activation, _ = as_activation(node)
         lines += line_of(slope * samples[0])
         seen.append(activation)
     return Formula(base, result, nodes, _first_few(lines), _first_few(seen))

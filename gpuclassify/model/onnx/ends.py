@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from gpuclassify.model.onnx.maps import AFTER_SOFTMAX, Map
 from gpuclassify.model.onnx.operators import scores
 from gpuclassify.model.onnx.traced import Traced
 from gpuclassify.model.wording import quote
+
+if TYPE_CHECKING:
+    from onnx import GraphProto, ValueInfoProto
 
 LOST_MEAN = "; Keras exports the mean of a Normalization layer as an input, without its value: use Rescaling"
 ONE_SIGMOID = "one sigmoid: its value is class 1, and class 0 is 1 minus that"
@@ -34,18 +38,25 @@ class Reading:
         return whole.arranged(forms[self.axes])
 
 
+def only_input(graph: "GraphProto", producer: str) -> "ValueInfoProto":
+    stored = {tensor.name for tensor in graph.initializer}
+    inputs = [entry for entry in graph.input if entry.name not in stored]
+    if len(inputs) != 1:
+        names = ", ".join(quote(text(entry.name)) for entry in inputs[:5])
+        advice = LOST_MEAN if inputs and producer == "tf2onnx" else ""
+        raise InvalidModel(
+            f"it has {len(inputs)} inputs ({names}), and only the image can be given; export a wrapper that takes "
+            f"the image alone, with other images as its channels{advice}"
+        )
+    return inputs[0]
+
+
 class Input:
     def __init__(self, file: File) -> None:
-        stored = {tensor.name for tensor in file.graph.initializer}
-        inputs = [entry for entry in file.graph.input if entry.name not in stored]
-        for what, entries in (("input", inputs), ("output", file.graph.output)):
-            if len(entries) != 1:
-                hint = LOST_MEAN if what == "input" and entries and file.model.producer_name == "tf2onnx" else ""
-                names = ", ".join(quote(text(entry.name)) for entry in entries[:5])
-                raise InvalidModel(
-                    f"a patch classifier has one {what}, and this graph has {len(entries)} ({names}){hint}"
-                )
-        self.name, tensor = inputs[0].name, inputs[0].type.tensor_type
+        source = only_input(file.graph, file.model.producer_name)
+        if len(file.graph.output) != 1:
+            raise InvalidModel(f"a chain has one output, and this graph has {len(file.graph.output)}")
+        self.name, tensor = source.name, source.type.tensor_type
         self.dtype = number_type(tensor.elem_type)
         self.sides = [max(side.dim_value, 0) for side in tensor.shape.dim]
         """0 where the size is dynamic."""

@@ -1,9 +1,9 @@
 """Parses an ONNX file, and decodes its tensors from inside it or from files in its folder."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from gpuclassify.model.onnx.allowance import MAX_NODES, Allowance
 from gpuclassify.model.wording import quote
 
 if TYPE_CHECKING:
-    from onnx import GraphProto, NodeProto, TensorProto
+    from onnx import FunctionProto, GraphProto, ModelProto, TensorProto
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 OLDEST_OPSET = 7
@@ -33,55 +33,98 @@ def text(value: str | bytes) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _all_nodes(graph: "GraphProto", depth: int = 0) -> Iterator["NodeProto"]:
-    """The nodes of a graph and of the graphs in them."""
+def graphs_in(graph: "GraphProto | FunctionProto", depth: int = 0) -> Iterator[Any]:
+    """A graph and the graphs in its nodes."""
     limits.check("the nesting of graphs", depth, limits.MAX_NESTING // 2)
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _all_nodes(attribute.g, depth + 1)
+    yield graph
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.HasField("g"):
+            yield from graphs_in(attribute.g, depth + 1)
+
+
+def tensors_in(model: "ModelProto") -> Iterator["TensorProto"]:
+    """Every stored tensor."""
+    for graph in (graph for outer in (model.graph, *model.functions) for graph in graphs_in(outer)):
+        yield from getattr(graph, "initializer", ())
+        attributes = [attribute for node in graph.node for attribute in node.attribute]
+        yield from (attribute.t for attribute in attributes if attribute.HasField("t"))
+
+
+def parse(data: bytes) -> "ModelProto":
+    onnx = require("onnx", "onnx", "Reading an ONNX model")
+    from google.protobuf.message import DecodeError
+
+    try:
+        return onnx.ModelProto.FromString(data)
+    except (DecodeError, UnicodeDecodeError):
+        raise InvalidModel("it is truncated, damaged or not an ONNX file") from None
+
+
+def checked_opset(model: "ModelProto") -> int:
+    """The version of the operators, once the model is known to have a graph within the limits."""
+    opsets = [entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS]
+    if not opsets or not model.graph.output:
+        raise InvalidModel("it is truncated or not an ONNX file: it lacks a graph or an operator set")
+    if not OLDEST_OPSET <= (opset := opsets[0]) <= NEWEST_OPSET:
+        raise InvalidModel(
+            f"its operator set {opset} is {'older' if opset < OLDEST_OPSET else 'newer'} than those "
+            f"supported; export it with an opset_version from {OLDEST_OPSET} to {NEWEST_OPSET}"
+        )
+    limits.check("the number of nodes", sum(len(graph.node) for graph in graphs_in(model.graph)), MAX_NODES)
+    limits.check("the number of stored tensors", len(model.graph.initializer), MAX_NODES)
+    return opset
+
+
+def _inside(tensor: "TensorProto", dtype: np.dtype) -> np.ndarray:
+    from onnx import numpy_helper
+
+    if tensor.data_location:
+        raise InvalidModel(f"the tensor {quote(tensor.name)} lies in another file")
+    return numpy_helper.to_array(tensor)
+
+
+def decode(
+    tensor: "TensorProto", allowance: Allowance, read: Callable[["TensorProto", np.dtype], np.ndarray] = _inside
+) -> np.ndarray:
+    name = f"the tensor {quote(tensor.name)}"
+    dtype = number_type(tensor.data_type)
+    allowance.spend_on_array(tensor.dims, dtype.itemsize, name)
+    try:
+        return read(tensor, dtype).reshape(tuple(tensor.dims))
+    except InvalidModel:
+        raise
+    except (ValueError, OverflowError):
+        raise InvalidModel(f"{name} is damaged: its data do not match its shape {tuple(tensor.dims)}") from None
+
+
+def read_whole(path: Path) -> "ModelProto":
+    """The model in an ONNX file, with its external weights inside it."""
+    return File(path).whole()
 
 
 class File:
     def __init__(self, path: Path) -> None:
         self.onnx = require("onnx", "onnx", "Reading an ONNX model")
-        from google.protobuf.message import DecodeError
-
         self.folder = path.resolve().parent
         self.size = path.stat().st_size
         limits.check("the file's size in bytes", self.size, limits.MAX_FILE_BYTES)
-        try:
-            self.model = self.onnx.ModelProto.FromString(path.read_bytes())
-        except (DecodeError, UnicodeDecodeError):
-            raise InvalidModel("it is truncated, damaged or not an ONNX file") from None
-        self.graph = self.model.graph
-        opsets = [entry.version for entry in self.model.opset_import if entry.domain in STANDARD_DOMAINS]
-        if not opsets or not self.graph.output:
-            raise InvalidModel("it is truncated or not an ONNX file: it lacks a graph or an operator set")
-        self.opset = opsets[0]
-        if not OLDEST_OPSET <= self.opset <= NEWEST_OPSET:
-            raise InvalidModel(
-                f"its operator set {self.opset} is {'older' if self.opset < OLDEST_OPSET else 'newer'} than those "
-                f"supported; export it with an opset_version from {OLDEST_OPSET} to {NEWEST_OPSET}"
-            )
-        limits.check("the number of nodes", sum(1 for _ in _all_nodes(self.graph)), MAX_NODES)
-        limits.check("the number of stored tensors", len(self.graph.initializer), MAX_NODES)
+        self.model = parse(path.read_bytes())
+        self.graph, self.opset = self.model.graph, checked_opset(self.model)
         outside = {self._data_file(tensor) for tensor in self.graph.initializer if tensor.data_location}
         self.size += sum(file.stat().st_size for file in outside)
 
     def array(self, tensor: "TensorProto", allowance: Allowance) -> np.ndarray:
-        name = f"the tensor {quote(tensor.name)}"
-        dtype = number_type(tensor.data_type)
-        allowance.spend_on_array(tensor.dims, dtype.itemsize, name)
-        try:
+        return decode(tensor, allowance, self._external if tensor.data_location else _inside)
+
+    def whole(self) -> "ModelProto":
+        """The model, once its external weights are moved into it."""
+        allowance = Allowance(self.size)
+        for tensor in tensors_in(self.model):
             if tensor.data_location:
-                return self._external(tensor, dtype).reshape(tuple(tensor.dims))
-            return self.onnx.numpy_helper.to_array(tensor)
-        except InvalidModel:
-            raise
-        except (ValueError, OverflowError):
-            raise InvalidModel(f"{name} is damaged: its data do not match its shape {tuple(tensor.dims)}") from None
+                tensor.raw_data = self.array(tensor, allowance).tobytes()
+                tensor.ClearField("data_location")
+                tensor.ClearField("external_data")
+        return self.model
 
     def _external(self, tensor: "TensorProto", dtype: np.dtype) -> np.ndarray:
         file, entries = self._data_file(tensor), {entry.key: entry.value for entry in tensor.external_data}

@@ -74,8 +74,8 @@ class Formula:
 
     def recognised(self) -> Traced | None:
         """The same as a layer, or None if no layer computes it."""
-        if (fit := self._fit(PROBES)) is not None:
-            return self.base.on(self.base.map.affine(*fit))
+        if (factors := self._fit(PROBES)) is not None:
+            return self.base.on(self.base.map.affine(*factors))
         for slope, offset in self._arguments():
             if (result := self._activation_of(slope, offset)) is not None:
                 return result
@@ -92,12 +92,12 @@ class Formula:
             return self.base.on(self.base.map.affine(slope, offset).then(activation).affine(gain, level))
 
         for activation in (*self.activations, *WITHOUT_PARAMETERS):
-            if (fit := self._fit(curve(activation, x))) is not None:
-                return apply(activation, *fit)
+            if (factors := self._fit(curve(activation, x))) is not None:
+                return apply(activation, *factors)
         for kind, tail in (("relu", x.clip(max=0)), ("elu", np.expm1(x.clip(max=0)))):
-            if (fit := self._fit(x.clip(min=0), tail)) is None:
+            if (factors := self._fit(x.clip(min=0), tail)) is None:
                 continue
-            above, below, level = fit
+            above, below, level = factors
             if above.all() and np.ptp(ratios := (below / above).astype(np.float32)) == 0:
                 return apply(Activation(kind, float(ratios.flat[0]), float(kind == "elu")), above, level)
             if kind == "relu":
@@ -106,20 +106,24 @@ class Formula:
         return None
 
     def _fit(self, *curves: np.ndarray) -> list[np.ndarray] | None:
-        """The multiples of these curves, and a constant, that add up to the samples: each (channels, 1, 1)."""
         self.base.map.allowance.work(2**14 + 2 * self.samples.size)
-        usable = ~np.isinf(self.samples).any(0) | (np.abs(PROBES) < 100)  # Beyond that, exp(x) may overflow.
-        basis, samples = np.stack([*curves, np.ones_like(PROBES)])[:, usable], self.samples[:, usable]
-        if not (np.isfinite(basis).all() and np.isfinite(samples).all()):
-            return None
-        sizes = np.abs(basis).sum(0)
-        factors = (samples / sizes) @ np.linalg.pinv(basis / sizes)
-        largest = np.abs(factors).max(1, keepdims=True)
-        factors[np.abs(factors) < 1e-7 * largest] = 0
-        factors[np.abs(factors - 1) < 1e-7] = 1
-        if (np.abs(factors @ basis - samples) > TOLERANCE * (np.abs(factors) @ np.abs(basis) + largest)).any():
-            return None
-        return list(factors.T[:, :, None, None])
+        return fit(self.samples, *curves)
+
+
+def fit(samples: np.ndarray, *curves: np.ndarray) -> list[np.ndarray] | None:
+    """The multiples of these curves, and a constant, that add up to the samples: each (channels, 1, 1)."""
+    usable = ~np.isinf(samples).any(0) | (np.abs(PROBES) < 100)  # Beyond that, exp(x) may overflow.
+    basis, samples = np.stack([*curves, np.ones_like(PROBES)])[:, usable], samples[:, usable]
+    if not (np.isfinite(basis).all() and np.isfinite(samples).all()):
+        return None
+    sizes = np.abs(basis).sum(0)
+    factors = (samples / sizes) @ np.linalg.pinv(basis / sizes)
+    largest = np.abs(factors).max(1, keepdims=True)
+    factors[np.abs(factors) < 1e-7 * largest] = 0
+    factors[np.abs(factors - 1) < 1e-7] = 1
+    if (np.abs(factors @ basis - samples) > TOLERANCE * (np.abs(factors) @ np.abs(basis) + largest)).any():
+        return None
+    return list(factors.T[:, :, None, None])
 
 
 def line_of(samples: np.ndarray) -> tuple[tuple[float, float], ...]:

@@ -1,7 +1,6 @@
 """Follows one window through an ONNX graph, operator by operator."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -45,28 +44,22 @@ ELEMENTWISE = {*elementwise.ARITHMETIC, *elementwise.ACTIVATIONS}
 SUPPORTED = {*OPERATORS, *MEASURES, *ELEMENTWISE, "If"}
 TAKE_INFINITY = {"Cast", "CastLike", "Clip", "Identity"}
 MAX_INPUTS = 1024
-ADVICE = {
-    "Random|Bernoulli|ReverseSequence|ImageProjective": "export the network without its augmentation layers",
-    "ConvTranspose|Resize|Upsample": "a network that outputs an image, such as a U-Net, is not a patch classifier",
-    "ArgMax|TopK": "export the network's scores, not its labels",
-    "uantize|QLinear|Integer": "export the network in float32",
-}
+
+
+def node_label(position: int, node: "NodeProto") -> str:
+    return f"node {position} ({quote(text(node.op_type))[1:-1]}{f', {quote(text(node.name))}' if node.name else ''})"
 
 
 @contextmanager
 def _blaming(position: int, node: "NodeProto") -> Iterator[None]:
     """Name the node in any complaint, NumPy's about shapes and axes included."""
-    where = f"node {position} ({quote(text(node.op_type))[1:-1]}{f', {quote(text(node.name))}' if node.name else ''})"
+    where = node_label(position, node)
     try:
         yield
     except InvalidModel as error:
         raise InvalidModel(f"{where}: {error}") from None
     except (ValueError, IndexError, TypeError, ArithmeticError) as error:
         raise InvalidModel(f"{where}: its inputs and attributes do not fit together ({str(error)[:200]})") from None
-
-
-def _advice(kind: str) -> str:
-    return next((f"; {advice}" for pattern, advice in ADVICE.items() if re.search(pattern, kind[:100])), "")
 
 
 def _reads(node: "NodeProto") -> list[str]:
@@ -77,7 +70,8 @@ def _reads(node: "NodeProto") -> list[str]:
     return names
 
 
-def _needed(graph: "GraphProto") -> list[tuple[int, "NodeProto"]]:
+def needed(graph: "GraphProto") -> list[tuple[int, "NodeProto"]]:
+    """The nodes that the outputs depend on, with their positions."""
     wanted, nodes = {result.name for result in graph.output}, []
     for position, node in reversed(list(enumerate(graph.node))):
         if wanted.intersection(node.output):
@@ -113,17 +107,17 @@ class Walk:
 
     def _count_readers(self, graph: "GraphProto") -> None:
         self.readers.update(result.name for result in graph.output)
-        for _, node in _needed(graph):
+        for _, node in needed(graph):
             if node.op_type not in MEASURES:
                 self.readers.update(_reads(node))
 
     def _graph(self, graph: "GraphProto") -> list[Value | Formula]:
         for tensor in graph.initializer:
             self._store(tensor.name, self.file.array(tensor, self.allowance))
-        for position, node in _needed(graph):
+        for position, node in needed(graph):
             with _blaming(position, node):
                 if node.op_type not in SUPPORTED or node.domain not in STANDARD_DOMAINS:
-                    raise InvalidModel(f"this operator is not supported{_advice(text(node.op_type))}")
+                    raise InvalidModel("this operator is not supported")
                 limits.check("the number of its inputs and outputs", len(node.input) + len(node.output), MAX_INPUTS)
                 self.kinds[position] = node.op_type
                 for name, value in zip(node.output, self._node(position, node), strict=False):

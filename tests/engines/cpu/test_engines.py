@@ -115,7 +115,7 @@ def test_bytes_do_not_depend_on_cores_callers_or_earlier_tiles(kind, monkeypatch
 def test_blas_has_one_thread_whichever_caller_starts_or_ends(monkeypatch):
     model, counts = small_model(), []
     image, before = image_for(model, 2, 2), blas_threads()
-    monkeypatch.setattr(CpuSgemm, "evaluate_block", lambda _, __, out: (counts.extend(blas_threads()), out.fill(0)))
+    monkeypatch.setattr(CpuSgemm, "evaluate_block", lambda *given: (counts.extend(blas_threads()), given[2].fill(0)))
     with CpuSgemm(model) as engine, ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
         for starts, ends in [(first, second), (second, first), (second, second)]:
             starts.submit(one_thread.__enter__).result()

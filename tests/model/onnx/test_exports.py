@@ -83,7 +83,7 @@ def test_one_sigmoid_is_explained(cli):
 @pytest.mark.parametrize(
     ("name", "complaint"),
     [
-        ("augmented", "node 10 (ReverseSequence): this operator is not supported; export the network without its aug"),
+        ("augmented", "(ReverseSequence): it is random; export the network without its aug"),
         ("normalized", "the mean of a Normalization layer"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Files that must be refused, by name and cause."""
+"""Files that are no chain, or must be refused altogether, by name and cause."""
 
 import os
 import shutil
@@ -11,7 +11,10 @@ import pytest
 onnx = pytest.importorskip("onnx")
 
 from gpuclassify.errors import ModelError  # noqa: E402
+from gpuclassify.model.layers import InvalidModel  # noqa: E402
 from gpuclassify.model.load import load_model  # noqa: E402
+from gpuclassify.model.onnx import read_chain  # noqa: E402
+from gpuclassify.model.onnx.file import File  # noqa: E402
 from tests.model.onnx import graphs  # noqa: E402
 
 FILES = Path(__file__).parent / "files"
@@ -34,6 +37,7 @@ MIDDLES = {
     "training mode": ("d = Dropout(c, p, on)", {"p": 0.5, "on": True}),
     "padding in mode 'reflect'": ('d = Pad<mode="reflect">(c, p)', {"p": [0, 0, 1, 1] * 2}),
     "copies of the edge": ('d = Pad<mode="edge">(c, p)', {"p": [0, 0, 1, 1] * 2}),
+    "its alpha is not positive": ("d = Celu<alpha=-0.5>(c)", {}),
     "ceil_mode is neither 0 nor 1": ("d = MaxPool<kernel_shape=[2,2], ceil_mode=2>(c)", {}),
     "no dilation": ("d = MaxPool<kernel_shape=[2,2], dilations=[2,2]>(c)", {}),
     "mixes channels and positions": ("d = Transpose<perm=[0,1,3,2]>(c)", {}),
@@ -73,7 +77,7 @@ WHOLE = {
     "axis -1 does not hold all the classes": ("c = Conv(x, w); y = Softmax(c)", {"w": (3, 1, 6, 6)}),
     "softmax, which must come last": ("f = Flatten(x); s = Softmax(f); y = Softmax(s)", VECTOR),
     "the result of a softmax": ("f = Flatten(x); s = Softmax(f); y = Gather<axis=1>(s, i)", {"i": [1, 0], **VECTOR}),
-    "scores, not its labels": ("f = Flatten(x); y = ArgMax<axis=1>(f)", {}),
+    "(ArgMax): this operator is not supported": ("f = Flatten(x); y = ArgMax<axis=1>(f)", {}),
     "works across the batch": ("y = ReduceMax<keepdims=0>(x, a)", {"window": "4,2,6,6", "a": [0]}),
     "one output, and this graph has 2": ("y = Flatten(x); z = Neg(y)", {"outputs": "float[N] y, float[N] z"}),
     "computes on whole numbers": ("h = Div(x, k); y = Cast<to=1>(h)", {"dtype": "int64", "k": 2}),
@@ -90,16 +94,22 @@ def refusal(path):
     return caught.value.cause
 
 
+def chain_refusal(path):
+    with pytest.raises(InvalidModel) as caught:
+        read_chain(File(path))
+    return str(caught.value)
+
+
 @pytest.mark.parametrize("complaint", MIDDLES)
 def test_what_cannot_be_folded(tmp_path, complaint):
     body, constants = MIDDLES[complaint]
-    assert complaint in refusal(graphs.with_head(tmp_path / "m.onnx", body, **constants))
+    assert complaint in chain_refusal(graphs.with_head(tmp_path / "m.onnx", body, **constants))
 
 
 @pytest.mark.parametrize("complaint", WHOLE)
 def test_what_is_not_a_patch_classifier(tmp_path, complaint):
     body, options = WHOLE[complaint]
-    assert complaint in refusal(graphs.save(tmp_path / "m.onnx", body, **options))
+    assert complaint in chain_refusal(graphs.save(tmp_path / "m.onnx", body, **options))
 
 
 @pytest.mark.parametrize("name", CLAIMS)
@@ -108,7 +118,7 @@ def test_size_claims_are_refused_before_they_are_met(tmp_path, name):
     path = graphs.with_head(tmp_path / "m.onnx", body, **options)
     tracemalloc.start()
     try:
-        assert "limit" in refusal(path)
+        assert "limit" in (chain_refusal if name == "layers" else refusal)(path)
         assert tracemalloc.get_traced_memory()[1] < 2**24
     finally:
         tracemalloc.stop()

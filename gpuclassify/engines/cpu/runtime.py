@@ -1,0 +1,136 @@
+"""The `onnxruntime` engine, which runs any `GraphModel`."""
+
+import math
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from gpuclassify.box import Triple
+from gpuclassify.engines.base.interface import EngineInfo
+from gpuclassify.engines.base.pixels import HostEngine
+from gpuclassify.engines.cpu.blocks import TILE_FLOPS, TILE_VALUES, usable_cores
+from gpuclassify.errors import DeviceError, GpuClassifyError, printable, require
+from gpuclassify.gpu.cards import Card
+from gpuclassify.model.graph.network import GraphModel
+
+CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+BYTES_FOR_A_VALUE = 12
+"""For each value that is alive at the graph's peak. ONNX Runtime pads channels, and keeps copies in other orders."""
+THREADS = 16
+"""For a map, on any number of cores: how a product is split between threads decides how its sums are rounded."""
+BATCH_VALUES = 1 << 21
+MOST_WINDOWS = 256
+TILE_BYTES = 6 << 30
+"""The most for a tile that could be smaller."""
+
+
+def runtime() -> Any:
+    return require("onnxruntime", "onnx", "Running this network on ONNX Runtime")
+
+
+def host_memory() -> int:
+    """The machine's bytes, or those of this process's control group if they are fewer."""
+    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    with suppress(OSError):
+        group = Path("/sys/fs/cgroup", Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
+        for folder in (group, *group.parents):
+            with suppress(OSError, ValueError):  # No such file, or "max".
+                sizes.append(int((folder / "memory.max").read_text()))
+    return min(sizes)
+
+
+@contextmanager
+def _reported(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's errors share no other class.
+        raise GpuClassifyError(f"ONNX Runtime cannot {doing}: {printable(str(error)[:400])}") from None
+
+
+class OnnxRuntime(HostEngine):
+    """Runs each fold in a session of its own: a map on many threads at once, or a batch of windows on each core."""
+
+    model: GraphModel
+
+    def __init__(self, model: GraphModel, card: Card | None = None) -> None:
+        self.model, self._patches = model, model.footprint.way == "windows"
+        cores = usable_cores()
+        self.concurrency = cores if self._patches else min(cores, 2)  # One tile is encoded while the next one runs.
+        pixels = min(TILE_FLOPS / max(model.flops * len(model.graphs), 1), TILE_VALUES / model.classes)
+        self.tile_side = min(max(2 ** round(math.log2(pixels) / 2), 16), 1024)
+        self._memory = host_memory() // 2
+        self._sessions = [_session(graph, card, 1 if self._patches else THREADS) for graph in model.graphs.values()]
+        self._threads = ThreadPoolExecutor(cores if self._patches else 1, "gpuclassify-onnxruntime")
+        self._batch = self._batch_size() if self._patches else 1
+        versions = {"onnxruntime": runtime().__version__}
+        self.info = EngineInfo(str(card or "cpu"), "onnxruntime", "fp32", versions=versions)
+
+    def fits(self, shape: Triple) -> bool:
+        footprint = self.model.footprint
+        if self._patches or (footprint.window and shape != footprint.window):
+            return True  # It is run on windows, of a size that is asked about by itself.
+        size = np.maximum(np.sum(footprint.halo, 0) + shape + footprint.alignment - 1, footprint.least)
+        needed = BYTES_FOR_A_VALUE * self.model.peak * math.prod(footprint.window or size.tolist())
+        may_shrink = footprint.way == "tiles" and math.prod(shape) > math.prod(np.sum(footprint.halo, 0) + 1)
+        return needed <= (min(self._memory, TILE_BYTES) if may_shrink else self._memory)
+
+    def scores(self, image: np.ndarray, step: int) -> np.ndarray:
+        flat = self.model.footprint.axes == 2
+        if not self._patches:  # One at a time, which bounds the memory.
+            result = self._threads.submit(self._run, image[None, :, 0] if flat else image[None]).result()[0]
+            return result[:, None] if flat else result
+        windows = sliding_window_view(image, self.model.footprint.least, (1, 2, 3))[:, ::step, ::step, ::step]
+        windows, grid = np.moveaxis(windows[..., 0, :, :] if flat else windows, 0, 3), windows.shape[1:4]
+        count = math.prod(grid)
+
+        def batch(first: int) -> np.ndarray:
+            numbers = np.arange(first, min(first + self._batch, count))
+            return self._run(windows[np.unravel_index(numbers, grid)])
+
+        return np.concatenate(list(self._threads.map(batch, range(0, count, self._batch)))).T.reshape(-1, *grid)
+
+    def _run(self, batch: np.ndarray) -> np.ndarray:
+        """The mean of the folds' scores."""
+        batch = np.ascontiguousarray(batch)
+        with _reported(f"run the network on an input of {' x '.join(map(str, batch.shape[2:]))}"):
+            total, *others = (each.run(None, {each.get_inputs()[0].name: batch})[0] for each in self._sessions)
+        return (sum(others, total) / np.float32(len(self._sessions))) if others else total
+
+    def _batch_size(self) -> int:
+        """1 for a graph that takes no other batch, or in which the windows of one affect each other."""
+        model = self.model
+        shape = (3, model.channels, *model.footprint.least[-model.footprint.axes :])
+        probe = np.random.default_rng(0).random(shape, np.float32)
+        alone = np.concatenate([self._run(window[None]) for window in probe])
+        with suppress(GpuClassifyError):
+            together = self._run(probe)
+            if together.shape == alone.shape and np.allclose(together, alone, 1e-5, 1e-5 * np.abs(alone).max()):
+                return min(max(BATCH_VALUES // model.peak, 1), MOST_WINDOWS)
+        return 1
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        self._sessions = []
+
+
+def _session(graph: bytes, card: Card | None, threads: int) -> Any:
+    library = runtime()
+    if card and CUDA not in library.get_available_providers():
+        raise DeviceError("ONNX Runtime has no CUDA here; install onnxruntime-gpu in place of onnxruntime")
+    options = library.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    options.use_deterministic_compute = True
+    options.enable_mem_pattern = False  # It would keep a block of memory for each size of tile.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    on_card = [(CUDA, {"device_id": card.index, "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"})] if card else []
+    with _reported("load the network"):
+        session = library.InferenceSession(graph, options, providers=[*on_card, CPU], enable_fallback=False)
+    if card and CUDA not in session.get_providers():
+        raise DeviceError("ONNX Runtime's CUDA build cannot load CUDA or cuDNN")
+    return session

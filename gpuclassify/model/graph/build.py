@@ -1,0 +1,213 @@
+"""Makes a `GraphModel` of ONNX graphs and their description."""
+
+import hashlib
+import json
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx
+
+from gpuclassify.box import Triple
+from gpuclassify.errors import printable
+from gpuclassify.model import limits
+from gpuclassify.model.chain import WINDOW_ADVICE
+from gpuclassify.model.footprint import with_window
+from gpuclassify.model.graph import ends, sizes
+from gpuclassify.model.graph.network import GraphModel
+from gpuclassify.model.graph.trace import Program, Sides, Trace
+from gpuclassify.model.layers import InvalidModel
+from gpuclassify.model.onnx.file import parse, text
+from gpuclassify.model.wording import quote
+
+log = logging.getLogger(__name__)
+
+SIZE_KEY = "gpuclassify.size"
+"""Marks a graph whose ends are already ours, and holds a size at which it runs."""
+HASHED = (
+    "ending",
+    "class_names",
+    "normalization",
+    "mirror_axes",
+    "averages_scores",
+    "crops_zeros",
+    "region_labels",
+    "resampling",
+)
+
+
+@dataclass(frozen=True)
+class _Fold:
+    data: bytes
+    program: Program
+    channels: int
+    size: Sides
+    """A size at which it runs."""
+    declared: bool
+    """Whether the file fixed that size."""
+    ending: str | None
+
+    def trace(self, size: np.ndarray | Sides) -> Trace:
+        return self.program.trace((1, self.channels, *map(int, size)))
+
+
+def graph_model(
+    graphs: Mapping[str, onnx.ModelProto | bytes],
+    *,
+    axes: str | None = None,
+    output_axes: str | None = None,
+    window: Triple | None = None,
+    **description: Any,
+) -> GraphModel:
+    """The model of these folds, which share one form. Raises `InvalidModel`.
+
+    `axes` and `output_axes` spell the graphs' tensors with b, c, z, y and x, and are guessed where None. `window` is
+    what a global network or a patch model sees at once. The description holds fields of `GraphModel`.
+    A `ModelProto` is changed in place.
+    """
+    ending = description.pop("ending", None)
+    folds = (_fold(graph, axes, output_axes, window, ending) for graph in graphs.values())
+    first = next(folds)
+    trace, data = first.trace(first.size), [first.data]
+    for fold in folds:
+        if _form(fold.trace(fold.size)) != _form(trace) or fold.ending != first.ending:
+            raise InvalidModel("its folds are not the same network")
+        data.append(fold.data)
+    output = trace.shapes[trace.output]
+    if is_patch := len(output) == 2:
+        footprint, pixels = sizes.patch_footprint(first.size), 1
+    else:
+        footprint = sizes.image_footprint(first.trace, trace, first.size if first.declared else None)
+        pixels = math.prod(first.size)
+    if window and (is_patch or footprint.way == "blended") and tuple(window) != footprint.window:
+        footprint = with_window(footprint, window)
+    costs = {"parameters": first.program.parameters, "flops": trace.flops // pixels, "peak": -(-trace.peak // pixels)}
+    description = {"digest": "", "ending": ending or first.ending, **costs, **description}
+    model = GraphModel(dict(zip(graphs, data, strict=True)), footprint, first.channels, output[1], **description)
+    limits.check_model(model)
+    return model if model.digest else redescribed(model)
+
+
+def redescribed(model: GraphModel, **changes: Any) -> GraphModel:
+    """The model with other fields, and the digest that goes with them. Outputs store it, so it must never change."""
+    model = replace(model, **changes)
+    facts = {name: getattr(model, name) for name in HASHED}
+    facts |= {"window": model.footprint.window, "pixel_size": any(model.pixel_size) and model.pixel_size}
+    facts["graphs"] = [[name, hashlib.sha256(data).hexdigest()] for name, data in model.graphs.items()]
+    spelled = json.dumps({name: value for name, value in facts.items() if value}, sort_keys=True, default=str)
+    return replace(model, digest=hashlib.sha256(spelled.encode()).hexdigest())
+
+
+def _form(trace: Trace) -> list[object]:
+    """All but the values of the weights."""
+    return [
+        (step.kind, step.inputs, str(step.node.attributes), [trace.shapes.get(name) for name in step.outputs])
+        for step in trace.steps
+    ]
+
+
+def _fold(
+    graph: onnx.ModelProto | bytes, axes: str | None, output_axes: str | None, window: Triple | None, ending: str | None
+) -> _Fold:
+    model = parse(graph) if isinstance(graph, bytes) else graph
+    if len(outputs := model.graph.output) > 1:
+        log.warning("The network has %d outputs. The first, %s, is used.", len(outputs), quote(text(outputs[0].name)))
+    model = ends.simplified(model)
+    failures = []
+    choices = [axes] if axes else ends.readings(model)
+    for reading in choices:
+        before = onnx.GraphProto(node=model.graph.node, input=model.graph.input) if reading != choices[-1] else None
+        try:
+            program, trace, declared = _opened(model, reading, window)
+            break
+        except InvalidModel as error:
+            failures.append(error)
+            if before is None:
+                raise failures[0] from None
+            del model.graph.node[:], model.graph.input[:]
+            model.graph.MergeFrom(before)
+    if trace.types[trace.output] != onnx.TensorProto.FLOAT:
+        raise InvalidModel("its output holds whole numbers; export the network's scores, not its labels")
+    shape = trace.shapes[trace.output]
+    output_axes = _output_axes(trace, reading, output_axes)
+    is_patch = output_axes == "bc"
+    if is_patch and not (declared or window):
+        raise InvalidModel(f"it gives one answer for a window, and does not store the window's size; {WINDOW_ADVICE}")
+    scores = math.prod(shape) if is_patch else shape[output_axes.index("c")] if "c" in output_axes else 1
+    editor, is_ours = ends.Ends(model), _stored_size(model) is not None
+    found = None if is_ours else editor.split_ending(trace, scores, ending)
+    if not is_ours and is_patch:
+        editor.free_batch(trace)
+    editor.close(output_axes, "bc" if is_patch else ends.usual_order(reading), shape)
+    if not is_ours:
+        model.metadata_props.add(key=SIZE_KEY, value=" ".join(map(str, trace.size)))
+    program.changed()
+    fold = _Fold(model.SerializeToString(), program, trace.shapes[trace.input][1], trace.size, declared, found)
+    if failure := fold.trace(fold.size).failure:
+        raise InvalidModel(failure)
+    return fold
+
+
+def _stored_size(model: onnx.ModelProto) -> Sides | None:
+    for entry in model.metadata_props:
+        if entry.key == SIZE_KEY and all(side.isdecimal() and len(side) < 7 for side in text(entry.value).split()):
+            return tuple(map(int, text(entry.value).split()))
+    return None
+
+
+def _opened(model: onnx.ModelProto, axes: str, window: Triple | None) -> tuple[Program, Trace, bool]:
+    """The graph with our kind of input, a trace of it that succeeds, and whether the file fixes that size."""
+    sides = ends.declared_sides(model) or [0] * len(axes)
+    order = ends.usual_order(axes)
+    if len(sides) != len(axes) or len(set(axes)) < len(axes) or not {"y", "x"} <= set(axes) <= set(order):
+        raise InvalidModel(f"its input has {len(sides)} axes, which cannot be {printable(axes)}")
+    batch, channels, *declared = (sides[axes.index(axis)] if axis in axes else 1 for axis in order)
+    channels = channels or _first_channels(model)
+    limits.check("the number of input channels", channels, limits.MAX_INPUT_CHANNELS)
+    limits.check("the side of its input", max(declared), 4 * limits.MAX_REACH)
+    ends.Ends(model).open(axes, channels)
+    program = Program(model)
+    if batch > 1 and all(declared):
+        ends.Ends(model).free_batch(program.trace((batch, channels, *declared)))
+        program.changed()
+
+    def tracer(size: np.ndarray) -> Trace:
+        return program.trace((1, channels, *map(int, size)))
+
+    for hint in (_stored_size(model), window and window[-len(declared) :]):
+        if hint and len(hint) == len(declared) and min(hint) > 0:
+            trace = tracer(np.where(declared, declared, hint))
+            if not trace.failure:
+                return program, trace, all(declared)
+    return program, sizes.first_fit(tracer, tuple(declared)), all(declared)
+
+
+def _first_channels(model: onnx.ModelProto) -> int:
+    """The input channels of the first convolution."""
+    shapes = {tensor.name: tensor.dims for tensor in model.graph.initializer}
+    for node in model.graph.node:
+        if node.op_type == "Conv" and len(node.input) > 1 and len(shape := shapes.get(node.input[1], ())) > 2:
+            return max(shape[1], 1)
+    raise InvalidModel("its number of input channels is dynamic; export it with a fixed one")
+
+
+def _output_axes(trace: Trace, axes: str, given: str | None) -> str:
+    """`bc` for one answer. Else the order whose sides are nearest to the input's."""
+    shape, spatial = trace.shapes[trace.output], "".join(axis for axis in axes if axis in "zyx")
+    sides = dict(zip(ends.usual_order(axes)[2:], trace.size, strict=True))
+    if given and not set(given) & set("zyx"):
+        given = "bc" if sum(side > 1 for side in shape) < 2 else given
+    if given == "bc" or (not given and sum(side > 1 for side in shape) < 2 and math.prod(trace.size) > 1):
+        return "bc"
+    usual = [f"bc{spatial}", f"b{spatial}c"][:: -1 if axes.endswith("c") else 1]
+    orders = [given] if given else [*usual, f"b{spatial}", f"c{spatial}", spatial]
+    orders = [o for o in orders if len(set(o)) == len(o) == len(shape) and set(o) - set("bc") == set(spatial)]
+    if not (orders := [order for order in orders if "b" not in order or shape[order.index("b")] == 1]):
+        raise InvalidModel(
+            f"an input of {trace.shapes[trace.input]} gives an output of {shape}, which is neither a map of it nor "
+            "one score for each class; export the network so that it gives (batch, class, [z,] y, x) or (batch, class)"
+        )
+    return min(orders, key=lambda order: sum(abs(side - shape[order.index(axis)]) for axis, side in sides.items()))

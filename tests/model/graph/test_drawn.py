@@ -1,0 +1,63 @@
+"""Seeded networks: their footprints, their lowered graphs and ONNX Runtime, against their own float64 values."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+
+pytest.importorskip("onnxruntime")
+
+from gpuclassify.engines.base.graph_reference import evaluate
+from gpuclassify.engines.base.interface import EngineOptions
+from gpuclassify.engines.choose import open_engine
+from gpuclassify.model.graph.lower import lower
+from gpuclassify.model.graph.shapes import shapes
+from tests import graphs
+
+WAYS = {"padded": "tiles", "valid": "tiles", "global": "blended", "patch": "windows"}
+
+
+def check_values(net, model):
+    first = net.size((1, 2, 3)[-net.axes :])
+    graph = lower(model.graphs["0"], model.footprint, model.channels, first)
+    with open_engine(model, EngineOptions("cpu")) as engine:
+        assert engine.info.engine == "onnxruntime"
+        for size in (first, net.size(0)) if model.footprint.way == "tiles" else (first,):
+            image = net.rng.normal(size=(net.channels, *size)).astype("f4")
+            expected = net.scores(image)
+            assert shapes(graph, size)[-1] == (len(expected), expected.shape[1:])
+            np.testing.assert_allclose(evaluate(graph, image), expected, 0, 2e-5)
+            np.testing.assert_allclose(engine.scores(image, 1), expected, 0, 1e-4)
+
+
+def check_tiles(net, footprint):
+    """Along each axis, a part of the input gives the whole's values, but for a halo at its cut edges."""
+    for axis in range(3 - net.axes, 3):
+        before, after = (side[axis] for side in footprint.halo)
+        step, lost = footprint.alignment[axis], footprint.rim.before[axis]
+        more = np.where(np.arange(3) == axis, (before + after) // step + 5, 0)[-net.axes :]
+        image = net.rng.normal(size=(net.channels, *net.size(more)))
+        whole = np.moveaxis(net.scores(image), 1 + axis, 0)
+        part = net.scores(image.take(range(step, image.shape[1 + axis] - 2 * step), 1 + axis))
+        kept = np.arange(before, image.shape[1 + axis] - 3 * step - after) - lost
+        assert len(kept) >= step
+        np.testing.assert_allclose(np.moveaxis(part, 1 + axis, 0)[kept], whole[kept + step], 0, 1e-12)
+
+
+def check(seed, axes, kind):
+    net = graphs.draw(seed, axes, kind)
+    model = net.model()
+    footprint = model.footprint
+    assert (footprint.way, footprint.axes, model.ending) == (WAYS[kind], axes, net.ending and net.ending.lower())
+    if kind != "patch":
+        assert (footprint.alignment[-axes:], footprint.rim.before[-axes:]) == (net.stride, net.rim)
+        assert not footprint.bound and not any(np.subtract(net.size(), footprint.least) % footprint.alignment)
+        assert all(np.less_equal(footprint.least, net.size()))
+    check_values(net, model)
+    if footprint.way == "tiles":
+        check_tiles(net, footprint)
+
+
+@pytest.mark.parametrize(("seed", "axes", "kind"), list(product(range(5), (2, 3), graphs.KINDS)))
+def test_a_drawn_network(seed, axes, kind):
+    check(seed * 8 + axes + 2 * graphs.KINDS.index(kind), axes, kind)
