@@ -1,6 +1,7 @@
 """The steps before and after the network, in NumPy. `kernels/pixels.cu` does the same on a GPU."""
 
 import time
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import reduce
 
@@ -124,13 +125,12 @@ class HostEngine(Engine):
     activated = False
     """Whether `scores` gives probabilities already."""
 
+    @abstractmethod
     def scores(self, image: np.ndarray, step: int) -> np.ndarray:
         """Float32 (score, z, y, x), before the activation, for a prepared float32 (channel, z, y, x). Thread-safe.
 
         A patch model answers for every `step`-th whole window, from the first. The caller may overwrite the result.
         """
-        self.activated = True
-        return self.evaluate(image[:, 0])[:, None, ::step, ::step]  # type: ignore[attr-defined]
 
     def run(self, tile: Tile, request: Request) -> Result:
         start = time.perf_counter()

@@ -9,8 +9,9 @@ from gpuclassify.box import Triple, triple
 from gpuclassify.engines.base.interface import View
 from gpuclassify.errors import UsageError
 from gpuclassify.model.adaptation import Adaptation, AnyModel
-from gpuclassify.model.footprint import Footprint
+from gpuclassify.model.footprint import Footprint, with_window
 from gpuclassify.model.graph.network import GraphModel
+from gpuclassify.model.layers import InvalidModel
 from gpuclassify.model.normalization import Normalization
 from gpuclassify.model.onnx import announce_scaling
 from gpuclassify.options.scaling import take_scaling
@@ -62,17 +63,10 @@ def _window(size: tuple[int, ...] | None, footprint: Footprint) -> Triple | None
     if len(size) not in (1, footprint.axes):
         raise UsageError(f"--window {given}: this model's window is N or {'ZxYxX' if footprint.axes == 3 else 'YxX'}")
     window = triple((1, *(size * footprint.axes)[: footprint.axes])[-3:])
-    if window == footprint.window:
-        return None
-    if footprint.bound and footprint.window:
-        raise UsageError(
-            f"--window {given}: this network takes {_spell(footprint.window, footprint)} and no other size"
-        )
-    sides = zip(window, footprint.least, footprint.alignment, strict=True)
-    nearest = triple(least + round(max(side - least, 0) / step) * step for side, least, step in sides)
-    if nearest != window:
-        raise UsageError(f"--window {given} does not fit this network's strides: {_spell(nearest, footprint)} would")
-    return window
+    try:
+        return None if with_window(footprint, window) is footprint else window
+    except InvalidModel as error:
+        raise UsageError(f"this model cannot take --window {given}: {error}") from None
 
 
 def _spell(size: Triple, footprint: Footprint) -> str:

@@ -218,7 +218,7 @@ def test_the_network_sees_only_the_box_that_is_not_zero(files, ending):
     ("options", "words"),
     [
         ({"stride": 2}, "--stride is for patch models"),
-        ({"window": 18}, "does not fit this network's strides: 20x20 would"),
+        ({"window": 18}, "cannot take --window 18: .* 20x20 would"),
         ({"window": "8x8x8"}, "is N or YxX"),
         ({"window": "8x"}, "is not N, YxX or ZxYxX"),
         ({"overlap": "nan"}, "--overlap"),
