@@ -50,7 +50,7 @@ def _preview(unit: Unit, model: AnyModel) -> Preview:
             own = own_blocks(sizes, item.shard, item.number)
             left = np.zeros_like(own)
             for target in image.unfinished():
-                left |= image.blocks_left(target) if image.resumes(target) else own
+                left |= image.blocks_left(target) if target.resumes(image.chunking) else own
             pixels = int(sizes[own].sum())
             layouts = [target.layout for target in image.targets if target.layout.content != "overlay"]
             size = pixels * sum(layout.pixel_bytes for layout in layouts)

@@ -145,6 +145,7 @@ def harm_output(job, chance):
     if not hidden or victim.parent != OUT:
         finished = any(b'"complete": true' in path.read_bytes() for path in stores) or list(OUT.glob("[!.]*.[th]*"))
         print("\nlate" if finished else "", flush=True)
+    print("harming", victim)
     if victim.is_dir():
         victim.rename(WORK / "gone") if chance.random() < 0.5 else shutil.rmtree(victim)
     elif not victim.exists() and victim != OUT:

@@ -16,7 +16,8 @@ from gpuclassify.images.base.sink import writing
 from gpuclassify.images.write import create_sink
 from gpuclassify.images.writers import zarr as zarr_sink
 from gpuclassify.pipeline.outputs.journal import Journal
-from gpuclassify.pipeline.outputs.open_image import OpenImage, Target
+from gpuclassify.pipeline.outputs.open_image import OpenImage
+from gpuclassify.pipeline.outputs.target import Target
 from gpuclassify.storage.atomic import Temporary
 
 CLAIM_SECONDS = 10.0
@@ -70,9 +71,9 @@ class FileWriter(Writer):
 
     def _may_replace(self) -> bool:
         """Only what this run found under the name. If a twin has put the same result there, that stays."""
-        if self._image.is_as_found(self._target):
+        if self._target.is_as_found():
             return True
-        if self._image.difference(self._target) or not self._target.is_whole():
+        if self._target.difference() or not self._target.is_whole():
             raise OutputError(self._final, "something else was put under this name during the work, and is left there")
         return False
 
@@ -106,8 +107,8 @@ class StoreWriter(Writer):
         self._blocks, self._lock = image.blocks, threading.Lock()
         self._gathering: dict[int, _Gathering] = {}
         self._sink = zarr_sink.ZarrSink(target.path, target.layout, image.chunking)
-        if difference := image.difference(target):
-            raise image.refusal(target, difference)
+        if difference := target.difference(image.chunking):
+            raise target.refusal(difference)
         self._sink.check_name()
         self.journal, self.left = Journal(self._sink.folder, image.check_inputs), image.blocks_left(target)
         with self._writing():
@@ -173,17 +174,10 @@ def prepare_store(image: OpenImage, target: Target) -> None:
     """Make sure that an unfinished output has a store. Any number of jobs may race."""
     if image.unit.identity is not None:
         return  # The run has made it. Whatever else lies there now is another's.
-
-    def must_go() -> bool:
-        if target.is_vacant():
-            return False
-        if image.difference(target):
-            return image.overwrites(target)
-        return image.may_replace(target) or not target.is_whole()
-
+    image.check_inputs()
     with writing(target.path):
         target.path.parent.mkdir(parents=True, exist_ok=True)
-        _clear(target.path, must_go)
+        _clear(target.path, lambda: target.must_go(image.chunking))
     with Temporary(target.path) as staging:
         zarr_sink.create_store(target.path, target.layout, image.chunking, staging.path)
 

@@ -19,7 +19,8 @@ from gpuclassify.errors import DeviceError, GpuClassifyError, ImageError, Output
 from gpuclassify.images.base.sink import writing
 from gpuclassify.images.writers.overlay import shown_plane
 from gpuclassify.pipeline.outputs.blocks import BlockGrid
-from gpuclassify.pipeline.outputs.open_image import OpenImage, Target
+from gpuclassify.pipeline.outputs.open_image import OpenImage
+from gpuclassify.pipeline.outputs.target import Target
 from gpuclassify.pipeline.outputs.writers import FileWriter, StoreWriter, Writer, prepare_store
 from gpuclassify.pipeline.plan.work import Advance, Emit, Notice, Outcome, Unit
 from gpuclassify.pipeline.tiles.loop import TileLoop
