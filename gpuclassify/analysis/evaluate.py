@@ -125,7 +125,7 @@ class _Scorer:
             for box, (probabilities, predicted) in loop.results(_tiles(loop)):
                 truth = self._label_map.apply(_labels_of(box, labels, geometry))
                 counts.add(Counts.count(truth, predicted[0], probabilities))
-            heard = [*image.notices, *loop.notices()]
+            heard = [*image.notices, *geometry.scale.notices, *loop.reader.notices()]
             for path, notices in ((pair.image, heard), (pair.labels, labels.notices)):
                 for notice in notices:
                     log.warning("%s: %s", path, notice)

@@ -12,7 +12,7 @@ import pytest
 import tifffile
 from PIL import Image
 
-from gpuclassify.engines.base.pixels import HostEngine
+from gpuclassify.engines.base.host import HostEngine
 from gpuclassify.errors import DeviceError
 from gpuclassify.images.writers.raw_planes import RawPlanes
 from tests import reference

@@ -10,7 +10,7 @@ import pytest
 import tifffile
 
 from gpuclassify import Classifier, GpuClassifyError, classify
-from gpuclassify.engines.base.pixels import HostEngine
+from gpuclassify.engines.base.host import HostEngine
 from gpuclassify.errors import UsageError
 from tests.networks import noise, small_model
 from tests.pipeline.runs import ENVIRONMENT, expected, write_images

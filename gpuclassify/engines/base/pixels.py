@@ -1,20 +1,22 @@
 """The steps before and after the network, in NumPy. `kernels/pixels.cu` does the same on a GPU."""
 
-import time
-from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from functools import reduce
 
 import numpy as np
 
 from gpuclassify.box import Box, Halo, triple
-from gpuclassify.engines.base.interface import Engine, Pass, Request, Result, Taps, Tile, Vote
-from gpuclassify.errors import GpuClassifyError
+from gpuclassify.engines.base.interface import Pass, Request, Taps
 from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.graph.network import GraphModel
-from gpuclassify.model.normalization import Scaling, between, percentile_ranks
+from gpuclassify.model.normalization import Scaling, percentile_ranks
 
 NOT_FINITE = "the network's values overflow float32; scale the pixels with --normalize"
+STRIP = 2**16
+"""Working on this many values at a time keeps temporary arrays in the cache."""
+
+
+def _strips(length: int) -> Iterator[slice]:
+    return (slice(first, first + STRIP) for first in range(0, length, STRIP))
 
 
 def measure(pixels: np.ndarray) -> tuple[float, float]:
@@ -23,12 +25,18 @@ def measure(pixels: np.ndarray) -> tuple[float, float]:
     if not values.size:
         return 0.0, 0.0
     ranks = list(percentile_ranks(values.size))
-    low, high = np.partition(values, ranks)[ranks]
+    if values.dtype == np.uint8:
+        counts = sum(np.bincount(values[part], minlength=256) for part in _strips(values.size))
+        low, high = np.searchsorted(np.cumsum(counts), ranks, "right")
+    else:
+        low, high = np.partition(values, ranks)[ranks]
     return float(low), float(high)
 
 
 def stretch(pixels: np.ndarray, scaling: Scaling) -> np.ndarray:
     """The network's input, in float32, for pixels whose first axis is the channel."""
+    if pixels.dtype in (np.uint8, np.uint16) and len(scaling) == 1 and pixels.size > 2**18:
+        return stretch(np.arange(np.iinfo(pixels.dtype).max + 1), scaling)[pixels]  # A table is several times faster.
     offset, scale, least, most = np.reshape(np.transpose(scaling), (4, -1, *[1] * (pixels.ndim - 1)))
     with np.errstate(all="ignore"):
         values = pixels - offset
@@ -67,9 +75,12 @@ def activate(scores: np.ndarray, activation: str) -> np.ndarray:
     """The bands that an activation makes of float32 scores, which it overwrites. One sigmoid gives 1 - p and p."""
     with np.errstate(over="ignore", under="ignore"):
         if activation == "softmax":
-            scores -= scores.max(0)
-            np.exp(scores, out=scores)
-            scores /= sum(scores[1:], scores[0])
+            flat = scores.reshape(len(scores), -1)
+            for part in (flat[:, strip] for strip in _strips(flat.shape[1])):
+                part -= part.max(0)
+                np.exp(part, out=part)
+                part /= sum(part[1:], part[0])
+            scores = flat.reshape(scores.shape)
         elif activation == "sigmoid":
             scores = np.concatenate([scores, -scores]) if len(scores) == 1 else np.negative(scores, out=scores)
             np.exp(scores, out=scores)
@@ -86,7 +97,10 @@ def quantise(probabilities: np.ndarray, dtype: str) -> np.ndarray:
     """Float32 probabilities in the type that is stored."""
     if dtype == "float32":
         return probabilities
-    return np.rint(probabilities * np.float32(np.iinfo(dtype).max)).astype(dtype)
+    flat, stored = probabilities.ravel(), np.empty(probabilities.size, dtype)
+    for strip in _strips(flat.size):
+        stored[strip] = np.rint(flat[strip] * np.float32(np.iinfo(dtype).max))
+    return stored.reshape(probabilities.shape)
 
 
 def is_independent(model: AnyModel) -> bool:
@@ -108,8 +122,19 @@ def label(probabilities: np.ndarray, threshold: float | None, model: AnyModel) -
         return labels[None]
     if is_independent(model):
         return (probabilities >= least).astype(np.uint8)
-    labels = probabilities.argmax(0) if threshold is None else probabilities[1] >= least
-    return labels.astype(label_type(len(probabilities)))[None]
+    return (_most_probable(probabilities) if threshold is None else (probabilities[1] >= least).astype(np.uint8))[None]
+
+
+def _most_probable(probabilities: np.ndarray) -> np.ndarray:
+    """`argmax` along the first axis, which NumPy's own is slow at."""
+    flat = probabilities.reshape(len(probabilities), -1)
+    labels = np.zeros(flat.shape[1], label_type(len(flat)))
+    for strip in _strips(len(labels)):
+        highest, is_later = flat[:, strip].max(0), np.True_
+        for share in flat[:-1, strip]:
+            is_later = is_later & (share != highest)
+            labels[strip] += is_later
+    return labels.reshape(probabilities.shape[1:])
 
 
 def encode(probabilities: np.ndarray, request: Request, model: AnyModel) -> tuple[np.ndarray, np.ndarray | None]:
@@ -117,68 +142,3 @@ def encode(probabilities: np.ndarray, request: Request, model: AnyModel) -> tupl
     is_all = request.classes == tuple(range(len(probabilities)))
     chosen = quantise(probabilities if is_all else probabilities[list(request.classes)], request.dtype)
     return chosen, label(probabilities, request.threshold, model) if request.labels else None
-
-
-class HostEngine(Engine):
-    """An engine on the CPU: the four stages in NumPy, around `scores`."""
-
-    activated = False
-    """Whether `scores` gives probabilities already."""
-
-    @abstractmethod
-    def scores(self, image: np.ndarray, step: int) -> np.ndarray:
-        """Float32 (score, z, y, x), before the activation, for a prepared float32 (channel, z, y, x). Thread-safe.
-
-        A patch model answers for every `step`-th whole window, from the first. The caller may overwrite the result.
-        """
-
-    def run(self, tile: Tile, request: Request) -> Result:
-        start = time.perf_counter()
-        scaling = tile.scaling or between(*measure(tile.pixels))
-        image = stretch(tile.pixels, scaling)
-        if way := tile.resampling:
-            image = resample(image, way.inward)
-            if way.limits is not None:
-                np.clip(image, *np.moveaxis(way.limits, 2, 0)[..., None, None], out=image)
-        ready = time.perf_counter()
-        total = self._vote(image, tile, tile.votes[0])
-        for vote in tile.votes[1:]:
-            total += self._vote(image, tile, vote)
-        if len(tile.votes) > 1:
-            total /= len(tile.votes)
-        probabilities, labels = encode(total, request, self.model)
-        seconds = {"normalise": ready - start, "classify": time.perf_counter() - ready}
-        return Result(probabilities, labels, scaling, seconds)
-
-    def _vote(self, image: np.ndarray, tile: Tile, vote: Vote) -> np.ndarray:
-        """One vote's probabilities for the tile's results."""
-        way = tile.resampling
-        box, results = (way.image, way.scores) if way else (tile.box, tile.results)
-        maps = (one.view.turn_back(self.scores(prepare(image, box, one, tile.inside), tile.step)) for one in vote)
-        with np.errstate(over="ignore", invalid="ignore", under="ignore"):
-            scores = _blend(maps, vote, tile.weights, results)
-            if self.activated and not way:
-                return scores
-            if self.activated:  # Logarithms serve as scores, since softmax ignores what a pixel's have in common.
-                scores = np.log(np.maximum(scores, np.finfo(np.float32).smallest_subnormal))
-            scores = resample(scores, way.outward) if way else scores
-        if not np.isfinite(scores).all():
-            raise GpuClassifyError(NOT_FINITE)
-        return activate(scores, self.model.activation)
-
-
-def _blend(maps: Iterator[np.ndarray], vote: Vote, weights: tuple[np.ndarray, ...] | None, results: Box) -> np.ndarray:
-    """The weighted mean, over `results`, of maps that lie at their passes' targets."""
-    if len(vote) == 1 and weights is None:
-        return np.ascontiguousarray(next(maps)[:, *results.within(vote[0].target)])
-    weight = np.float32(1) if weights is None else reduce(np.multiply.outer, weights).astype(np.float32)
-    total, shares = np.empty(0, np.float32), np.zeros(results.shape, np.float32)
-    for scores, one in zip(maps, vote, strict=True):
-        if not total.size:
-            total = np.zeros((len(scores), *results.shape), np.float32)
-        target, kept = one.target, results.intersect(one.kept or one.target)
-        share = np.broadcast_to(weight, target.shape)[kept.within(target)]
-        total[:, *kept.within(results)] += scores[:, *kept.within(target)] * share
-        shares[kept.within(results)] += share
-    total /= shares
-    return total

@@ -12,8 +12,9 @@ from itertools import pairwise, product
 
 import numpy as np
 
+from gpuclassify.engines.base.host import HostEngine
 from gpuclassify.engines.base.interface import EngineInfo
-from gpuclassify.engines.base.pixels import NOT_FINITE, HostEngine
+from gpuclassify.engines.base.pixels import NOT_FINITE
 from gpuclassify.engines.cpu.blas import blas, one_thread
 from gpuclassify.errors import GpuClassifyError
 from gpuclassify.model.layers import Pair

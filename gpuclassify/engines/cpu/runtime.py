@@ -12,8 +12,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from gpuclassify.box import Triple
+from gpuclassify.engines.base.host import HostEngine
 from gpuclassify.engines.base.interface import EngineInfo
-from gpuclassify.engines.base.pixels import HostEngine
 from gpuclassify.engines.cpu.blocks import TILE_FLOPS, TILE_VALUES, usable_cores
 from gpuclassify.errors import DeviceError, GpuClassifyError, printable, require
 from gpuclassify.gpu.cards import Card

@@ -46,10 +46,6 @@ class TileLoop:
             whole = self._geometry.scale.shape(self._geometry.input.extent.shape)
             _check_window(engine, self._footprint.window or whole, self._footprint)
 
-    def notices(self) -> list[str]:
-        """What the user should hear of this image, once its tiles are done."""
-        return [*self._geometry.scale.notices, *self.reader.notices()]
-
     def cut(self, box: Box, tile_bytes: int, most: Triple | None = None) -> Iterator[Box]:
         """The tiles of a box of results. Each takes about `tile_bytes` of host memory, unless a size is given."""
         footprint, pixels = self._footprint, tile_bytes // self._bytes_per_pixel()

@@ -149,7 +149,7 @@ class Task:
             status = "unfinished" if was_stopped else "done" if complete else "shared"
             outcome = Outcome(self._unit.item.number, status if self._writers or was_stopped else "skipped")
         if self._image and self._loop:
-            outcome.notices = [*self._image.notices, *self._loop.notices()]
+            outcome.notices = [*self._image.notices, *self._loop.reader.notices()]
         outcome.pixels, outcome.stages = self._pixels, dict(self._stages)
         outcome.seconds = time.perf_counter() - self._started
         self._image, self._loop, self._tiles, self._error, self._writers = None, None, iter(()), None, {}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gpuclassify.engines.base.interface import Request
-from gpuclassify.engines.base.pixels import encode, label, measure, quantise, stretch
+from gpuclassify.engines.base.pixels import activate, encode, label, measure, quantise, stretch
 from gpuclassify.engines.cpu.dense import CpuDense
 from gpuclassify.model.normalization import Normalization, between
 from tests import reference
@@ -25,6 +25,18 @@ def test_the_percentile_stretch(dtype, shape):
     assert result.dtype == np.float32
     assert reference.worst_error(result, reference.percentile_stretch(raw)) < 1e-7
     assert np.array_equal(raw, before)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+def test_the_quick_ways_for_large_planes_change_nothing(dtype):
+    raw = noise((1, 600, 500), dtype) // 3
+    scaling = between(*measure(raw))
+    assert scaling == between(*measure(raw.astype("f8")))
+    assert np.array_equal(stretch(raw, scaling), stretch(raw.astype("f8"), scaling))
+    shares = np.float32(noise((4, 300, 500)) % 5 / 4)
+    assert np.array_equal(label(shares, None, CHAIN)[0], shares.argmax(0))
+    assert np.array_equal(quantise(shares, "uint8"), np.rint(shares * 255))
+    assert reference.worst_error(activate(shares.copy(), "softmax"), np.exp(shares) / np.exp(shares).sum(0)) < 2e-7
 
 
 def test_percentiles_are_values_of_the_plane():

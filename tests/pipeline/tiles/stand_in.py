@@ -8,8 +8,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from gpuclassify.box import Halo
 from gpuclassify.engines import choose
+from gpuclassify.engines.base.host import HostEngine
 from gpuclassify.engines.base.interface import EngineInfo
-from gpuclassify.engines.base.pixels import HostEngine
 from gpuclassify.model.footprint import Footprint
 from gpuclassify.model.graph.network import GraphModel
 from gpuclassify.model.normalization import Normalization
