@@ -30,6 +30,7 @@ import gpuclassify.engines.cpu.dense
 import gpuclassify.pipeline.run  # noqa: F401
 from gpuclassify.cli import main
 from gpuclassify.model import native
+from gpuclassify.pipeline.outputs.open_image import OpenImage
 from gpuclassify.pipeline.tiles.loop import TileLoop
 from tests.networks import noise, small_model
 
@@ -37,6 +38,8 @@ SHAPE = 4, 12, 300
 EVENTS = {"open", "os.rename", "os.link", "os.remove", "os.mkdir", "os.scandir", "os.listdir", "tile"}
 WORK, OUT, MASK = Path("work"), Path("work/out"), Path("work/mask.npy")
 SECONDS = 60
+CONFIRMED = []
+"""The stores in which this run has found every block."""
 
 
 class Job(NamedTuple):
@@ -108,6 +111,14 @@ def listen(at):
 
     sys.addaudithook(hear)
     TileLoop.classify = lambda *arguments: (sys.audit("tile"), classify(*arguments))[1]
+    intact = OpenImage.intact_blocks
+
+    def noting(image, store, wanted):
+        if (found := intact(image, store, wanted)).all():
+            CONFIRMED.append(OUT / store.path.name)
+        return found
+
+    OpenImage.intact_blocks = noting
     return events
 
 
@@ -137,14 +148,13 @@ def undisturbed(job, input_seed=0, mask_seed=0):
 
 
 def harm_output(job, chance):
-    """Remove, cut off or replace something in OUTPUT. If that was finished, only the next run can notice."""
+    """Remove, cut off or replace something in OUTPUT. If it has had its last check, only the next run can notice."""
     victim = chance.choice([OUT, *sorted(path for path in OUT.rglob("*"))])
-    hidden, stores = victim.name.startswith(".gpuclassify"), list(OUT.glob("*.zarr/.zattrs"))
     if job.format != "zarr" and chance.random() < 0.3:
         victim = OUT / f"in_classified.{job.format}"
-    if not hidden or victim.parent != OUT:
-        finished = any(b'"complete": true' in path.read_bytes() for path in stores) or list(OUT.glob("[!.]*.[th]*"))
-        print("\nlate" if finished else "", flush=True)
+    hidden = victim.name.startswith(".gpuclassify")
+    checked = [path for path in (*CONFIRMED, *OUT.glob("[!.]*.[th]*")) if victim == OUT or victim.is_relative_to(path)]
+    print("\nlate" if checked else "")
     print("harming", victim)
     if victim.is_dir():
         victim.rename(WORK / "gone") if chance.random() < 0.5 else shutil.rmtree(victim)
