@@ -25,6 +25,7 @@ STRIP_BYTES = 2**22
 """The size of a strip, so that readers that decode whole strips can still take a large plane in parts."""
 
 DIRECTORY_BYTES = 512
+SOFTWARE = "gpuclassify"
 
 
 def check(path: Path, layout: Layout) -> None:
@@ -43,6 +44,8 @@ def read_document(path: Path) -> object:
 def is_whole(path: Path, layout: Layout) -> bool:
     """The pixels follow the first directory, and the other directories the pixels."""
     with tifffile.TiffFile(path) as tiff:
+        if tiff.pages.first.software != SOFTWARE:  # Somebody has edited it, and that work must not be undone.
+            return True
         end = tiff.pages.first.dataoffsets[0] + math.prod(layout.shape) * np.dtype(layout.dtype).itemsize
         return end <= tiff.filehandle.size and bool(tiff.pages[math.prod(layout.shape[:-2]) - 1].dataoffsets)
 
@@ -97,7 +100,7 @@ def _write_directories(path: Path, layout: Layout, roles: dict[str, int] | None)
             metadata={"axes": layout.axes} if roles is None else None,
             resolution=resolution,
             resolutionunit="NONE",
-            software="gpuclassify",
+            software=SOFTWARE,
             extratags=tags,
             returnoffset=True,
         )

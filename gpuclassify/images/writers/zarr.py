@@ -175,11 +175,13 @@ class ZarrSink:
             self._attributes = _attributes(self.folder)
             self._levels = [self._open_level(level) for level in range(chunking.levels)]
 
+    def _files_in(self, folder: Path) -> dict[str, Any]:
+        locking = {"mode": "none"}  # Network file systems often have no locks.
+        return {"driver": "file", "path": f"{folder}/", "file_io_sync": self._held.syncs, "file_io_locking": locking}
+
     def _open_level(self, level: int) -> Any:
-        files = {"driver": "file", "path": f"{self.folder / str(level)}/", "file_io_sync": self._held.syncs}
-        files["file_io_locking"] = {"mode": "none"}  # Network file systems often have no locks.
         metadata = ome_zarr.array_metadata(self._layout, self._chunking, level)
-        spec = {"driver": "zarr", "kvstore": files, "metadata": metadata}
+        spec = {"driver": "zarr", "kvstore": self._files_in(self.folder / str(level)), "metadata": metadata}
         return _tensorstore().open(spec, open=True, assume_metadata=True).result()
 
     def check_name(self) -> None:
@@ -211,7 +213,10 @@ class ZarrSink:
             confirm()
             image = ome_zarr.image_attributes(self._layout, self._chunking)
             attributes = self._attributes | image | {"complete": True, "chunk_bytes": size}
-            write_whole(self.folder / ".zattrs", json.dumps(attributes, indent=1).encode())
+            files = _tensorstore().KvStore.open(self._files_in(self.folder)).result()
+            files.write(".zattrs", json.dumps(attributes, indent=1)).result()
+            if not self._held.syncs:
+                sync_file(self.folder / ".zattrs")
         with contextlib.suppress(OSError):
             for file in _files(self.folder):
                 if file.name.endswith(TEMPORARY_SUFFIX):  # A killed writer's.

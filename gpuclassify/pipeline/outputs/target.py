@@ -77,6 +77,8 @@ class Target:
                 return False
             raise self.refusal(difference)
         self.was_damaged = not self.is_whole()
+        if self.was_damaged and not self._may_be_mended():
+            raise self.refusal("has lost or changed parts since it was finished")
         return not self.was_damaged and self.is_complete()
 
     def resumes(self, chunking: Chunking) -> bool:
@@ -86,12 +88,18 @@ class Target:
         """Whether the store that lies under its name now has to make way for a new one."""
         if self.is_vacant():
             return False
-        return self._is_overwritten() if self.difference(chunking) else self._is_redone() or not self.is_whole()
+        if self.difference(chunking):
+            return self._is_overwritten()
+        return self._is_redone() or (self._may_be_mended() and not self.is_whole())
 
     def refusal(self, difference: str) -> OutputError:
         late = self.unit.settings.overwrite
         advice = "it came after this run began, and stays" if late else "give --overwrite to replace it"
         return OutputError(self.path, f"{printable(difference)}; {advice}")
+
+    def _may_be_mended(self) -> bool:
+        """Damage to a complete store looks like the corrections that people paint into one."""
+        return not self.is_store or not self.is_complete() or self._is_overwritten()
 
     def _is_overwritten(self) -> bool:
         """Whether `--overwrite` holds for what lies under its name. It does not for what came after the run began."""

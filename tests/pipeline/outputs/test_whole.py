@@ -9,6 +9,7 @@ import time
 
 import numpy as np
 import pytest
+import tifffile
 
 import gpuclassify
 from gpuclassify.errors import OutputError
@@ -55,7 +56,7 @@ def meanwhile(monkeypatch):
 
 
 @pytest.mark.parametrize("part", ["tif", "png", "zarr/0", "zarr/0/0/0", "zarr/.zgroup"])
-def test_a_result_that_has_lost_a_part_is_made_again(classify, tmp_path, part):
+def test_a_result_that_has_lost_a_part_is_not_finished(classify, tmp_path, part):
     write_images(tmp_path / "in", 1, (90, 90))
     option, victim = f"--format={part.split('/')[0]}", tmp_path / f"out/0_classified.{part}"
     classify(option)
@@ -65,10 +66,23 @@ def test_a_result_that_has_lost_a_part_is_made_again(classify, tmp_path, part):
         shutil.rmtree(victim)
     else:
         victim.unlink() if victim.name == ".zgroup" else os.truncate(victim, victim.stat().st_size - 9)
-    assert "to do" in classify(option, "--dry-run").stdout
-    assert "has lost a part" in classify(option).stderr
+    if part.startswith("zarr"):
+        assert "has lost or changed parts since it was finished; give --overwrite" in classify(option, status=1).stderr
+        classify(option, "--overwrite", "--shard=0/2")
+        classify(option)
+    else:
+        assert "to do" in classify(option, "--dry-run").stdout
+        assert "has lost a part" in classify(option).stderr
     np.testing.assert_array_equal(read(result), whole)
     assert "1 already done" in classify(option).stdout
+
+
+def test_a_tiff_that_somebody_has_edited_stays(classify, tmp_path, stack):
+    classify()
+    with tifffile.TiffFile(path := tmp_path / "out/0_classified.tif") as tiff:
+        cropped, info = tiff.asarray()[0, :5], tiff.imagej_metadata["Info"]
+    tifffile.imwrite(path, cropped, imagej=True, metadata={"Info": info})
+    assert "1 already done" in classify().stdout
 
 
 def test_a_chunk_that_is_lost_before_the_resume_is_made_again(classify, tmp_path, stack):

@@ -63,6 +63,19 @@ def test_dask_survives_a_killed_worker(workload, cluster, cli, tmp_path):
     assert "0 done, " in cli("classify", *arguments).stdout
 
 
+def test_dask_shares_the_deep_blocks_of_a_volume(classify, cluster, tmp_path):
+    pytest.importorskip("onnxruntime")
+    from tests.graphs import draw
+
+    model = draw(4, 3, levels=1, widths=(2,), channels=1, scores=2).save(tmp_path / "model.onnx")
+    runs.write_stack(tmp_path / "in.tif", noise((131, 3, 300)))
+    options, given = ("--format=zarr", "--labels"), {"inputs": ["in.tif"], "model": model}
+    classify(*options, output="alone", **given)
+    classify(*options, "--dask", cluster.file, **given)
+    assert json.loads((tmp_path / "out/in_classified.zarr/.zattrs").read_text())["block_shape"][0] < 131
+    runs.assert_same_results(tmp_path / "out", runs.results(tmp_path / "alone"))
+
+
 def test_dask_workers_stop_when_the_command_dies(cluster, tmp_path, model_file):
     runs.write_stack(tmp_path / "in.tif", noise((4000, 8, 8)))
     with runs.start(
