@@ -73,7 +73,7 @@ def brightness(pixels: np.ndarray, scaling: Scaling, recipe: Normalization | Non
     steps = recipe.steps[0] if recipe else ()
     is_centred = any(step.name == "zscore" or (step.name == "moments" and step.numbers[0]) for step in steps)
     grey = np.empty(pixels.shape[1:], np.uint8)
-    for rows in _strips(grey.shape[1], grey.shape[2]):
+    for rows in _strips(pixels.shape[2], pixels.shape[3]):
         seen = stretch(pixels[:, :, rows], scaling).mean(0)
         grey[:, rows] = quantise((seen / (2 * DEVIATIONS) + 0.5 if is_centred else seen).clip(0, 1), "uint8")
     return grey

@@ -30,7 +30,9 @@ ROWS_PER_WINDOW = 16
 MASKED_SIDE = 512
 """Under a mask a patch model's tiles are small, so that many are empty."""
 MOST_PIXELS = 2**24
-"""In an image model's tile."""
+"""In an image model's tile, as the network sees it."""
+MOST_WINDOWS = 4096
+"""Side by side in a tile. Each has its passes listed."""
 SURE_VALUES = 2**26
 """An image model's tile may hold this many scores, however little of the host's memory is its share."""
 
@@ -56,17 +58,23 @@ class TileLoop:
         elif footprint.way == "windows":
             shape = self._patch_shape(box.shape, pixels)
         else:
-            sure = min(ONE_WINDOW[footprint.axes], SURE_VALUES // self._model.classes)
-            pixels = min(max(pixels, sure), MOST_PIXELS)
-            shape = fitting(box.shape, lambda part: math.prod(part) <= pixels, margins(footprint))
+            room = self._map_pixels(pixels)
+            shape = fitting(box.shape, lambda part: math.prod(part) <= room, margins(footprint))
         return box.split(fitting(shape, self._fits, margins(footprint)))
 
     def _bytes_per_pixel(self) -> int:
         """Roughly the host memory for each result."""
         source, geometry, model = self.reader.source, self._geometry, self._model
         read = 2 * source.channels * source.dtype.itemsize
-        scores = 0 if self._engine.info.driver else 8 * model.classes * math.prod(geometry.scale.factors)
-        return math.ceil(read * math.prod(geometry.steps) + scores + self._products.bytes_per_pixel(model))
+        scores = 0 if self._engine.info.driver else 8 * model.classes * max(math.prod(geometry.scale.factors), 1)
+        return math.ceil((read + scores) * math.prod(geometry.steps) + self._products.bytes_per_pixel(model))
+
+    def _map_pixels(self, share: int) -> float:
+        """The most results in an image model's tile, given those that its share of the host's memory holds."""
+        footprint, growth = self._footprint, max(math.prod(self._geometry.scale.factors), 1)
+        sure = min(ONE_WINDOW[footprint.axes], SURE_VALUES // self._model.classes)
+        most = min(MOST_PIXELS, MOST_WINDOWS * math.prod(footprint.window)) if footprint.window else MOST_PIXELS
+        return min(max(share, sure / growth), most / growth)
 
     def _patch_shape(self, shape: Triple, pixels: int) -> Triple:
         windows = self._engine.tile_side**2 / math.prod(self._geometry.scale.factors)
@@ -125,10 +133,9 @@ class TileLoop:
 
     def _under(self, place: Box, tile: Tile | None) -> np.ndarray:
         """The pixels that get a result."""
-        is_read = tile and place.intersect(tile.box) == place
-        return self._geometry.pick(
-            tile.pixels[:, *place.within(tile.box)] if tile and is_read else self.reader.read(place)
-        )
+        if tile and place.intersect(tile.box) == place:
+            return self._geometry.pick(tile.pixels[:, *place.within(tile.box)])
+        return self._geometry.pick(self.reader.read(place))
 
     def results(self, boxes: Iterator[Box]) -> Iterator[tuple[Box, list[np.ndarray]]]:
         """The tiles' products in order, from as many threads as keep the engine busy."""

@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 
 from gpuclassify import Classifier, GpuClassifyError, classify
 from gpuclassify.pipeline import run
+from gpuclassify.pipeline.tiles import loop
 from tests.networks import small_model
 from tests.pipeline.runs import read_store, write_stack
 from tests.pipeline.tiles import whole
@@ -142,6 +143,19 @@ def test_regions_masks_and_products_of_volumes(files, norm):
     for name, result in full.items():
         kept = (result * (mask[:, :, None] if result.ndim == 5 else mask))[1, 3:8, ..., 1:12, 5:]
         assert worst_error(part[name], kept) < 1e-6, name
+
+
+@pytest.mark.parametrize("factor", [0.45, 1.7])
+def test_a_rescaled_region_is_part_of_the_whole(files, factor):
+    model, image = UNet((2, 2)).model(), picture((41, 37))
+    part = files(model, image, rescale=factor, region="13:30,20:")[""]
+    assert_array_equal(part, predict(model, image, rescale=factor)[:, 13:30, 20:])
+
+
+def test_enlarging_makes_tiles_smaller(monkeypatch, seen):
+    monkeypatch.setattr(loop, "MOST_PIXELS", 100**2)
+    predict(UNet((2, 2)).model(), picture((50, 50)), rescale=4)
+    assert len(seen) == 4
 
 
 def test_only_the_windows_under_a_mask_run(files, seen):
