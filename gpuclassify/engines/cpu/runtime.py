@@ -27,7 +27,7 @@ THREADS = 16
 BATCH_VALUES = 1 << 21
 MOST_WINDOWS = 256
 TILE_BYTES = 6 << 30
-"""The most for a tile that could be smaller."""
+"""The most for a tile of a local network, unless its halo is most of it."""
 
 
 def runtime() -> Any:
@@ -72,13 +72,14 @@ class OnnxRuntime(HostEngine):
         self.info = EngineInfo(str(card or "cpu"), "onnxruntime", "fp32", versions=versions)
 
     def fits(self, shape: Triple) -> bool:
-        footprint = self.model.footprint
-        if self._patches or (footprint.window and shape != footprint.window):
-            return True  # It is run on windows, of a size that is asked about by itself.
-        size = np.maximum(np.sum(footprint.halo, 0) + shape + footprint.alignment - 1, footprint.least)
-        needed = BYTES_FOR_A_VALUE * self.model.peak * math.prod(footprint.window or size.tolist())
-        may_shrink = footprint.way == "tiles" and math.prod(shape) > math.prod(np.sum(footprint.halo, 0) + 1)
-        return needed <= (min(self._memory, TILE_BYTES) if may_shrink else self._memory)
+        footprint, most = self.model.footprint, self._memory
+        if self._patches or (footprint.way == "blended" and np.greater(shape, footprint.window or shape).any()):
+            return True  # It is run on windows, whose size is asked about by itself.
+        size, halo = np.array(shape), np.sum(footprint.halo, 0)
+        if footprint.way == "tiles":
+            most = min(most, TILE_BYTES) if size.prod() > np.prod(halo + 1) else most
+            size = np.array(footprint.window or size + halo + footprint.alignment - 1)
+        return BYTES_FOR_A_VALUE * self.model.peak * math.prod(np.maximum(size, footprint.least).tolist()) <= most
 
     def scores(self, image: np.ndarray, step: int) -> np.ndarray:
         flat = self.model.footprint.axes == 2

@@ -210,4 +210,4 @@ def _output_axes(trace: Trace, axes: str, given: str | None) -> str:
             f"an input of {trace.shapes[trace.input]} gives an output of {shape}, which is neither a map of it nor "
             "one score for each class; export the network so that it gives (batch, class, [z,] y, x) or (batch, class)"
         )
-    return min(orders, key=lambda order: sum(abs(side - shape[order.index(axis)]) for axis, side in sides.items()))
+    return min(orders, key=lambda order: sum(abs(math.log(shape[order.index(axis)] / sides[axis])) for axis in sides))

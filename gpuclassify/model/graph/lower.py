@@ -80,20 +80,20 @@ def _fused(operations: Sequence[ops.Operation]) -> list[ops.Operation]:
     for index, operation in enumerate(operations, 1):
         operation = replace(operation, sources=tuple(same[source] for source in operation.sources))
         source = operation.sources[0]
-        if _is_identity(operation) and (source or index < len(operations)):
-            same[index] = source
-            readers[source] += readers[index] - 1
-            continue
         while source and (merged := _merged(steps[source], operation, readers[source] == 1)):
             readers[source] -= 1
             readers.update(merged.sources if readers[source] else ())
             operation, source = merged, merged.sources[0]
-        steps[index], same[index] = operation, index
+        if _is_identity(operation) and (source or index < len(operations)):
+            same[index] = source
+            readers[source] += readers[index] - 1
+        else:
+            steps[index], same[index] = operation, index
     return _renumbered(steps, same[len(operations)])
 
 
 def _is_identity(operation: ops.Operation) -> bool:
-    return isinstance(operation, ops.Affine) and bool((operation.scale == 1).all()) and not operation.shift.any()
+    return isinstance(operation, ops.Affine) and bool(np.allclose(operation.scale, 1, 2e-7, 0)) and not operation.shift.any()
 
 
 def _sum(one: Halo, other: Halo) -> Halo:

@@ -20,7 +20,7 @@ Tracer = Callable[[np.ndarray], Trace]
 STARTS = (256, 1024, 224, 96)
 """Where the search for a size begins."""
 RESAMPLING = ("ConvTranspose", "DepthToSpace", "Resize", "SpaceToDepth", "Upsample")
-MULTIPLES = (1, 2, 4, 8, 7, 3)
+MULTIPLES = (1, 2, 4, 8, 16, 32, 7, 3)
 """Of the convolutions' stride. A graph may also cut its maps into cells."""
 ROOM = 3
 """The strides by which an input exceeds the least, so that no map is as small as a pooled one."""
@@ -104,6 +104,11 @@ def _lost(trace: Trace) -> np.ndarray:
     return np.subtract(trace.size, trace.shapes[trace.output][2:])
 
 
+def _is_like(trace: Trace, known: Trace) -> bool:
+    """Whether it succeeds, and loses the same rim."""
+    return not trace.failure and np.array_equal(_lost(trace), _lost(known))
+
+
 def image_footprint(tracer: Tracer, known: Trace, window: Sides | None) -> Footprint:
     """Of a graph that gives a map. `window` is what a global one is to see at once."""
     found = []
@@ -115,11 +120,15 @@ def image_footprint(tracer: Tracer, known: Trace, window: Sides | None) -> Footp
     outline = Translation(best, outline=True)
     stride = _stride(best) if outline.reason else _total_strides(outline)
     for alignment in (stride * multiple for multiple in MULTIPLES):
-        grown = [tracer(best.size + step) for step in np.diag(alignment)]
-        if all(not trace.failure and (_lost(trace) == _lost(best)).all() for trace in grown):
-            return _free(tracer, _least(tracer, best, grown, alignment), alignment, window)
-    for trace in (trace for trace in grown if not trace.failure and (_lost(trace) != _lost(best)).any()):
-        if trace.shapes[trace.output] != best.shapes[best.output]:
+        larger = [best.size + step for step in np.diag(alignment)]
+        if all(_is_like(tracer(size), best) for size in larger):
+            least = _least(tracer, best, [*map(tracer, larger)], alignment).size
+            one, other = (tracer(roomy(least, tuple(alignment), more)) for more in (0, 1))
+            if _is_like(one, best) and _is_like(other, best):
+                return _free(one, other, least, alignment, window)
+            break
+    for trace in (tracer(best.size + step) for step in np.diag(2 * stride)):
+        if not trace.failure and not _is_like(trace, best) and trace.shapes[trace.output] != best.shapes[best.output]:
             raise _does_not_follow(best, trace)
     return _bound(known)
 
@@ -140,16 +149,14 @@ def _total_strides(outline: Translation) -> np.ndarray:
 
 def _least(tracer: Tracer, known: Trace, grown: list[Trace], alignment: np.ndarray) -> Trace:
     """The smallest size: every side of every tensor grows evenly with the input, and must not fall below 1."""
-    spare = []
+    if _is_like(smallest := tracer(np.subtract(known.size, 1) % alignment + 1), known):
+        return smallest
+    spare, names = [], [name for step in known.steps for name in step.outputs if name]
     for side, step, larger in zip(known.size, alignment, grown, strict=True):
-        names = [name for step in known.steps for name in step.outputs if name in larger.shapes]
-        pairs = [pair for name in names for pair in zip(known.shapes[name], larger.shapes[name], strict=False)]
+        pairs = [pair for name in names for pair in zip(known.shapes[name], larger.shapes.get(name, ()), strict=False)]
         spare.append(min([(side - 1) // step] + [(now - 1) // (then - now) for now, then in pairs if then > now]))
-    for more in (0, 1, 2, 3, 4, 8, 16):
-        trace = tracer(known.size - np.subtract(spare, more).clip(0) * alignment)
-        if not trace.failure and (_lost(trace) == _lost(known)).all():
-            return trace
-    return known
+    sizes = (known.size - np.subtract(spare, more).clip(0) * alignment for more in (0, 1, 2, 3, 4, 8, 16))
+    return next((trace for trace in map(tracer, sizes) if _is_like(trace, known)), known)
 
 
 def roomy(least: Sides, alignment: Sides, more: int = 0) -> np.ndarray:
@@ -157,13 +164,11 @@ def roomy(least: Sides, alignment: Sides, more: int = 0) -> np.ndarray:
     return np.add(least, np.multiply(alignment, ROOM + more))
 
 
-def _free(tracer: Tracer, least: Trace, alignment: np.ndarray, window: Sides | None) -> Footprint:
-    traces = [tracer(roomy(least.size, tuple(alignment), more)) for more in (0, 1)]
-    for trace in traces:
-        if trace.failure:
-            raise InvalidModel(f"{trace.failure}; export it at the one size that it is meant for")
-    one, other = (Translation(trace, outline=True) for trace in traces)
-    footprint = _footprint(one, alignment, least.size, one.reason or _difference(one, other))
+def _free(one: Trace, other: Trace, least: Sides, alignment: np.ndarray, window: Sides | None) -> Footprint:
+    """Of a graph that takes many sizes, from its traces at two."""
+    outline = Translation(one, outline=True)
+    reason = outline.reason or _difference(outline, Translation(other, outline=True))
+    footprint = _footprint(outline, alignment, least, reason)
     return replace(footprint, window=in_depth(window, 1)) if window and footprint.way == "blended" else footprint
 
 
