@@ -93,7 +93,7 @@ def _fused(operations: Sequence[ops.Operation]) -> list[ops.Operation]:
 
 
 def _is_identity(operation: ops.Operation) -> bool:
-    return isinstance(operation, ops.Affine) and bool(np.allclose(operation.scale, 1, 2e-7, 0)) and not operation.shift.any()
+    return isinstance(operation, ops.Affine) and np.allclose(operation.scale, 1, 2e-7, 0) and not operation.shift.any()
 
 
 def _sum(one: Halo, other: Halo) -> Halo:

@@ -1,6 +1,7 @@
 """Reads ONNX files: as a chain of our five kinds of layer if their operators fold into one, and else as a graph."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from gpuclassify.model.network import Model
 from gpuclassify.model.onnx.allowance import Allowance
 from gpuclassify.model.onnx.ends import ONE_SIGMOID, Input, Reading, only_input, output_layers
 from gpuclassify.model.onnx.file import File, number_type, text
-from gpuclassify.model.onnx.graph import Walk
+from gpuclassify.model.onnx.graph import SUPPORTED, Walk, needed
 
 __all__ = ["announce_scaling", "read"]
 
@@ -25,12 +26,12 @@ RAW_GAIN = 0.05
 def read(path: Path, window: Pair | None = None) -> AnyModel:
     """The model in an ONNX file. `window` serves where the file's own is dynamic. Raises `InvalidModel`."""
     file = File(Path(path))
-    try:
+    tensor = only_input(file.graph, file.model.producer_name).type.tensor_type
+    if len(tensor.shape.dim) == 2:  # Only a chain takes its window flat.
         return read_chain(file, window)
-    except InvalidModel:
-        tensor = only_input(file.graph, file.model.producer_name).type.tensor_type
-        if len(tensor.shape.dim) == 2:  # Only a chain takes its window flat.
-            raise
+    if SUPPORTED.issuperset(node.op_type for _, node in needed(file.graph)):
+        with suppress(InvalidModel):
+            return read_chain(file, window)
     from gpuclassify.model.graph.build import graph_model
 
     dtype = number_type(tensor.elem_type)
