@@ -54,7 +54,7 @@ def race(title: str, we: Callable[[], np.ndarray], peer: Callable[[], torch.Tens
     error = np.abs(results[0] - torch.as_tensor(results[1])[0].softmax(0).numpy()).max()
     click.echo(
         f"{title}: {pixels / our_wall / 1e6:.3f} against {pixels / peer_wall / 1e6:.3f} Mpx/s, a ratio of "
-        f"{peer_wall / our_wall:.2f}, or {peer_cpu / our_cpu:.2f} by CPU seconds; the worst pixel differs by {error:.0e}"
+        f"{peer_wall / our_wall:.2f}, or {peer_cpu / our_cpu:.2f} by CPU seconds; they differ by at most {error:.0e}"
     )
 
 

@@ -108,6 +108,8 @@ def _merged(first: ops.Operation, then: ops.Operation, alone: bool) -> ops.Opera
             return replace(first, weights=weights, bias=first.bias * scale + shift)
         case ops.Affine() | ops.Normalize(), ops.Affine(scale=scale, shift=shift) if alone:
             return replace(first, scale=first.scale * scale, shift=first.shift * scale + shift)
+        case ops.Convolve() | ops.Spread(), ops.Convolve() if alone and (chosen := _selection(then)) is not None:
+            return replace(first, weights=first.weights[chosen], bias=first.bias[chosen])
         case ops.Pad(amounts=amounts, mode="constant"), ops.Convolve() if np.min(amounts) >= 0:
             return replace(then, sources=first.sources, padding=_sum(amounts, then.padding))
         case ops.Pad(), ops.Pad() if np.max([first.amounts, then.amounts]) <= 0:
@@ -116,6 +118,15 @@ def _merged(first: ops.Operation, then: ops.Operation, alone: bool) -> ops.Opera
             z, y, x = np.multiply(first.factors, then.factors).tolist()
             return replace(first, factors=(z, y, x))
     return None
+
+
+def _selection(convolve: ops.Convolve) -> np.ndarray | None:
+    """The input channel that each output copies, if that is all it does and it makes no more of them."""
+    outputs, inputs, *box = convolve.weights.shape
+    if outputs > inputs or max(*box, *convolve.stride) > 1 or np.any(convolve.padding) or convolve.bias.any():
+        return None
+    matrix = convolve.weights.reshape(outputs, inputs)
+    return matrix.argmax(1) if np.count_nonzero(matrix) == outputs and (matrix.max(1) == 1).all() else None
 
 
 def _repeats(resize: ops.Resize) -> bool:

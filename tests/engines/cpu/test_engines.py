@@ -175,3 +175,13 @@ def test_rhoanas_published_output(data):
         published = file["probabilities"][()]
     assert reference.worst_error(actual, published) < 1e-5
     np.testing.assert_allclose(actual, published, rtol=1e-4, atol=1e-7)
+
+
+@ENGINES
+@pytest.mark.parametrize("step", [2, 5, 40])
+def test_a_step_gives_every_such_window(kind, step):
+    model = Builder(7).conv(4, 3).add(Activation("tanh")).finish()
+    image = image_for(model, 23, 41)
+    with kind(model) as engine:
+        actual = engine.scores(image[:, None], step)[:, 0]
+    assert reference.worst_error(actual, reference.probabilities(model, image, "valid")[:, ::step, ::step]) < 1e-5
