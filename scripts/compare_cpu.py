@@ -176,6 +176,8 @@ def main(models: tuple[str, ...], compiled: bool, cpu_time: bool) -> None:
     click.echo(f"{usable_cores()} cores, NumPy {np.__version__} ({', '.join(blas)}), PyTorch {torch.__version__}")
     for name in models:
         model = load_model(name)
+        if not isinstance(model, Model):
+            raise click.ClickException(f"{name}: the peer covers chains of layers alone")
         if not all(map(has_peer, model.layers[:-1])):
             raise click.ClickException(f"{name}: the peer covers maxout networks without padding or strided kernels")
         click.echo(Path(name).name)

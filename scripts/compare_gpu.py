@@ -18,7 +18,8 @@ import numpy as np
 import torch
 import torch_peers
 
-from gpuclassify.diagnostics.benchmark import SECONDS, measure_engine, network_input, sample, worst_error
+from gpuclassify.diagnostics.accuracy import network_input, sample, worst_error
+from gpuclassify.diagnostics.benchmark import SECONDS, measure_engine
 from gpuclassify.engines.cuda.choose import make_engine
 from gpuclassify.gpu.open import find_card, open_driver
 from gpuclassify.model.load import load_model
@@ -59,8 +60,8 @@ def peer_of(work: Work, model: Model) -> torch_peers.Peer:
 
 def time_peer(work: Work, model: Model) -> Iterator[tuple[float, float, int]]:
     """Pixels a second, worst error and rows, for each batch size."""
-    tile = sample(model, work.size)
-    image = torch.from_numpy(network_input(tile)[0]).cuda()
+    tile = sample(model, (1, work.size, work.size))
+    image = torch.from_numpy(network_input(tile)[0, 0]).cuda()
     for rows in work.batches:
         torch.compiler.reset()
         peer, strips = (
@@ -98,7 +99,7 @@ def main(isbi49: str, names: tuple[str, ...]) -> None:
         work = WORKS[name]
         model, key = models[work.network], (work.network, work.precision)
         with make_engine(model, driver, work.engine, work.precision, work.imitate) as engine:
-            ours = measure_engine(engine, work.size)
+            ours = measure_engine(engine, (work.size,))
         if key not in peers:
             peers[key] = list(time_peer(work, model))
         rate, (peer_rate, peer_error, _) = ours["pixels_per_second"], max(peers[key])

@@ -8,16 +8,30 @@ from pathlib import Path
 
 from gpuclassify.engines.cuda.chain_plans import plan_sgemm, plan_tensor_cores
 from gpuclassify.engines.cuda.choose import SHARED_KIB
+from gpuclassify.engines.cuda.graph_plan import GraphPlan
 from gpuclassify.gpu.cupy_driver import compile_with_nvrtc
 from gpuclassify.gpu.nvcc import compile_with_nvcc
 from gpuclassify.kernels import pixels
 from gpuclassify.kernels.target import Target
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.engines.cuda.unets import fused
 from tests.networks import maxout_model
 
 ARCHITECTURES = {"sm_75": None, "sm_90a": 227, **SHARED_KIB}
 """The shared memory of those that take the tensor-core engines."""
+
+
+def graph_sources(architecture: str) -> Iterator[str]:
+    """Each file with all that it can fuse, and a convolution of split operands."""
+    model, kib = fused(2, True, 32).model(), ARCHITECTURES[architecture]
+    if not kib:
+        yield from GraphPlan(model, "float").sources()[:5]
+        return
+    target = Target(architecture == "sm_90a", kib << 10, 100)
+    yield from GraphPlan(model, "half", target).sources()[:4]
+    yield GraphPlan(fused(2, False, 32).model(), "half", target).sources()[1]
+    yield GraphPlan(model, "split", target).sources()[1]
 
 
 def sources(architecture: str) -> Iterator[str]:
@@ -28,7 +42,8 @@ def sources(architecture: str) -> Iterator[str]:
         target = Target(architecture == "sm_90a", kib << 10, 100)
         steps += plan_tensor_cores(untied, target, "fp16")
         steps += plan_tensor_cores(tied, target, "fp16")[2:3] + plan_tensor_cores(untied, target, "fp32")[2:3]
-    yield pixels.source()
+    yield from dict.fromkeys(graph_sources(architecture))
+    yield from pixels.sources()
     yield from (step.source for step in steps if step.source)
 
 

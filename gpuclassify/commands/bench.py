@@ -1,29 +1,36 @@
 """`gpuclassify bench`."""
 
 import json
+import math
 from pathlib import Path
 
 import click
 
 from gpuclassify.commands.common.bench_display import draw, lines, require_plotting
 from gpuclassify.options.engine import ENGINE
+from gpuclassify.options.option import SIZE
 from gpuclassify.options.table import with_options
+
+MOST_PIXELS = 8192**2
 
 
 @click.command("bench", short_help="Check each engine against the reference, then time it.")
 @click.argument("model", type=click.Path(readable=False))
 @click.option(
     "--size",
-    type=click.IntRange(8, 8192),
-    help="The side of the synthetic image.  [default: 1024 on a GPU; on a CPU, what ends in seconds]",
+    type=SIZE,
+    help="Of the synthetic image.  [default: the model's window; else 1024, or on a CPU what ends in seconds]",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
 @click.option("--gemm", is_flag=True, help="Also time the model's matrices as looped, multi-stream and batched cuBLAS.")
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw the results, as PNG, SVG or PDF.")
 @with_options(*ENGINE)
-def command(model: str, size: int | None, as_json: bool, gemm: bool, plot: Path | None, **choices: str) -> None:
+def command(
+    model: str, size: tuple[int, ...] | None, as_json: bool, gemm: bool, plot: Path | None, **choices: str
+) -> None:
     """Check each engine that can run MODEL against the float64 reference, then time it.
 
+    The image goes through the network once, without halos or overlap. A global network takes a batch of them.
     On a GPU, times are those of the kernels, by device events. The exit status is 1 if an fp32 engine is inaccurate.
 
     \b
@@ -34,6 +41,8 @@ def command(model: str, size: int | None, as_json: bool, gemm: bool, plot: Path 
     from gpuclassify.engines.base.interface import EngineOptions
     from gpuclassify.model.load import load_model
 
+    if size and math.prod(size * (2 if len(size) == 1 else 1)) > MOST_PIXELS:
+        raise click.BadParameter(f"it may have at most {MOST_PIXELS:,} pixels", param_hint="--size")
     if plot:
         require_plotting(plot)
     facts = {"model": model, **benchmark(load_model(model), EngineOptions(**choices), size, gemm)}
@@ -43,4 +52,4 @@ def command(model: str, size: int | None, as_json: bool, gemm: bool, plot: Path 
     if plot:
         draw(facts, plot)
     if any(result["precision"] == "fp32" and not result["accurate"] for result in facts["results"]):
-        raise click.ClickException(f"{model}: an fp32 engine differs from the reference by more than 1e-5")
+        raise click.ClickException(f"{model}: an fp32 engine differs from the reference by more than its bound")

@@ -7,10 +7,11 @@ from importlib import metadata
 import numpy as np
 
 from gpuclassify import __version__
-from gpuclassify.diagnostics.benchmark import BOUNDS, sample, worst_error
+from gpuclassify.diagnostics.accuracy import sample, worst_error
 from gpuclassify.engines.base.interface import Request
 from gpuclassify.engines.cpu.blocks import usable_cores
 from gpuclassify.engines.cuda.choose import make_engine, target_of
+from gpuclassify.engines.cuda.fp16_probe import bounds
 from gpuclassify.errors import DeviceError, install_command
 from gpuclassify.gpu import cache
 from gpuclassify.gpu.cards import Card, cuda_version, find_cards
@@ -44,13 +45,13 @@ def _engines(card: Card) -> str:
     try:
         return f"all engines, with {target_of(card).instructions}"
     except Unsupported:
-        return "the sgemm engine alone"
+        return "the sgemm engine, and graph without tensor cores"
 
 
 def _try_driver(card: Card, name: str) -> str:
     """Compiles, launches and calls cuBLAS."""
     model = Model((Conv(np.linspace(-1, 1, 18).reshape(2, 1, 3, 3), np.zeros(2)), Softmax()), (3, 3))
-    tile = sample(model, 16)
+    tile = sample(model, (1, 16, 16))
     try:
         driver = open_driver(card, name)
     except DeviceError as error:
@@ -61,7 +62,7 @@ def _try_driver(card: Card, name: str) -> str:
     except DeviceError as error:
         return f"unusable: {' '.join(str(error).split())}. Run: {remedy(name, card)}"
     versions = ", ".join(f"{part} {version}" for part, version in driver.versions.items())
-    return f"works ({versions})" if error_found <= BOUNDS["fp32"] else f"gives wrong results ({versions})"
+    return f"works ({versions})" if error_found <= bounds(model)["fp32"] else f"gives wrong results ({versions})"
 
 
 def _gpus() -> Iterator[Finding]:

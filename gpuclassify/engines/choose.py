@@ -1,6 +1,7 @@
 """Which device and engine run a model."""
 
 import logging
+from dataclasses import replace
 
 from gpuclassify.engines.base.interface import Engine, EngineOptions
 from gpuclassify.engines.base.sharing import dense_obstacle
@@ -8,6 +9,7 @@ from gpuclassify.errors import DeviceError, UsageError
 from gpuclassify.gpu.cards import find_cards
 from gpuclassify.gpu.driver import Driver
 from gpuclassify.gpu.open import find_card, open_driver
+from gpuclassify.kernels.target import Unsupported
 from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.graph.network import GraphModel
 from gpuclassify.model.network import Model
@@ -29,7 +31,8 @@ def gpu_count() -> int:
 def explain(model: AnyModel) -> dict[str, dict[str, str]]:
     """The engine that `auto` takes, and why, for each kind of device: {kind: {"engine", "reason"}}."""
     if isinstance(model, GraphModel):
-        return {kind: {"engine": "onnxruntime", "reason": NO_CHAIN} for kind in ("gpu", "older gpu", "cpu")}
+        engines = {"gpu": "graph", "older gpu": "graph", "cpu": "onnxruntime"}
+        return {kind: {"engine": engine, "reason": NO_CHAIN} for kind, engine in engines.items()}
     obstacle = dense_obstacle(model)
     reason = f"{obstacle}, so each window is computed by itself" if obstacle else "windows can share all their work"
     return {
@@ -81,24 +84,24 @@ def select_driver(model: AnyModel, options: EngineOptions) -> Driver | None:
 
 def open_engine(model: AnyModel, options: EngineOptions) -> Engine:
     """Stage a model on one device, and log what was chosen and why."""
-    if isinstance(model, GraphModel):
-        return _open_graph(model, options)
-    driver = select_driver(model, options)
+    driver, choice = select_driver(model, options), explain(model)["gpu"]
+    if not driver and isinstance(model, GraphModel):
+        device = options.device if options.engine == "onnxruntime" else "cpu"
+        return _open_onnxruntime(model, replace(options, device=device), NO_CHAIN)
     if not driver:
+        assert isinstance(model, Model)
         return _open_on_cpu(model, options)
 
     from gpuclassify.engines.cuda.choose import open_on_gpu
 
-    choice = explain(model)["gpu"]
-    engine, reason = open_on_gpu(model, driver, options, choice["engine"], choice["reason"])
+    try:
+        engine, reason = open_on_gpu(model, driver, options, choice["engine"], choice["reason"])
+    except Unsupported as obstacle:
+        if options.engine != "auto" or not isinstance(model, GraphModel):
+            raise DeviceError(f"--engine {options.engine} cannot be used: {obstacle}") from None
+        log.warning("the graph engine cannot run this network, so ONNX Runtime does: %s", obstacle)
+        return _open_onnxruntime(model, options, str(obstacle))
     return _announce(engine, reason if options.engine == "auto" else None)
-
-
-def _open_graph(model: GraphModel, options: EngineOptions) -> Engine:
-    _check(model, options)
-    if options.engine == "graph" or options.precision == "fp16":
-        raise DeviceError("the graph engine, which alone has fp16 for this model, cannot be used")
-    return _open_onnxruntime(model, options, NO_CHAIN)
 
 
 def _open_onnxruntime(model: GraphModel, options: EngineOptions, reason: str) -> Engine:

@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -19,6 +20,8 @@ from gpuclassify.gpu.driver import Driver
 from gpuclassify.storage.atomic import write_whole
 
 log = logging.getLogger(__name__)
+
+PROGRESS_SECONDS = 2.0
 
 
 def folders() -> Iterator[Path]:
@@ -73,8 +76,16 @@ def cached(key: object, make: Callable[[], bytes]) -> bytes:
 def compile_all(driver: Driver, sources: Sequence[str]) -> list[bytes]:
     """Machine code for each source. What is not in the cache compiles in parallel."""
 
+    began, told = time.monotonic(), 1
+
     def build(source: str) -> bytes:
         return cached([source, driver.card.architecture, driver.versions], lambda: driver.compile(source))
 
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-        return list(pool.map(build, sources))
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+        codes = []
+        for code in pool.map(build, sources):
+            codes.append(code)
+            if time.monotonic() - began > told * PROGRESS_SECONDS:
+                log.info("Compiling this model's kernels, once: %d of %d", len(codes), len(sources))
+                told += 1
+        return codes

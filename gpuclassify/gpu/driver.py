@@ -62,12 +62,16 @@ class Driver(ABC):
 
     def stage(self, array: np.ndarray, stream: Stream) -> Buffer:
         """A copy of an array on the device, complete on return."""
-        buffer, done = self.allocate(array.nbytes), self.event()
-        data = np.ascontiguousarray(array)
+        buffer, data = self.allocate(array.nbytes), np.ascontiguousarray(array)
         self.upload(buffer.address, data, stream)
+        self.drain(stream)
+        return buffer
+
+    def drain(self, stream: Stream) -> None:
+        """Wait for all of a stream's work."""
+        done = self.event()
         self.record(done, stream)
         self.finish(done)
-        return buffer
 
     @abstractmethod
     def _activate(self) -> AbstractContextManager[Any]: ...

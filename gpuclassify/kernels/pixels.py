@@ -1,4 +1,6 @@
-"""Launcher of pixels.cu."""
+"""Launchers of prepare.cu and encode.cu, and the twins of their structs."""
+
+from typing import Any
 
 import numpy as np
 
@@ -8,36 +10,60 @@ from gpuclassify.gpu.driver import Driver, Stream
 from gpuclassify.kernels.operands import ceil_div
 from gpuclassify.kernels.source import assemble
 
-STATE = np.dtype([(name, np.uint32) for name in ("overflow", "not_finite", "low", "high")])
-VIEW = np.dtype([("origin", np.int32, 3), ("shape", np.int32, 3), ("steps", np.int32, 3), ("swap", np.int32)])
+TYPES = (np.uint8, np.uint16, np.int16, np.float32)
+ACTIVATIONS = ("softmax", "sigmoid", "none")
+LABELLINGS = ("likeliest", "threshold", "each", "regions")
+"""These three are in the order of the kernels' constants."""
+
+
+def _fields(kind: Any, names: str, shape: tuple[int, ...] = ()) -> list[tuple[str, Any, tuple[int, ...]]]:
+    return [(name, kind, shape) for name in names.split()]
+
+
+STATE = np.dtype(_fields("u4", "overflow not_finite low high"))
+VIEW = np.dtype(_fields("i4", "origin steps", (3,)) + _fields("i4", "swap"))
 INPUT = np.dtype(
-    [(name, np.uint64) for name in ("raw", "stretches", "image", "bins", "state")]
-    + [("view", VIEW), ("shape", np.int32, 3), ("ranks", np.int32, 2)]
-    + [(name, np.int32) for name in ("bytes", "channels", "pitch", "count")],
+    _fields("u8", "raw stretches views image bins state")
+    + _fields("i4", "shape", (3,))
+    + _fields("i4", "inside", (2, 3))
+    + _fields("i4", "ranks", (2,))
+    + _fields("i4", "type channels pitch rows count blocks"),
     align=True,
+)
+AXIS = np.dtype(
+    _fields("u8", "in out indices weights limits") + _fields("i4", "size outputs taps inner limited count"), align=True
 )
 OUTPUT = np.dtype(
-    [(name, np.uint64) for name in ("scores", "totals", "wanted", "probabilities", "labels", "state")]
-    + [("view", VIEW), ("shape", np.int32, 3), ("threshold", np.float32)]
-    + [(name, np.int32) for name in ("classes", "bands", "bytes", "count", "first", "across", "pass", "passes")],
+    _fields("u8", "scores sums totals")
+    + _fields("u8", "weights", (3,))
+    + _fields("u8", "wanted regions probabilities labels state")
+    + [("view", VIEW, ()), ("shape", "i4", (3,)), ("kept", "i4", (2, 3)), ("corner", "i4", (3,))]
+    + _fields("i4", "first count across rows score_step site_step")
+    + _fields("i4", "thin", (2,))
+    + _fields("i4", "channels activation classes vote votes bands bytes labelling label_bytes region_count")
+    + _fields("f4", "threshold"),
     align=True,
 )
-_THREADS, _SHARED_BYTES = 256, 1024
+_KERNELS = {
+    "prepare.cu": ("histogram", "percentiles", "prepare", "resample"),
+    "encode.cu": ("clear", "blend", "divide", "encode"),
+}
+_THREADS, _SHARED_BYTES, _RUN = 256, 1024, 4
 
 
-def source() -> str:
-    return assemble("pixels.cu", {})
+def sources() -> list[str]:
+    return [assemble(file, {"RUN": _RUN}) for file in _KERNELS]
 
 
-def struct(dtype: np.dtype, **fields: object) -> np.ndarray:
-    """A kernel's argument. Fields that are not given are 0."""
-    return np.array(tuple(fields.get(name, 0) for name in dtype.names or ()), dtype)
+def ends(box: Box, outer: Box) -> list[list[int]]:
+    """The start and the stop of a box, in an array that holds `outer`."""
+    return [[at - origin for at, origin in zip(end, outer.start, strict=True)] for end in (box.start, box.stop)]
 
 
-def placed(box: Box, outer: Box, flips: tuple[bool, ...], swap: bool) -> tuple[object, ...]:
+def placed(box: Box, outer: Box, flips: tuple[bool, ...] = (False,) * 3, swap: bool = False) -> tuple[object, ...]:
     """The `VIEW` of a box, turned, in an array that holds `outer`."""
-    origin = np.where(flips, np.subtract(box.stop, 1), box.start) - outer.start
-    return origin, box.shape, np.where(flips, -1, 1), swap
+    origin = [stop - 1 if flip else start for start, stop, flip in zip(*ends(box, outer), flips, strict=True)]
+    return origin, [-1 if flip else 1 for flip in flips], swap
 
 
 class PixelKernels:
@@ -45,24 +71,22 @@ class PixelKernels:
 
     def __init__(self, driver: Driver, stream: Stream) -> None:
         self._driver, self._stream = driver, stream
-        [code] = compile_all(driver, [source()])
-        names = ("histogram", "percentiles", "prepare", "softmax")
-        self._kernels = {name: driver.load(code, name, _SHARED_BYTES) for name in names}
+        codes = zip(_KERNELS.values(), compile_all(driver, sources()), strict=True)
+        self._kernels = {name: driver.load(code, name, _SHARED_BYTES) for names, code in codes for name in names}
         self._bins = driver.stage(np.zeros(1 << 16, np.uint32), stream)
 
-    def _launch(self, name: str, blocks: int, argument: np.ndarray) -> None:
-        self._driver.launch(self._kernels[name], (blocks, _THREADS, _SHARED_BYTES), argument, self._stream)
+    def launch(self, name: str, threads: int, argument: np.ndarray) -> None:
+        shape = ceil_div(threads, _THREADS), _THREADS, _SHARED_BYTES
+        self._driver.launch(self._kernels[name], shape, argument, self._stream)
+
+    def prepare(self, argument: np.ndarray, passes: int = 1) -> None:
+        """Make the network's inputs, from an `INPUT`."""
+        pitch, count = int(argument["pitch"]), int(argument["count"])
+        argument["blocks"] = blocks = ceil_div(ceil_div(count, pitch) * ceil_div(pitch, _RUN), _THREADS)
+        self.launch("prepare", passes * blocks * _THREADS, argument)
 
     def measure(self, argument: np.ndarray) -> None:
-        """Find the percentiles of an `INPUT`."""
-        blocks, argument["bins"] = ceil_div(int(argument["shape"].prod()), _THREADS), self._bins.address
-        self._launch("histogram", min(blocks, 8 * self._driver.card.multiprocessors), argument)
-        self._launch("percentiles", 1, argument)
-
-    def prepare(self, argument: np.ndarray) -> None:
-        """Make the network's input, from an `INPUT`."""
-        self._launch("prepare", ceil_div(int(argument["count"]), _THREADS), argument)
-
-    def softmax(self, argument: np.ndarray) -> None:
-        """Store one batch's results, from an `OUTPUT`."""
-        self._launch("softmax", ceil_div(int(argument["count"]), _THREADS), argument)
+        """Find the percentiles of an `INPUT` of unsigned integers."""
+        argument["bins"], most = self._bins.address, 8 * _THREADS * self._driver.card.multiprocessors
+        self.launch("histogram", min(int(argument["shape"].prod()), most), argument)
+        self.launch("percentiles", _THREADS, argument)

@@ -51,6 +51,18 @@ INLINE u32 transpose(u32 pair) {
   return pair;
 }
 
+// Stores to device memory with no branch, which would keep the compiler from overlapping the work around it.
+INLINE void store_if(bool real, uint4* to, uint4 v) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }"
+               ::"r"((int)real), "l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+}
+INLINE void store_if(bool real, uint2* to, uint2 v) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"((int)real), "l"(to), "r"(v.x), "r"(v.y));
+}
+INLINE void store_if(bool real, float* to, float v) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"((int)real), "l"(to), "f"(v));
+}
+
 // Background copies of one vector from device memory. One that is not `real` writes zeros.
 INLINE void copy_async(int to, const uint4* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_start() + 16 * to), "l"(from) : "memory");

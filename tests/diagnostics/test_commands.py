@@ -8,7 +8,7 @@ import sys
 import pytest
 from PIL import Image
 
-from gpuclassify.diagnostics import benchmark
+from gpuclassify.diagnostics import accuracy, benchmark
 from gpuclassify.model import native
 from tests.engines.cuda.checks import drivers
 from tests.networks import Builder, noise, small_model
@@ -76,7 +76,7 @@ def test_bench_on_the_cpu(cli, model):
 
 
 def test_bench_fails_on_a_wrong_engine(cli, model, monkeypatch):
-    monkeypatch.setattr(benchmark, "forward", lambda model, windows: 0 * windows[:, 0, 0, :2] + float("nan"))
+    monkeypatch.setattr(accuracy, "forward", lambda model, windows: 0 * windows[:, 0, 0, :2] + float("nan"))
     result = cli("bench", model, "--device", "cpu")
     assert result.exit_code == 1 and "past the bound" in result.stdout
 

@@ -35,14 +35,18 @@ def lines(facts: Facts) -> Iterator[str]:
     rows = [["Engine", "Image", "Seconds", "ns/pixel", "Mpx/s", "Worst error", ""]]
     for result in facts["results"]:
         times = (result["seconds"], result["seconds_per_pixel"] * 1e9, result["pixels_per_second"] / 1e6)
-        verdict = [f"{result['max_error']:.1e}", "" if result["accurate"] else "past the bound for this precision"]
-        rows.append([_label(result), f"{result['size']} x {result['size']}", *map(_figure, times), *verdict])
+        error = "no reference" if result["max_error"] is None else f"{result['max_error']:.1e}"
+        shape = " x ".join(map(str, result["shape"])) + (
+            f", {result['windows']} times" if result["windows"] > 1 else ""
+        )
+        verdict = [error, "" if result["accurate"] else "past the bound for this precision"]
+        rows.append([_label(result), shape, *map(_figure, times), *verdict])
     yield from ("", *table(rows, right=(2, 3, 4, 5)))
 
     for result in facts["results"] if facts["driver"] else ():
         rows = [[_label(result), "ns/pixel", "GFLOP/s"]]
         for kernel in result["kernels"]:
-            each = kernel["seconds"] / result["size"] ** 2 * 1e9
+            each = kernel["seconds"] / result["seconds"] * result["seconds_per_pixel"] * 1e9
             rows.append([f"  {kernel['name']}", _figure(each), _figure(kernel["gflops"])])
         yield from ("", *table(rows, right=(1, 2)))
         if batches := result.get("batches"):

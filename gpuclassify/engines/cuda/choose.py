@@ -6,14 +6,16 @@ import os
 
 from gpuclassify.engines.base.interface import EngineOptions
 from gpuclassify.engines.cuda.chain_plans import plan_sgemm, plan_tensor_cores
-from gpuclassify.engines.cuda.chain_program import Plan
+from gpuclassify.engines.cuda.chain_program import ChainPlan
 from gpuclassify.engines.cuda.engine import GpuEngine
-from gpuclassify.engines.cuda.fp16_probe import TOLERANCE, fp16_error
+from gpuclassify.engines.cuda.fp16_probe import fp16_error, tolerance
+from gpuclassify.engines.cuda.plan import Plan
 from gpuclassify.errors import DeviceError, UsageError
 from gpuclassify.gpu.cards import Card
 from gpuclassify.gpu.driver import Driver
 from gpuclassify.kernels.target import Target, Unsupported
-from gpuclassify.model.network import Model
+from gpuclassify.model.adaptation import AnyModel
+from gpuclassify.model.graph.network import GraphModel
 
 log = logging.getLogger(__name__)
 
@@ -33,30 +35,47 @@ def target_of(card: Card, imitate: str | None = None) -> Target:
     return Target(False, min(SHARED_KIB[imitate] << 10, card.shared_bytes), card.multiprocessors)
 
 
-def make_engine(model: Model, driver: Driver, name: str, precision: str, imitate: str | None = None) -> GpuEngine:
-    """Exactly this engine. Raises `Unsupported`."""
-    if name == "sgemm":
-        return GpuEngine(driver, Plan(model, plan_sgemm(model)), name, "fp32")
-    target = target_of(driver.card, imitate)
-    plan = Plan(model, plan_tensor_cores(model, target, precision), target.instructions)
-    return GpuEngine(driver, plan, name, precision)
+def make_plan(model: AnyModel, precision: str, target: Target | None) -> Plan:
+    """With no target it is plain fp32. Raises `Unsupported`."""
+    if isinstance(model, GraphModel):
+        from gpuclassify.engines.cuda.graph_plan import GraphPlan  # It needs the `onnx` extra.
+
+        return GraphPlan(model, "float" if not target else "half" if precision == "fp16" else "split", target)
+    if not target:
+        return ChainPlan(model, plan_sgemm(model))
+    return ChainPlan(model, plan_tensor_cores(model, target, precision), target.instructions)
 
 
-def open_on_gpu(model: Model, driver: Driver, options: EngineOptions, best: str, reason: str) -> tuple[GpuEngine, str]:
-    """The engine, and why `auto` takes it. `best` and `reason` are the answer for a card with tensor cores."""
+def make_engine(model: AnyModel, driver: Driver, name: str, precision: str, imitate: str | None = None) -> GpuEngine:
+    """Exactly this engine. The precision `plain` is fp32 without tensor cores. Raises `Unsupported`."""
+    if name == "sgemm" or precision == "plain":
+        return GpuEngine(driver, make_plan(model, "fp32", None), name, "fp32")
+    return GpuEngine(driver, make_plan(model, precision, target_of(driver.card, imitate)), name, precision)
+
+
+def open_on_gpu(
+    model: AnyModel, driver: Driver, options: EngineOptions, best: str, reason: str
+) -> tuple[GpuEngine, str]:
+    """The engine, and why `auto` takes it. `best` and `reason` are the answer for a card with tensor cores.
+
+    Raises `Unsupported` for a graph with an operator outside the vocabulary.
+    """
     name = best if options.engine == "auto" else options.engine
+    plain = "graph" if name == "graph" else "sgemm"
+    may_be_plain = options.engine in ("auto", plain) and options.precision != "fp16"
     try:
         engine = make_engine(model, driver, name, "fp32" if options.precision == "fp32" else "fp16")
     except Unsupported as obstacle:
-        if options.engine != "auto" or options.precision == "fp16":
-            wish = "--precision fp16" if options.engine == "auto" else f"--engine {name}"
+        if not may_be_plain:
+            wish = "--precision fp16" if options.engine in ("auto", plain) else f"--engine {name}"
             raise DeviceError(f"{wish} cannot be used: {obstacle}") from None
-        return make_engine(model, driver, "sgemm", "fp32"), str(obstacle)
-    if name == "sgemm" or options.precision != "auto" or (error := fp16_error(engine)) <= TOLERANCE:
+        return make_engine(model, driver, plain, "plain"), str(obstacle)
+    limit = tolerance(model)
+    if name == "sgemm" or options.precision != "auto" or (error := fp16_error(engine)) <= limit:
         return engine, reason
     engine.close()
-    fault = "overflows" if math.isinf(error) else f"differs from fp32 by {error:.1e}, more than {TOLERANCE:.0e}"
+    fault = "overflows" if math.isinf(error) else f"differs from fp32 by {error:.1e}, more than {limit:.0e}"
     log.info("This model needs fp32: on the probe image, fp16 %s", fault)
-    if math.isinf(error) and options.engine == "auto":
-        return make_engine(model, driver, "sgemm", "fp32"), "its values are too large for tensor cores"
+    if math.isinf(error) and may_be_plain:
+        return make_engine(model, driver, plain, "plain"), "its values are too large for tensor cores"
     return make_engine(model, driver, name, "fp32"), reason

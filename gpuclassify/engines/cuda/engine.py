@@ -5,11 +5,13 @@ tile's transfers overlap another's kernels.
 """
 
 import logging
+import math
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property, partial
 from itertools import pairwise
 
 import numpy as np
@@ -17,24 +19,20 @@ import numpy as np
 from gpuclassify.box import Triple
 from gpuclassify.engines.base.interface import Engine, EngineInfo, Request, Result, Tile
 from gpuclassify.engines.base.pixels import NOT_FINITE, measure, stretch
-from gpuclassify.engines.cuda.chain_plans import plan_sgemm
-from gpuclassify.engines.cuda.chain_program import Mark, Plan, Program, Schedule
-from gpuclassify.engines.cuda.lane import Lane, Parcel
+from gpuclassify.engines.cuda.lane import Lane
+from gpuclassify.engines.cuda.plan import Mark, Plan
+from gpuclassify.engines.cuda.stages import Stages
 from gpuclassify.errors import DeviceError, GpuClassifyError
-from gpuclassify.gpu.driver import NO_BUFFER, Driver, Event
-from gpuclassify.kernels.pixels import PixelKernels, placed
-from gpuclassify.model.network import Model
+from gpuclassify.gpu.driver import NO_BUFFER, Buffer, Driver, Event
+from gpuclassify.kernels.pixels import TYPES, PixelKernels
 from gpuclassify.model.normalization import Stretch, between
 
 log = logging.getLogger(__name__)
 
-MOST_BYTES = 6 << 30
-"""For maps. Below 8 GiB, every index in the kernels fits 32 bits."""
-MOST_LANE_BYTES = 96 << 20
+MOST_PATCH_LANE_BYTES, MOST_LANE_BYTES = 96 << 20, 768 << 20
+"""An image model's halo is wide, so its tiles are larger."""
 SIDES = (2048, 1536, 1024, 768, 512, 384, 256, 128, 64, 32, 16, 8)
 LANES = 4
-BUFFERS = 5
-"""A schedule's, and one for the totals of several passes."""
 
 
 def _ignore(name: str) -> None:
@@ -46,7 +44,6 @@ class Overflow(Exception):
 
 
 class GpuEngine(Engine):
-    model: Model
     concurrency = LANES
 
     def __init__(self, driver: Driver, plan: Plan, engine: str, precision: str) -> None:
@@ -54,76 +51,80 @@ class GpuEngine(Engine):
         self.info = EngineInfo(str(driver.card), engine, precision, driver.name, driver.versions)
         self._lock = threading.Lock()  # Held while launching, so that one tile's kernels stay together.
         self._lanes: queue.LifoQueue[Lane] = queue.LifoQueue()
-        self._buffers = [NO_BUFFER] * BUFFERS
+        self._buffers: list[Buffer] = []
         self._events: list[Event] = []  # Kept between profiles: making one would delay the next launch.
         with driver.current():
             self._stream = driver.stream()
             self._pixels: PixelKernels | None = PixelKernels(driver, self._stream)
-            self._programs = {plan: Program(driver, plan, self._stream)}
-            self._fp32_plan: Plan | None = None
+            self._programs = {plan: plan.load(driver, self._stream)}
             for _ in range(LANES):
                 self._lanes.put(Lane(driver))
             free = driver.free_bytes()
-        # The rest is for cuBLAS, and for others who use the card.
-        self._room, self._lane_room = min(free // 2, MOST_BYTES), min(free // (8 * LANES), MOST_LANE_BYTES)
-        self.batch = plan.best_batch(self._room // 2, driver.card.multiprocessors)
-        """Windows for each launch."""
-        self.tile_side = self._largest_side()
+        is_patch = self.model.footprint.way == "windows"
+        self._lane_room = min(free // (8 * LANES), MOST_PATCH_LANE_BYTES if is_patch else MOST_LANE_BYTES)
+        plan.suit(driver.card, min(free // 2, plan.most_bytes))  # The rest is for cuBLAS, and for others on the card.
+        self.tile_side = self._largest_side() if is_patch else SIDES[0]
 
-    def _schedule(self, plan: Plan, shape: Triple) -> Schedule:
-        batch = self.batch if plan is self.plan else plan.best_batch(self._room // 2, self.driver.card.multiprocessors)
-        return plan.schedule(shape[1:], batch)
+    @cached_property
+    def exact_plan(self) -> Plan:
+        """The model in plain fp32."""
+        plan = self.plan.exact()
+        plan.suit(self.driver.card, self.plan.room)
+        return plan
 
     def fits(self, shape: Triple) -> bool:
-        model, (_, rows, cols) = self.model, shape
-        read = (rows + model.window[0]) * (cols + model.window[1])
-        carried = 4 * model.channels * read + (4 * model.classes + 2) * rows * cols
-        return sum(self._schedule(self.plan, shape).sizes) <= self._room and carried <= self._lane_room
+        model, results = self.model, math.prod(shape)
+        read = math.prod(np.add(shape, np.sum(model.footprint.halo, 0)).tolist())
+        carried = 4 * model.channels * read + (4 * model.classes + 2) * results
+        # A redo in fp32 takes twice the bytes, which the other half of the free memory must have.
+        needed = self.plan.bytes_for(shape) * (1 if model.footprint.way == "windows" else 1.5)
+        return needed <= self.plan.room and carried <= self._lane_room
 
     def _largest_side(self) -> int:
-        flops = self.driver.card.multiprocessors * (3e11 if self.info.engine == "sgemm" else 4e12)  # In a second.
+        flops, axes = sum(self.plan.flops().values()), self.model.footprint.axes
         for side in SIDES:
-            if self.fits((1, side, side)) and (side <= 64 or side**2 * self.plan.flops <= flops):
+            if self.fits((1, side, side)) and (side <= 64 // 2 ** (axes - 2) or side**axes * flops <= self.plan.second):
                 return side
         raise DeviceError(
             f"{self.info.device} has too little free memory for this model: the smallest tile takes "
-            f"{sum(self._schedule(self.plan, (1, side, side)).sizes) >> 20} MiB, and {self._room >> 20} MiB can be used"
+            f"{self.plan.bytes_for((1, side, side)) / 2**20:.0f} MiB, and {self.plan.room >> 20} MiB can be used"
         )
 
     def run(self, tile: Tile, request: Request) -> Result:
-        if tile.pixels.dtype in (np.uint8, np.uint16):
-            return self._run_guarded(tile, request)
-        applied = tile.scaling or between(*measure(tile.pixels))
-        stretched = replace(tile, pixels=stretch(tile.pixels, applied), scaling=(Stretch(),))
-        return replace(self._run_guarded(stretched, request), scaling=applied)
-
-    def _run_guarded(self, tile: Tile, request: Request) -> Result:
+        if not tile.scaling and tile.pixels.dtype not in (np.uint8, np.uint16):
+            tile = replace(tile, scaling=between(*measure(tile.pixels)))
+        if tile.scaling and tile.pixels.dtype not in TYPES:
+            stretched = replace(tile, pixels=stretch(tile.pixels, tile.scaling), scaling=(Stretch(),))
+            return replace(self.run(stretched, request), scaling=tile.scaling)
         try:
             return self.run_plan(self.plan, tile, request)
         except Overflow:
             with self._lock:
-                if not self._fp32_plan:
+                if "overflow" not in self.info.precision:
                     log.warning("values overflowed fp16 on %s. Such tiles are redone in fp32", self.info.device)
-                    self._fp32_plan = Plan(self.model, plan_sgemm(self.model))
-                    self.info = replace(self.info, precision=f"{self.info.precision}, redone by sgemm after overflow")
-            return self.run_plan(self._fp32_plan, tile, request)
+                    by = "in fp32" if self.info.engine == "graph" else "by sgemm"
+                    self.info = replace(self.info, precision=f"{self.info.precision}, redone {by} after overflow")
+                exact = self.exact_plan
+            return self.run_plan(exact, tile, request)
 
     def run_plan(self, plan: Plan, tile: Tile, request: Request, mark: Mark = _ignore) -> Result:
-        """Run any plan of this model on uint8, uint16 or normalised float32. Raises `Overflow`."""
+        """Run any plan of this model, on pixels of one of `TYPES`. Raises `Overflow`."""
+        stages = Stages(plan, tile, request)
         with self._lane() as lane:
-            parcel = lane.pack(tile, request, self.model)
+            parcel = lane.pack(stages.inputs(), stages.outputs())
             lane.upload(parcel)
             with self._lock:
-                self._launch(plan, tile, lane, parcel, mark)
-            seconds, state = lane.download(parcel), parcel.state
-            if state["overflow"]:
+                if mark is not _ignore:  # As in a real run, the card is then busy while the host launches.
+                    self._launch(plan, stages, lane, parcel.addresses, _ignore)
+                self._launch(plan, stages, lane, parcel.addresses, mark)
+            seconds, found = lane.download(parcel), parcel.arrays
+            if found["state"]["overflow"]:
                 raise Overflow
-            if state["not_finite"]:
+            if found["state"]["not_finite"]:
                 raise GpuClassifyError(NOT_FINITE)
-            applied = tile.scaling or between(float(state["low"]), float(state["high"]))
-            return Result(
-                parcel.probabilities.copy(), parcel.labels.copy() if request.labels else None, applied, seconds
-            )
+            applied = tile.scaling or between(float(found["state"]["low"]), float(found["state"]["high"]))
+            labels = found["labels"].copy() if request.labels else None
+            return Result(found["probabilities"].copy(), labels, applied, seconds)
 
     @contextmanager
     def _lane(self) -> Iterator[Lane]:
@@ -134,47 +135,28 @@ class GpuEngine(Engine):
         finally:
             self._lanes.put(lane)
 
-    def _launch(self, plan: Plan, tile: Tile, lane: Lane, parcel: Parcel, mark: Mark) -> None:
-        """With one pass, its scores are encoded as they come. Otherwise they are added up first."""
-        driver, pixels, source, result = self.driver, self._pixels, parcel.input, parcel.output
-        if not pixels:
+    def _launch(self, plan: Plan, stages: Stages, lane: Lane, addresses: dict[str, int], mark: Mark) -> None:
+        driver, stream = self.driver, self._stream
+        if not self._pixels:
             raise DeviceError(f"{self.info.device} has been closed")
         if plan not in self._programs:
-            self._programs[plan] = Program(driver, plan, self._stream)
-        passes = [one for (one,) in tile.votes]
-        schedules = [self._schedule(plan, one.view.order(tile.results.shape)) for one in passes]
-        totals = 4 * self.model.classes * tile.results.pixels if len(passes) > 1 else 0
-        *buffers, result["totals"] = self._reserve((*np.max([each.sizes for each in schedules], 0).tolist(), totals))
-        driver.follow(self._stream, lane.uploaded)
-        driver.record(lane.begun, self._stream)
+            self._programs[plan] = plan.load(driver, stream)
+        buffers = self._reserve(stages.sizes())
+        driver.follow(stream, lane.uploaded)
+        driver.record(lane.begun, stream)
         mark("")
-        if not tile.scaling:
-            pixels.measure(source)
-        for number, (one, schedule) in enumerate(zip(passes, schedules, strict=True)):
-            source["image"], source["pitch"], source["count"] = buffers[0], schedule.pitch, schedule.counts[0]
-            source["view"] = placed(one.source, tile.box, *one.view)
-            result["view"] = placed(tile.results, tile.results, *one.view)
-            pixels.prepare(source)
-            if not number:
-                driver.record(lane.prepared, self._stream)
-            mark("stretch and border")
-            result["pass"], result["across"] = number, schedule.across
-            for batch in self._programs[plan].scores(schedule, buffers, int(source["state"]), mark):
-                result["scores"], result["first"], result["count"] = batch
-                pixels.softmax(result)
-                mark("softmax")
-        driver.record(lane.computed, self._stream)
+        prepared = partial(driver.record, lane.prepared, stream)
+        stages.launch(self._pixels, self._programs[plan], addresses, buffers, mark, prepared)
+        driver.record(lane.computed, stream)
 
-    def _reserve(self, sizes: tuple[int, ...]) -> list[int]:
+    def _reserve(self, sizes: Sequence[int]) -> list[int]:
         """The buffers' addresses, with at least these sizes."""
         held = [buffer.size for buffer in self._buffers]
-        wanted = list(map(max, held, sizes))
+        wanted = list(map(max, held or sizes, sizes))
         if wanted != held:
-            idle = self.driver.event()
-            self.driver.record(idle, self._stream)
-            self.driver.finish(idle)
-            self._buffers = [NO_BUFFER] * BUFFERS
-            wanted = wanted if sum(wanted) <= self._room else list(sizes)
+            self.driver.drain(self._stream)
+            self._buffers = []
+            wanted = wanted if sum(wanted) <= self.plan.room else list(sizes)
             self._buffers = [self.driver.allocate(size) if size else NO_BUFFER for size in wanted]
         return [buffer.address for buffer in self._buffers]
 

@@ -5,46 +5,84 @@ import math
 import numpy as np
 
 from gpuclassify import __version__
-from gpuclassify.box import Box
+from gpuclassify.box import Box, Triple, triple
 from gpuclassify.engines.base.interface import Pass, Request, Tile
-from gpuclassify.engines.cuda.chain_plans import plan_sgemm
-from gpuclassify.engines.cuda.chain_program import Plan
 from gpuclassify.engines.cuda.engine import GpuEngine, Overflow
+from gpuclassify.engines.cuda.plan import fitted
 from gpuclassify.gpu.cache import cached
-from gpuclassify.model.layers import Pair
-from gpuclassify.model.normalization import Stretch, between
+from gpuclassify.model.adaptation import AnyModel
+from gpuclassify.model.network import Model
+from gpuclassify.model.normalization import Scaling, Stretch, between
 
-TOLERANCE = 2e-3
-"""Half of fp16's promised bound, because a large image has a worse worst pixel than the probe."""
 SIDE = 192
+PATCH_GRAPH_SIDE, DEPTH = 24, 16
+"""A patch model that is no chain shares nothing between its windows."""
 
 
-def probe_image(channels: int, shape: Pair) -> np.ndarray:
-    """Uint8 with detail at every scale, as micrographs have, and some saturated areas."""
+def bounds(model: AnyModel) -> dict[str, float]:
+    """The promised error of the worst pixel, by precision."""
+    return {"fp32": 1e-5, "fp16": 4e-3} if isinstance(model, Model) else {"fp32": 1e-4, "fp16": 1e-2}
+
+
+def tolerance(model: AnyModel) -> float:
+    """Half of fp16's bound, because a large image has a worse worst pixel than the probe."""
+    return bounds(model)["fp16"] / 2
+
+
+def probe_image(channels: int, shape: Triple) -> np.ndarray:
+    """Uint8 (channel, z, y, x) with detail at every scale, as micrographs have, and some saturated areas."""
     noise = np.random.RandomState(0).standard_normal((channels, *shape))  # This generator's output never changes.
-    frequencies = np.hypot(np.fft.fftfreq(shape[0])[:, None], np.fft.rfftfreq(shape[1]))
-    image = np.fft.irfft2(np.fft.rfft2(noise) / (frequencies + 0.02) ** 1.3, shape)
+    frequencies = np.hypot(np.fft.fftfreq(shape[1])[:, None], np.fft.rfftfreq(shape[2]))
+    image = np.fft.irfft2(np.fft.rfft2(noise) / (frequencies + 0.02) ** 1.3, shape[1:])
     return np.clip(128 + 64 * (image - image.mean()) / image.std(), 0, 255).astype(np.uint8)
 
 
-def _measure(engine: GpuEngine, unscaled: bool) -> float:
-    model = engine.model
-    image = probe_image(model.channels, (SIDE + model.window[0] - 1, SIDE + model.window[1] - 1))[:, None]
-    results = Box(model.halo.before, (1, SIDE, SIDE))
-    box = results.grow(model.halo)
-    votes = ((Pass(box, results),),)
-    tiles = [Tile(image, box, results, votes, each) for each in [between(0, 255), (Stretch(),)][: 1 + unscaled]]
-    request, exact = Request(tuple(range(model.classes))), Plan(model, plan_sgemm(model))
-    try:
-        pairs = [[engine.run_plan(plan, tile, request) for plan in (engine.plan, exact)] for tile in tiles]
-    except Overflow:
-        return math.inf
-    return max(float(np.abs(fast.probabilities - right.probabilities).max()) for fast, right in pairs)
+def probe_scalings(model: AnyModel) -> list[Scaling]:
+    """Scalings that give the probe image the values that the model's own normalisation gives real ones."""
+    steps = {step.name for chain in model.normalization.steps for step in chain} if model.normalization else set()
+    if steps & {"zscore", "moments"}:
+        return [(Stretch(128, 64),)]
+    return [between(0, 255), *[(Stretch(),)] * (steps == {"none"})]
+
+
+def _tile(model: AnyModel, scaling: Scaling) -> Tile:
+    footprint = model.footprint
+    side = PATCH_GRAPH_SIDE if footprint.way == "windows" and not isinstance(model, Model) else SIDE
+    wanted = np.add((1 if footprint.axes == 2 else min(DEPTH, side), side, side), np.sum(footprint.rim, 0))
+    box = Box(
+        (0, 0, 0),
+        triple(wanted) if footprint.way == "windows" else footprint.window or fitted(footprint, triple(wanted)),
+    )
+    results = box.between(footprint.rim.before, np.subtract(box.stop, footprint.rim.after))
+    return Tile(probe_image(model.channels, box.shape), box, results, ((Pass(box, results),),), scaling)
+
+
+def _measure(engine: GpuEngine) -> float:
+    """A network's own values count relative to the largest."""
+    model, worst = engine.model, 0.0
+    for scaling in probe_scalings(model):
+        tile, request = _tile(model, scaling), Request(tuple(range(model.classes)))
+        try:
+            fast, right = (
+                engine.run_plan(plan, tile, request).probabilities for plan in (engine.plan, engine.exact_plan)
+            )
+        except Overflow:
+            return math.inf
+        worst = max(worst, float(np.abs(fast - right).max() / max(np.abs(right).max(), 1)))
+    return worst
 
 
 def fp16_error(engine: GpuEngine) -> float:
     """The worst pixel's difference from fp32 on the probe: infinite after an overflow. It is measured once."""
     model = engine.model
-    unscaled = model.normalization is not None and model.normalization.kind == "none"
-    key = ["probe", __version__, model.digest, unscaled, SIDE, [step.source for step in engine.plan.steps]]
-    return float(cached([*key, engine.driver.card.architecture], lambda: repr(_measure(engine, unscaled)).encode()))
+    key: list[object] = [
+        "probe",
+        __version__,
+        model.digest,
+        model.activation,
+        model.footprint.window,
+        engine.plan.folds,
+        SIDE,
+    ]
+    key += [str(probe_scalings(model)), engine.plan.sources(), engine.driver.card.architecture]
+    return float(cached(key, lambda: repr(_measure(engine)).encode()))

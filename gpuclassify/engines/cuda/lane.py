@@ -1,42 +1,25 @@
 """One tile's way to the GPU and back."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from gpuclassify.engines.base.interface import Request, Tile
-from gpuclassify.engines.base.pixels import label_type
 from gpuclassify.gpu.driver import NO_BUFFER, Driver
-from gpuclassify.kernels import pixels
 from gpuclassify.kernels.operands import round_up
-from gpuclassify.model.network import Model
-from gpuclassify.model.normalization import percentile_ranks
+from gpuclassify.kernels.pixels import STATE
 
 
 @dataclass(frozen=True)
 class Parcel:
-    """Views of a lane's pinned memory, and the kernels' arguments that name the same parts on the device."""
+    """Named arrays in a lane's pinned memory, and their addresses on the device."""
 
-    state: np.ndarray
-    probabilities: np.ndarray
-    labels: np.ndarray
-    input: np.ndarray
-    output: np.ndarray
+    arrays: dict[str, np.ndarray]
+    addresses: dict[str, int]
     up: slice
     down: slice
-
-
-def parts_of(tile: Tile, request: Request, model: Model) -> list[tuple[tuple[int, ...], np.dtype]]:
-    """Raw pixels, stretches, wanted classes, state, probabilities and labels. The state goes both up and down."""
-    shape, bands = tile.results.shape, len(request.classes)
-    return [
-        (tile.pixels.shape, tile.pixels.dtype),
-        ((model.channels, 4), np.dtype(np.float64)),
-        ((bands,), np.dtype(np.int32)),
-        ((), pixels.STATE),
-        ((bands, *shape), np.dtype(request.dtype)),
-        (shape if request.labels else (0,), label_type(model.classes)),
-    ]
 
 
 class Lane:
@@ -52,32 +35,21 @@ class Lane:
     def release(self) -> None:
         self._host, self._device = np.empty(0, np.uint8), NO_BUFFER
 
-    def pack(self, tile: Tile, request: Request, model: Model) -> Parcel:
-        """Copy a tile of uint8, uint16 or float32 into pinned memory."""
-        parts, starts = parts_of(tile, request, model), [0]
-        for shape, dtype in parts:
-            starts.append(round_up(starts[-1] + int(np.prod(shape)) * dtype.itemsize, 256))
-        if starts[-1] > self._device.size:
+    def pack(self, inputs: Mapping[str, np.ndarray], outputs: Mapping[str, tuple[tuple[int, ...], Any]]) -> Parcel:
+        """Copy arrays into pinned memory, with room for others of these shapes and types. `state` goes both ways."""
+        parts = {name: (array.shape, array.dtype) for name, array in inputs.items()} | {"state": ((), STATE), **outputs}
+        starts, end = {}, 0
+        for name, (shape, dtype) in parts.items():
+            starts[name], end = end, round_up(end + math.prod(shape) * np.dtype(dtype).itemsize, 256)
+        if end > self._device.size:
             self.release()
-            size = round_up(starts[-1] * 9 // 8, 1 << 16)  # The next tile may have a little more halo.
+            size = round_up(end * 9 // 8, 1 << 16)  # The next tile may have a little more halo.
             self._host, self._device = self._driver.pinned(size), self._driver.allocate(size)
-        raw, stretches, wanted, state, probabilities, labels = (
-            np.ndarray(shape, dtype, self._host, start) for (shape, dtype), start in zip(parts, starts, strict=False)
-        )
-        raw[...], stretches[...], wanted[...], state[...] = tile.pixels, tile.scaling or 0, request.classes, 0
-        raw_at, stretches_at, wanted_at, state_at, probabilities_at, labels_at, _ = (
-            self._device.address + start for start in starts
-        )
-        source = pixels.struct(
-            pixels.INPUT, raw=raw_at, stretches=stretches_at if tile.scaling else 0, state=state_at,
-            bytes=raw.itemsize, channels=len(raw), shape=tile.box.shape, ranks=percentile_ranks(raw.size),
-        )  # fmt: skip
-        result = pixels.struct(
-            pixels.OUTPUT, wanted=wanted_at, probabilities=probabilities_at, labels=labels_at * request.labels,
-            state=state_at, threshold=-1 if request.threshold is None else request.threshold, classes=model.classes,
-            bands=len(wanted), bytes=probabilities.itemsize, shape=tile.results.shape, passes=len(tile.votes),
-        )  # fmt: skip
-        return Parcel(state, probabilities, labels, source, result, slice(0, starts[4]), slice(starts[3], starts[6]))
+        arrays = {name: np.ndarray(shape, dtype, self._host, starts[name]) for name, (shape, dtype) in parts.items()}
+        for name, array in {**inputs, "state": 0}.items():
+            arrays[name][...] = array
+        addresses = {name: self._device.address + start for name, start in starts.items()}
+        return Parcel(arrays, addresses, slice(0, starts["state"] + STATE.itemsize), slice(starts["state"], end))
 
     def upload(self, parcel: Parcel) -> None:
         self._driver.record(self.start, self.stream)

@@ -106,7 +106,7 @@ def test_every_pixel_agrees_with_sgemm_and_runs_repeat_exactly(driver, network):
     for way in ("fp16", "fp32", "sm_80 fp16"):
         with make_engine(model, driver, *WAYS[way]) as engine:
             results = [engine.run(tile, request).probabilities for _ in range(4)]
-            engine.batch = 4096
+            engine.plan.batch = 4096
             results.append(engine.run(tile, request).probabilities)
         assert worst_error(results[0], right) <= BOUNDS[WAYS[way][1]]
         assert len({result.tobytes() for result in results}) == 1

@@ -60,7 +60,7 @@ def test_stretch_border_rounding_and_labels_are_those_of_the_cpu(driver):
                 encoded = engine.run(replace(tile, scaling=None), request)
                 exact = engine.run(replace(tile, scaling=None), every_class(model)).probabilities
                 for actual, expected in zip(
-                    (encoded.probabilities, encoded.labels), pixels.encode(exact, request), strict=True
+                    (encoded.probabilities, encoded.labels), pixels.encode(exact, request, model), strict=True
                 ):
                     np.testing.assert_array_equal(actual, expected, strict=True)
 
@@ -71,7 +71,9 @@ def test_threshold_and_many_classes(driver):
         with make_engine(model, driver, "sgemm", "fp32") as engine:
             request = every_class(model, labels=True, threshold=threshold)
             result = engine.run(valid_tile(model, (9, 11)), request)
-        np.testing.assert_array_equal(result.labels, pixels.encode(result.probabilities, request)[1], strict=True)
+        np.testing.assert_array_equal(
+            result.labels, pixels.encode(result.probabilities, request, model)[1], strict=True
+        )
         assert len(np.unique(result.labels)) > 1
 
 

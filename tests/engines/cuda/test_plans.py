@@ -3,7 +3,7 @@
 import pytest
 
 from gpuclassify.engines.cuda.chain_plans import plan_sgemm, plan_tensor_cores
-from gpuclassify.engines.cuda.chain_program import Plan
+from gpuclassify.engines.cuda.chain_program import ChainPlan
 from gpuclassify.engines.cuda.choose import SHARED_KIB
 from gpuclassify.kernels.target import Target
 from tests.networks import maxout_model, random_model
@@ -37,6 +37,6 @@ def test_every_geometry_has_a_plan_that_fits_the_card(kib):
 def test_a_batch_fits_its_room(room):
     model = maxout_model()
     for steps in (plan_sgemm(model), plan_tensor_cores(model, HOPPER, "fp16")):
-        plan = Plan(model, steps)
-        batch = plan.best_batch(room, HOPPER.multiprocessors)
-        assert batch % 8 == 0 and sum(plan.schedule((2048, 2048), batch).sizes[2:]) <= room
+        plan = ChainPlan(model, steps)
+        batch = plan.batch = plan.best_batch(room, HOPPER.multiprocessors)
+        assert batch % 8 == 0 and sum(plan.schedule((1, 2048, 2048), 1, 1).sizes[2:]) <= room

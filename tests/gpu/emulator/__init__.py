@@ -29,20 +29,42 @@ import numpy as np
 from gpuclassify.gpu.cards import Card
 from gpuclassify.gpu.driver import Buffer, Driver
 
-HEADERS = "".join(Path(__file__).with_name(name).read_text() for name in ("threads.h", "ptx.h"))
+HERE = Path(__file__).parent
+HEADERS = "".join((HERE / name).read_text() for name in ("threads.h", "ptx.h"))
 FLAGS = ["-O1", "-std=c++20", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-fno-gnu-unique"]
-FLAGS += ["-fvisibility=hidden", *(["-mf16c"] if platform.machine() == "x86_64" else [])]
-PRELUDE = """#include <math.h>
-#define __device__
+FLAGS += ["-mf16c"] if platform.machine() == "x86_64" else []
+PRELUDE = """#define __device__
 #define __forceinline__ inline
 #define __fdividef(a, b) ((a) / (b))
+extern "C" {
+float fmaxf(float, float), fminf(float, float), fabsf(float), fmaf(float, float, float);
+float expf(float), expm1f(float), log1pf(float), tanhf(float), erff(float), rintf(float);
+double fmax(double, double), fmin(double, double), sqrt(double);
+}
 """
 ENTRY = """
-extern "C" __attribute__((visibility("default")))
-const char* run_NAME(const void* argument, const int* shape, const char* const* ranges) {
-  return emulator::run(NAME, argument, shape, ranges);
+extern "C" const char* run_NAME(const void* argument, const int* shape, const char* const* ranges) {
+  return emulator::run(NAME, argument, SYNCHRONISES, shape, ranges);
 }"""
 GUARD = 4096
+
+
+def build(*arguments, text=None):
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["g++", *FLAGS, *arguments, "-o", "built.so"], input=text, cwd=folder, check=True, text=True)
+        return Path(folder, "built.so").read_bytes()
+
+
+def open_library(code, mode=ctypes.DEFAULT_MODE):
+    with tempfile.NamedTemporaryFile(suffix=".so") as file:
+        file.write(code)
+        file.flush()
+        return ctypes.CDLL(file.name, mode)
+
+
+@cache
+def scheduler():
+    return open_library(build("-O2", "-fno-semantic-interposition", HERE / "threads.cpp"), ctypes.RTLD_GLOBAL)
 
 
 def view(address, size, dtype=np.uint8):
@@ -97,21 +119,17 @@ class Emulator(Driver):
     def compile(self, source):
         real = files("gpuclassify.kernels").joinpath("ptx.cuh").read_text()
         assert real in source
-        synchronises = "__syncthreads" in source or "transpose(" in source.replace(real, "")
+        synchronises = any(
+            call in source.replace(real, "") for call in ("__syncthreads", "transpose(", "barrier_wait(")
+        )
         text = source.replace(real, f"#define SYNCHRONISES {int(synchronises)}\n{HEADERS}")
         text = PRELUDE + text
         text += "".join(ENTRY.replace("NAME", name) for name in re.findall(r"__global__ void .*?\) (\w+)\(", source))
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "kernel.cpp").write_text(text)
-            subprocess.run(["g++", *FLAGS, "kernel.cpp", "-o", "kernel.so"], cwd=folder, check=True)
-            return Path(folder, "kernel.so").read_bytes()
+        return build("-nostdlib", "-fno-exceptions", "-Wl,-Bsymbolic", "-xc++", "-", "-lm", "-lgcc", text=text)
 
     def load(self, code, name, shared_bytes):
-        assert shared_bytes <= self.card.shared_bytes
-        with tempfile.NamedTemporaryFile(suffix=".so") as file:
-            file.write(code)
-            file.flush()
-            kernel = getattr(ctypes.CDLL(file.name), f"run_{name}")
+        assert shared_bytes <= self.card.shared_bytes and scheduler()
+        kernel = getattr(open_library(code), f"run_{name}")
         kernel.restype, kernel.argtypes = ctypes.c_char_p, [ctypes.c_void_p] * 3
         return kernel
 

@@ -3,7 +3,7 @@
 typedef unsigned u32;
 typedef unsigned long long u64;
 
-INLINE uint4* shared_memory() { return emulator::shared.data(); }
+INLINE uint4* shared_memory() { return emulator::shared(); }
 INLINE int warpgroup() { return threadIdx.x / 128; }
 template <class T> INLINE T from_lane(T value, int mask) { return emulator::exchange(value)[threadIdx.x % 32 ^ mask]; }
 INLINE void barrier_wait(int id, int threads) { emulator::arrive(id, threads, true); }
@@ -24,19 +24,13 @@ INLINE u32 transpose(u32 pair) {
   return element(col, row) | element(col + 1, row) << 16;
 }
 
-// A copy spoils its target at once and fills it only when waited for, so both early and late readers get NaN.
-INLINE void copy_async(int to, const uint4* from, bool real = true) {
-  emulator::self().open.push_back({to, real ? __ldg(from) : uint4{}});
-  emulator::vector(to) = {~0u, ~0u, ~0u, ~0u};
+template <class T> INLINE void store_if(bool real, T* to, T value) {
+  if (real) emulator::check_access(to, sizeof(T)), *to = value;
 }
-INLINE void commit_copies() {
-  emulator::self().groups.push_back(emulator::self().open);
-  emulator::self().open.clear();
-}
-template <int PENDING> INLINE void wait_copies() {
-  for (auto& groups = emulator::self().groups; groups.size() > PENDING; groups.pop_front())
-    for (auto copy : groups.front()) emulator::vector(copy.to) = copy.value;
-}
+
+INLINE void copy_async(int to, const uint4* from, bool real = true) { emulator::start_copy(to, real ? __ldg(from) : uint4{}); }
+INLINE void commit_copies() { emulator::commit_copies(); }
+template <int PENDING> INLINE void wait_copies() { emulator::wait_copies(PENDING); }
 
 INLINE u32 word(int at, int index) { return ((const u32*)&emulator::vector(at))[index]; }
 INLINE u32 matrix(const int* rows, int index) { return word(rows[8 * index + threadIdx.x % 32 / 4], threadIdx.x % 4); }
@@ -49,41 +43,42 @@ INLINE uint4 load_four_matrices(int at) {
   return {matrix(rows, 0), matrix(rows, 1), matrix(rows, 2), matrix(rows, 3)};
 }
 
-// Adds 16 channels of this thread's two filters and two sites. a(filter, pair) and b(site, pair) give two channels.
-template <class A, class B> INLINE void accumulate(float* d, A a, B b) {
-  for (int i = 0; i < 4; i++)
-    for (int pair = 0; pair < 8; pair++) {
-      float2 x = unpack(a(i / 2, pair)), y = unpack(b(threadIdx.x % 4 * 2 + i % 2, pair));
-      d[i] += x.x * y.x + x.y * y.y;
-    }
+// The left operand's two rows of this lane, from the fragments of its quad.
+template <class Fragment> INLINE void gather_rows(uint4* rows, Fragment fragment) {
+  for (int i = 0; i < 16; i++) ((u32*)rows)[i] = ((const u32*)&fragment(threadIdx.x % 32 / 4 * 4 + i % 4))[i / 4];
 }
-INLINE u32 fragment(const uint4& a, int filter, int pair) { return ((const u32*)&a)[pair / 4 * 2 + filter]; }
 
-INLINE void mma_sync(float* d, uint4 a, uint2 b) {
+__attribute__((noinline)) static void mma_sync(float* d, uint4 a, uint2 b) {
   struct Both { uint4 a; uint2 b; };
   const Both* all = emulator::exchange(Both{a, b});
-  accumulate(d, [&](int filter, int pair) { return fragment(all[threadIdx.x % 32 / 4 * 4 + pair % 4].a, filter, pair); },
-             [&](int site, int pair) { return pair < 4 ? all[site * 4 + pair].b.x : all[site * 4 + pair - 4].b.y; });
+  uint4 rows[4], columns[4];
+  gather_rows(rows, [&](int lane) -> auto& { return all[lane].a; });
+  for (int i = 0; i < 16; i++) ((u32*)columns)[i] = ((const u32*)&all[threadIdx.x % 4 * 8 + i % 8].b)[i / 8];
+  emulator::multiply(d, 1, rows, columns, 2, 0);
 }
 
 struct Operand {
   int at, line, cell_step;
-  u32 operator()(int row, int pair) const { return word(at + row / 8 * cell_step + row % 8 + pair / 4 * line, pair % 4); }
+  const uint4& operator()(int row, int half) const { return emulator::vector(at + row / 8 * cell_step + row % 8 + half * line); }
 };
 INLINE Operand describe(int at, int line, int cell_step) { return {at, line, cell_step}; }
 
 #ifdef WGMMA
-template <class A> INLINE void accumulate_cells(float* d, A a, Operand b) {
-  for (int j = 0; j < CELLS; j++) accumulate(d + 4 * j, a, [&](int site, int pair) { return b(8 * j + site, pair); });
+INLINE void multiply_cells(float* d, const uint4* rows, Operand b) {
+  b(8 * CELLS - 1, 1);  // Checks the last.
+  emulator::multiply(d, CELLS, rows, &b(threadIdx.x % 4 * 2, 0), b.line, b.cell_step);
 }
 __attribute__((noinline)) static void wgmma(float* d, uint4 a, Operand b) {
-  const uint4* quad = emulator::exchange(a) + threadIdx.x % 32 / 4 * 4;
-  accumulate_cells(d, [&](int filter, int pair) { return fragment(quad[pair % 4], filter, pair); }, b);
+  const uint4* all = emulator::exchange(a);
+  uint4 rows[4];
+  gather_rows(rows, [&](int lane) -> auto& { return all[lane]; });
+  multiply_cells(d, rows, b);
 }
 __attribute__((noinline)) static void wgmma(float* d, Operand a, Operand b, bool keep) {
-  if (!keep) memset(d, 0, 16 * CELLS);
+  if (!keep) __builtin_memset(d, 0, 16 * CELLS);
   const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
-  accumulate_cells(d, [&](int filter, int pair) { return a(row + 8 * filter, pair); }, b);
+  const uint4 rows[] = {a(row, 0), a(row + 8, 0), a(row, 1), a(row + 8, 1)};
+  multiply_cells(d, rows, b);
 }
 #endif
 INLINE void pin(float*) {}

@@ -1,0 +1,92 @@
+"""A graph model as launches: its steps for each fold and shape, and where their maps lie in memory."""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+
+from gpuclassify.box import Triple, triple
+from gpuclassify.engines.cuda.graph_program import GraphProgram, GraphSchedule, Lowered
+from gpuclassify.engines.cuda.graph_rewrites import rewritten
+from gpuclassify.engines.cuda.graph_steps import Planner
+from gpuclassify.engines.cuda.plan import Plan, Program, fitted
+from gpuclassify.gpu.driver import Driver, Stream
+from gpuclassify.kernels.graph.step import Format
+from gpuclassify.kernels.target import Target, Unsupported
+from gpuclassify.model.graph.lower import Unlowerable, lower
+from gpuclassify.model.graph.network import GraphModel
+
+TYPICAL = {2: (1, 1024, 1024), 3: (64, 256, 256)}
+"""The input that the tiles of a network with no window are chosen for, by its axes."""
+BATCH_PIXELS = 2**23
+"""Of the inputs that are taken at once. So many keep the card busy in a network's smallest maps too."""
+SHAPES_KEPT = 4
+
+
+class GraphPlan(Plan):
+    """Making one raises `Unsupported` if the network has an operator outside the vocabulary."""
+
+    model: GraphModel
+    most_bytes = 24 << 30
+
+    def __init__(self, model: GraphModel, format: Format, target: Target | None = None) -> None:
+        self.model, self._format, self._target = model, format, target
+        self.folds, self.instructions = len(model.graphs), target.instructions if target else None
+        self._shape = model.footprint.window or fitted(model.footprint, TYPICAL[model.footprint.axes])
+        self._lowered = lru_cache(SHAPES_KEPT * self.folds)(self._lower)
+        self._typical = self.lowered(0, self._shape)
+
+    def _lower(self, fold: int, shape: Triple) -> Lowered:
+        model = self.model
+        try:
+            graph = rewritten(lower(list(model.graphs.values())[fold], model.footprint, model.channels, shape), shape)
+        except Unlowerable as error:
+            raise Unsupported(str(error)) from None
+        return Lowered(graph, *Planner(graph, shape, self._format, self._target).plan())
+
+    def lowered(self, fold: int, shape: Triple) -> Lowered:
+        """A local network has one for all shapes, so a site's arithmetic does not depend on its tile."""
+        return self._lowered(fold, self._shape if self.model.footprint.way == "tiles" else shape)
+
+    def flops(self) -> dict[str, float]:
+        shapes, is_patch = self._typical.memory(self._shape).shapes, self.model.footprint.way == "windows"
+        results = 1 if is_patch else math.prod(self._shape)
+        return {step.name: self.folds * step.flops(shapes) / results for step in self._typical.steps}
+
+    def sources(self) -> list[str]:
+        return [step.source for step in self._typical.steps]
+
+    def exact(self) -> Plan:
+        return GraphPlan(self.model, "float")
+
+    def load(self, driver: Driver, stream: Stream) -> Program:
+        program = GraphProgram(driver, stream, self.lowered, SHAPES_KEPT * self.folds)
+        for fold in range(self.folds):
+            program.staged(self.lowered(fold, self._shape))
+        return program
+
+    def _costs(self, shape: Triple) -> tuple[float, float]:
+        """About the bytes of an item of this shape, and the share of a second that its longest launch takes."""
+        memory, scale = self._typical.memory(self._shape), math.prod(shape) / math.prod(self._shape)
+        longest = max(step.flops(memory.shapes) for step in self._typical.steps)
+        return scale * memory.size + 4 * self.model.channels * math.prod(shape), scale * longest / self.second
+
+    def bytes_for(self, results: Triple) -> float:
+        footprint = self.model.footprint
+        source = np.add(results, np.sum(footprint.halo, 0))
+        if footprint.way == "tiles":
+            source += 2 * np.subtract(footprint.alignment, 1)
+        size, seconds = self._costs(footprint.window or fitted(footprint, triple(source)))
+        image = 4 * self.model.channels * int(source.prod()) if footprint.way == "windows" else 0
+        return math.inf if seconds > 1 and footprint.way == "tiles" and not footprint.bound else size + image
+
+    def schedule(self, source: Triple, step: int, passes: int) -> GraphSchedule:
+        model, footprint = self.model, self.model.footprint
+        item = footprint.window if footprint.way == "windows" and footprint.window else source
+        windows = triple(np.subtract(source, item) // step + 1)
+        size, seconds = self._costs(item)
+        most = min(BATCH_PIXELS // math.prod(item), self.room / 2 // size, 1 // max(seconds, 1e-9))
+        items = max(min(int(most), math.prod(windows) if footprint.way == "windows" else passes), 1)
+        passes, sites = 1 if footprint.way == "windows" else items, math.prod(source)
+        sizes = 4 * model.channels * passes * sites, items * self.lowered(0, item).memory(item).size
+        return GraphSchedule(passes, source[2], source[1], sites, sizes, item, items, windows, step)

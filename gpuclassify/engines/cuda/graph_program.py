@@ -1,0 +1,173 @@
+"""A graph's steps on a GPU: their memory, their arguments and their launches."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuclassify.box import Triple
+from gpuclassify.engines.cuda.plan import Mark, Program, Schedule, Scores
+from gpuclassify.gpu.cache import compile_all
+from gpuclassify.gpu.driver import Buffer, Driver, Kernel, Stream
+from gpuclassify.kernels.graph.step import JOB, Piece, Shapes, Slot, Step, Value
+from gpuclassify.kernels.operands import round_up
+from gpuclassify.model.graph.operations import Graph
+from gpuclassify.model.graph.shapes import shapes
+
+BINDINGS_KEPT = 32
+
+
+class Memory(NamedTuple):
+    """Where a graph's slots lie, for one item of one shape. A batch takes each offset as many times over."""
+
+    shapes: Shapes
+    offsets: dict[Slot, int]
+    size: int
+
+
+class Lowered:
+    """One fold's steps."""
+
+    def __init__(self, graph: Graph, steps: list[Step], scores: Slot) -> None:
+        self.graph, self.steps, self.scores = graph, steps, scores
+        self.memory = lru_cache(BINDINGS_KEPT)(self._place)
+
+    def _place(self, shape: Triple) -> Memory:
+        """From the largest down, each slot takes the lowest place that is free for all its life."""
+        sizes, lives = [each for _, each in shapes(self.graph, shape)], dict[Slot, list[int]]()
+        for at, step in enumerate(self.steps):
+            for slot in (each for each in step.memory() if isinstance(each, Slot)):
+                lives.setdefault(slot, [at, at])[1] = len(self.steps) if slot is self.scores else at
+        spans: dict[Slot, tuple[int, int]] = {}
+        for slot in sorted(lives, key=lambda slot: -slot.size(sizes)):
+            (first, last), start, size = lives[slot], 0, round_up(slot.size(sizes), 256)
+            for begin, end in sorted(spans[x] for x in spans if lives[x][0] <= last and first <= lives[x][1]):
+                start = max(start, end) if begin < start + size else start
+            spans[slot] = start, start + size
+        return Memory(sizes, {slot: span[0] for slot, span in spans.items()}, max(end for _, end in spans.values()))
+
+
+@dataclass(frozen=True)
+class GraphSchedule(Schedule):
+    """The second buffer holds all the maps."""
+
+    item: Triple
+    """The shape of what the network takes: a pass, or one of a patch model's windows."""
+    items: int
+    """How many it takes at once."""
+    windows: Triple
+    """How many items a pass has."""
+    step: int
+
+
+class _Binding:
+    """The arguments of a graph's steps for one shape, batch and place in memory."""
+
+    def __init__(self, lowered: Lowered, shape: Triple, items: int, base: int, stage: Callable[[np.ndarray], int]):
+        self._memory, self._items, self._base, self._stage = lowered.memory(shape), items, base, stage
+        self.jobs = [self._job(step) for step in lowered.steps]
+        self.scores, self.scores_shape = self._address(lowered.scores), self._memory.shapes[-1]
+
+    def _address(self, held: Slot | np.ndarray) -> int:
+        return self._base + self._items * self._memory.offsets[held] if isinstance(held, Slot) else self._stage(held)
+
+    def _source(self, piece: Piece, first: int) -> tuple[int, ...]:
+        shape, (start, chunks) = self._memory.shapes[piece.map], piece.affine_chunks
+        at = self._address(piece.slot) + 16 * int(np.ravel_multi_index(piece.corner, shape))
+        affine = 0 if piece.affine is None else self._address(piece.affine) + 64 * start
+        steps = piece.slot.size(self._memory.shapes) // 16, math.prod(shape), shape[1] * shape[2], shape[2]
+        return at, affine, first, *steps, 16 * chunks if isinstance(piece.affine, Slot) else 0
+
+    def _job(self, step: Step) -> tuple[int, np.ndarray]:
+        fields: dict[str, Any] = {"items": self._items, **step.fields, **step.sized(self._memory.shapes, self._items)}
+        blocks, job = fields.pop("blocks"), np.zeros((), JOB)
+        for name, held in fields.items():
+            if name == "in":
+                job["in_shape"], first = self._memory.shapes[held.map], 0
+                for at, piece in enumerate(held.pieces):
+                    job["in"][at], first = self._source(piece, first), first + piece.chunks
+                job["in_chunks"] = first
+            elif isinstance(held, Value):
+                job[name] = self._source(held.pieces[0], 0)
+            elif name == "taps":
+                job[name] = [self._stage(table) for table in held]
+            else:
+                job[name] = self._address(held) if isinstance(held, Slot | np.ndarray) else held
+        return blocks, job
+
+
+class _Staged:
+    """One fold's kernels and weights."""
+
+    def __init__(self, driver: Driver, stream: Stream, lowered: Lowered) -> None:
+        self._driver, self._stream, self._lowered, steps = driver, stream, lowered, lowered.steps
+        texts = list(dict.fromkeys(step.source for step in steps))
+        codes = dict(zip(texts, compile_all(driver, texts), strict=True))
+        wanted = [(step.source, step.entry, step.shared_bytes) for step in steps]
+        loaded = {key: driver.load(codes[key[0]], *key[1:]) for key in dict.fromkeys(wanted)}
+        self.kernels: list[Kernel] = [loaded[key] for key in wanted]
+        arrays = {id(x): x for step in steps for x in step.memory() if isinstance(x, np.ndarray)}
+        self._weights = {key: driver.stage(array, stream) for key, array in arrays.items()}
+        self._tables: dict[bytes, Buffer] = {}
+        self._bindings: dict[tuple[Triple, int, int], _Binding] = {}
+
+    def _stage(self, array: np.ndarray) -> int:
+        if id(array) in self._weights:
+            return self._weights[id(array)].address
+        if (key := array.tobytes()) not in self._tables:
+            self._tables[key] = self._driver.stage(array, self._stream)
+        return self._tables[key].address
+
+    def bind(self, shape: Triple, items: int, base: int) -> _Binding:
+        if (shape, items, base) not in self._bindings:
+            if len(self._bindings) == BINDINGS_KEPT:
+                self._driver.drain(self._stream)
+                self._bindings, self._tables = {}, {}
+            self._bindings[shape, items, base] = _Binding(self._lowered, shape, items, base, self._stage)
+        return self._bindings[shape, items, base]
+
+
+class GraphProgram(Program):
+    def __init__(self, driver: Driver, stream: Stream, lowered: Callable[[int, Triple], Lowered], kept: int) -> None:
+        self._driver, self._stream, self._lowered, self._kept = driver, stream, lowered, kept
+        self._staged: dict[Lowered, _Staged] = {}
+
+    def staged(self, lowered: Lowered) -> _Staged:
+        if lowered not in self._staged:
+            if len(self._staged) == self._kept:
+                self._driver.drain(self._stream)
+                del self._staged[next(iter(self._staged))]
+            self._staged[lowered] = _Staged(self._driver, self._stream, lowered)
+        return self._staged[lowered]
+
+    def scores(
+        self, fold: int, schedule: Schedule, buffers: Sequence[int], overflow: int, mark: Mark
+    ) -> Iterator[Scores]:
+        assert isinstance(schedule, GraphSchedule)
+        lowered, windows, plane = self._lowered(fold, schedule.item), schedule.windows, schedule.rows * schedule.pitch
+        staged, is_cut = self.staged(lowered), math.prod(windows) > 1
+        if is_cut:
+            boxes, steps = windows, np.multiply((plane, schedule.pitch, 1), schedule.step)
+        else:
+            boxes, steps = (schedule.passes, 1, 1), np.array([lowered.graph.channels * schedule.count, 0, 0])
+        image = buffers[0], 0, 0, 0, schedule.count, plane, schedule.pitch, 0
+        for first in range(0, math.prod(boxes), schedule.items):
+            items = min(schedule.items, math.prod(boxes) - first)
+            binding = staged.bind(schedule.item, items, buffers[1])
+            for step, kernel, (blocks, job) in zip(lowered.steps, staged.kernels, binding.jobs, strict=True):
+                job["overflow"] = overflow
+                if "in" not in step.fields and step.entry == "layer":
+                    job["other"], job["first"], job["counts"], job["stride"] = image, first, boxes, steps
+                self._driver.launch(kernel, (blocks, step.threads, step.shared_bytes), job, self._stream)
+                mark(step.name)
+            shape, size = binding.scores_shape, lowered.scores.size(lowered.memory(schedule.item).shapes)
+            if is_cut:
+                yield Scores(0, binding.scores, first, items, windows[2], windows[1], 1, size // 4)
+                continue
+            for item in range(items):
+                yield Scores(
+                    item, binding.scores + item * size, 0, math.prod(shape), shape[2], shape[1], math.prod(shape)
+                )

@@ -1,0 +1,58 @@
+"""Rewrites a graph into operations that the kernels take whole."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from gpuclassify.box import NO_HALO, Triple, triple
+from gpuclassify.kernels.graph.step import MOST_SOURCES
+from gpuclassify.model.graph.operations import Activate, Affine, Combine, Concatenate, Graph, Operation, Reduce
+from gpuclassify.model.graph.shapes import shapes
+from gpuclassify.model.layers import Activation
+
+RELU = Activation("relu")
+
+
+def halves_planes(operation: Operation) -> bool:
+    """Whether it takes the maxima of 2 x 2 sites, whatever it does along z."""
+    plain = isinstance(operation, Reduce) and operation.kind == "max" and operation.padding == NO_HALO
+    return plain and isinstance(operation, Reduce) and (operation.size or ())[1:] == operation.stride[1:] == (2, 2)
+
+
+def _parts(operation: Operation, shape: Triple, first: int) -> Iterator[Operation]:
+    """Operations that together do this one, on a source of this shape. The first of them makes the map `first`."""
+    source = operation.sources
+    if isinstance(operation, Reduce) and operation.size is None:  # One axis at a time, for the sake of more threads.
+        for axis in [axis for axis in (2, 1, 0) if shape[axis] > 1] or [0]:
+            yield Reduce(source, operation.kind, triple(shape[axis] if axis == each else 1 for each in range(3)))
+            source, first = (first,), first + 1
+    elif isinstance(operation, Reduce) and operation.size and halves_planes(operation):
+        yield Reduce(source, "max", (1, 2, 2), (1, 2, 2))
+        if (operation.size[0], operation.stride[0]) != (1, 1):
+            yield Reduce((first,), "max", (operation.size[0], 1, 1), (operation.stride[0], 1, 1))
+    elif isinstance(operation, Activate) and (slopes := operation.slopes) is not None:
+        if np.ptp(slopes) == 0:
+            yield Activate(source, Activation("relu", float(slopes.flat[0])))
+            return
+        yield Activate(source, RELU)  # PReLU is slope * x + (1 - slope) * relu(x).
+        yield Affine((first,), 1 - slopes, 0 * slopes)
+        yield Affine(source, slopes, 0 * slopes)
+        yield Combine((first + 1, first + 2), "add")
+    elif isinstance(operation, Concatenate):
+        while len(source) > MOST_SOURCES:
+            yield Concatenate(source[:MOST_SOURCES])
+            source, first = (first, *source[MOST_SOURCES:]), first + 1
+        yield Concatenate(source)
+    else:
+        yield operation
+
+
+def rewritten(graph: Graph, shape: Triple) -> Graph:
+    """The same function, for this shape of input if it pools whole maps."""
+    sizes, numbers, operations = shapes(graph, shape), [0], list[Operation]()
+    for operation in graph.operations:
+        renumbered = replace(operation, sources=tuple(numbers[source] for source in operation.sources))
+        operations += _parts(renumbered, sizes[operation.sources[0]][1], len(operations) + 1)
+        numbers.append(len(operations))
+    return Graph(graph.channels, tuple(operations))

@@ -1,0 +1,109 @@
+"""What the GPU engine needs of a network, whether that is a chain or a graph."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuclassify.box import Triple, triple
+from gpuclassify.gpu.cards import Card
+from gpuclassify.gpu.driver import Driver, Stream
+from gpuclassify.model.adaptation import AnyModel
+from gpuclassify.model.footprint import Footprint
+
+Mark = Callable[[str], None]
+"""Is told a step's name just after its launch."""
+
+TENSOR_RATES, PLAIN_RATES = {80: 2e12, 90: 4e12, 100: 4e12}, {90: 3e11, 100: 3e11}
+SLOWEST_TENSOR_RATE, SLOWEST_PLAIN_RATE = 5e11, 1e11
+"""Operations a second of one multiprocessor, by compute capability."""
+
+
+def fitted(footprint: Footprint, wanted: Triple) -> Triple:
+    """The smallest input that an image model takes and that is as large as wanted, unless it is bound to one."""
+    least, alignment = np.array(footprint.least), footprint.alignment
+    return triple(least + np.maximum(-((least - wanted) // alignment), 0) * alignment * (not footprint.bound))
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How passes of one shape are computed. Their inputs fill the first buffer, as floats of [pass][channel][site]."""
+
+    passes: int
+    """How many it takes at once."""
+    pitch: int
+    rows: int
+    count: int
+    """The sites of one channel of an input. A row has `pitch` of them, and a plane has `rows` rows."""
+    sizes: tuple[int, ...]
+    """The bytes of each buffer."""
+
+
+class Scores(NamedTuple):
+    """Some of one pass's scores. But for `number`, these are fields of `Output` in encode.cu."""
+
+    number: int
+    """Of the pass, among those taken at once."""
+    scores: int
+    first: int
+    sites: int
+    across: int
+    rows: int
+    score_step: int
+    site_step: int = 1
+    thin: tuple[int, int] = (1, 1)
+
+
+class Program(ABC):
+    """A plan's kernels and weights, on a GPU."""
+
+    @abstractmethod
+    def scores(
+        self, fold: int, schedule: Schedule, buffers: Sequence[int], overflow: int, mark: Mark
+    ) -> Iterator[Scores]:
+        """Launch the network on the first buffer. Each of the scores lasts until the next is asked for."""
+
+
+class Plan(ABC):
+    """A network as launches. It takes no GPU to make one."""
+
+    model: AnyModel
+    instructions: str | None
+    """Those of the tensor cores, or None for plain fp32."""
+    folds = 1
+    most_bytes: int
+    """For its buffers: with no more, every index in its kernels fits 32 bits."""
+
+    def suit(self, card: Card, room: int) -> None:
+        """Call this first, with the bytes that its buffers may take."""
+        if self.instructions:
+            rate = TENSOR_RATES.get(card.capability, SLOWEST_TENSOR_RATE)
+        else:
+            rate = PLAIN_RATES.get(card.capability, SLOWEST_PLAIN_RATE)
+        self.room, self.second = room, card.multiprocessors * rate
+        """A launch does at most a `second` of operations: on a card with a display, Windows ends it after two."""
+
+    @abstractmethod
+    def flops(self) -> dict[str, float]:
+        """The model's operations for one result, by the name of the step that does them."""
+
+    @abstractmethod
+    def sources(self) -> list[str]:
+        """The text of its kernels."""
+
+    @abstractmethod
+    def bytes_for(self, results: Triple) -> float:
+        """The least that its buffers take for so many results. It is infinite if a launch would take too long."""
+
+    @abstractmethod
+    def schedule(self, source: Triple, step: int, passes: int) -> Schedule:
+        """For at most this many passes, whose inputs have this shape."""
+
+    @abstractmethod
+    def exact(self) -> "Plan":
+        """The same network in plain fp32."""
+
+    @abstractmethod
+    def load(self, driver: Driver, stream: Stream) -> Program: ...

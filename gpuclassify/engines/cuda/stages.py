@@ -1,0 +1,214 @@
+"""A tile's launches: prepare, network, accumulate and encode. `engines/base/pixels.py` is their twin on the CPU."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, groupby
+from typing import Any
+
+import numpy as np
+
+from gpuclassify.box import Box, Triple
+from gpuclassify.engines.base.interface import Pass, Request, Taps, Tile, Vote
+from gpuclassify.engines.base.pixels import is_independent, label_type, region_labels
+from gpuclassify.engines.cuda.plan import Mark, Plan, Program, Schedule, Scores
+from gpuclassify.kernels import pixels
+from gpuclassify.kernels.operands import struct
+from gpuclassify.model.adaptation import AnyModel
+from gpuclassify.model.network import Model
+from gpuclassify.model.normalization import Stretch, percentile_ranks
+
+OWN_BUFFERS = ("totals", "sums", "resampled", "spare", "other spare")
+
+
+def score_count(model: AnyModel) -> int:
+    return model.classes if isinstance(model, Model) else model.scores
+
+
+class Stages:
+    """Making one is host work alone, which needs no lock."""
+
+    def __init__(self, plan: Plan, tile: Tile, request: Request) -> None:
+        self._plan, self._tile, self._request, way = plan, tile, request, tile.resampling
+        self._image, self._scored = (way.image, way.scores) if way else (tile.box, tile.results)
+        self._blends = bool(way) or plan.folds > 1 or any(len(vote) > 1 for vote in tile.votes)
+        firsts = accumulate(map(len, tile.votes), initial=1)
+        self._batches = [list(self._in_batches(vote, first)) for vote, first in zip(tile.votes, firsts, strict=False)]
+
+    def _in_batches(self, vote: Vote, first: int) -> Iterator[tuple[Schedule, list[Pass], int]]:
+        """Each comes with the number of its first view."""
+        for shape, group in groupby(vote, lambda one: one.view.order(one.source.shape)):
+            passes = list(group)
+            while passes:
+                schedule = self._plan.schedule(shape, self._tile.step, len(passes))
+                yield schedule, passes[: schedule.passes], first
+                passes, first = passes[schedule.passes :], first + schedule.passes
+
+    def inputs(self) -> dict[str, np.ndarray]:
+        """What goes up."""
+        tile, model, way = self._tile, self._plan.model, self._tile.resampling
+        arrays = {"raw": tile.pixels, "wanted": np.array(self._request.classes, np.int32)}
+        arrays["regions"] = np.array(region_labels(model), np.int32)
+        views = [pixels.placed(one.source, self._image, *one.view) for vote in tile.votes for one in vote]
+        arrays["views"] = np.array([pixels.placed(tile.box, tile.box), *views], pixels.VIEW)
+        if tile.scaling:
+            arrays["stretches"] = np.broadcast_to(np.array(tile.scaling, np.float64), (model.channels, 4))
+        arrays |= {f"weights {axis}": each.astype(np.float32) for axis, each in enumerate(tile.weights or ())}
+        if way:
+            arrays["as it is"] = np.array([Stretch()] * model.channels, np.float64)
+            for name, axes in (("inward", self._inward), ("outward", way.outward)):
+                for axis, taps in ((axis, taps) for axis, taps in enumerate(axes) if taps):
+                    arrays[f"{name} {axis} indices"] = taps.indices.astype(np.int32)
+                    arrays[f"{name} {axis} weights"] = taps.weights.astype(np.float32)
+            arrays |= {} if way.limits is None else {"limits": way.limits.astype(np.float32)}
+        return arrays
+
+    @property
+    def _inward(self) -> tuple[Taps | None, ...]:
+        """The last axis always has taps, as the limits are applied with them."""
+        assert self._tile.resampling is not None
+        *others, last = self._tile.resampling.inward
+        same = np.arange(self._tile.box.shape[2])[:, None]
+        return *others, last or Taps(same, np.ones(same.shape))
+
+    def outputs(self) -> dict[str, tuple[tuple[int, ...], Any]]:
+        """The shapes and types of what comes down."""
+        model, request, shape = self._plan.model, self._request, self._tile.results.shape
+        parts = {"probabilities": ((len(request.classes), *shape), np.dtype(request.dtype))}
+        regions, each = region_labels(model), self._labelling == "each"
+        numbers = max(regions) + 1 if regions else 2 if each else model.classes
+        return parts | (
+            {"labels": ((model.classes if each else 1, *shape), label_type(numbers))} if request.labels else {}
+        )
+
+    @property
+    def _labelling(self) -> str:
+        model, by_rank = self._plan.model, self._request.threshold is None
+        return (
+            "regions"
+            if region_labels(model)
+            else "each"
+            if is_independent(model)
+            else ("threshold", "likeliest")[by_rank]
+        )
+
+    def sizes(self) -> list[int]:
+        """The bytes of `OWN_BUFFERS`, then of the plan's."""
+        tile, model = self._tile, self._plan.model
+        totals = model.classes * tile.results.pixels if len(tile.votes) > 1 else 0
+        sums = (score_count(model) + 1) * self._scored.pixels if self._blends else 0
+        resampled = spare = 0
+        if tile.resampling:
+            resampled = model.channels * self._image.pixels
+            spare = model.channels * math.prod(map(max, tile.box.shape, self._image.shape))
+            spare = max(spare, score_count(model) * math.prod(map(max, tile.results.shape, self._scored.shape)))
+        plan = np.max([schedule.sizes for batches in self._batches for schedule, *_ in batches], 0).tolist()
+        return [4 * floats for floats in (totals, sums, resampled, spare, spare)] + plan
+
+    def launch(
+        self,
+        kernels: pixels.PixelKernels,
+        program: Program,
+        addresses: dict[str, int],
+        buffers: Sequence[int],
+        mark: Mark,
+        prepared: Callable[[], None],
+    ) -> None:
+        """`addresses` are those of `inputs` and `outputs`. `prepared` is called before the network first runs."""
+        self._kernels, self._mark = kernels, mark
+        self._at = addresses | dict(zip(OWN_BUFFERS, buffers, strict=False))
+        buffers, source, output = buffers[len(OWN_BUFFERS) :], self._source(), self._output()
+        late, none = (pixels.ACTIVATIONS.index(name) for name in (self._plan.model.activation, "none"))
+        for vote, batches in enumerate(self._batches):
+            output["vote"], output["shape"] = vote, self._scored.shape
+            output["activation"] = none if self._blends else late
+            if self._blends:
+                kernels.launch("clear", self._scored.pixels, output)
+            for fold in range(self._plan.folds):  # Outermost, so that the order of the sums does not depend on batches.
+                for schedule, passes, first in batches:
+                    self._prepare(source, schedule, first, buffers[0])
+                    if (first, fold) == (1, 0):
+                        prepared()
+                    for scores in program.scores(fold, schedule, buffers, addresses["state"], mark):
+                        self._accumulate("blend" if self._blends else "encode", output, scores, passes[scores.number])
+                        if scores.number == len(passes) - 1:
+                            mark("blend" if self._blends else "softmax")
+            if self._blends:
+                output["activation"] = late
+                self._conclude(output)
+
+    def _source(self) -> np.ndarray:
+        """The `INPUT` that passes are cut from: the raw pixels, or those resampled."""
+        tile, at = self._tile, self._at
+        source = struct(
+            pixels.INPUT, raw=at["raw"], stretches=at.get("stretches", 0), state=at["state"], shape=tile.box.shape,
+            type=pixels.TYPES.index(tile.pixels.dtype), channels=len(tile.pixels), inside=[[-(2**31)], [2**31 - 1]],
+        )  # fmt: skip
+        if not tile.scaling:
+            source["ranks"] = percentile_ranks(tile.pixels.size)
+            self._kernels.measure(source)
+        if tile.resampling:
+            source["views"], source["image"] = at["views"], at["spare"]
+            source["pitch"], source["rows"], source["count"] = tile.box.shape[2], tile.box.shape[1], tile.box.pixels
+            self._kernels.prepare(source)
+            source["raw"] = self._resample("inward", self._inward, at["spare"], len(tile.pixels), tile.box.shape)
+            source["shape"], source["stretches"] = self._image.shape, at["as it is"]
+            source["type"] = pixels.TYPES.index(np.float32)
+        if tile.inside:
+            source["inside"] = pixels.ends(tile.inside, self._image)
+        return source
+
+    def _resample(self, name: str, axes: Sequence[Taps | None], address: int, channels: int, shape: Triple) -> int:
+        """Returns where the result lies."""
+        at, sides = self._at, list(shape)
+        for axis, taps in ((axis, taps) for axis, taps in enumerate(axes) if taps):
+            is_image = (name, axis) == ("inward", 2)
+            result = at["resampled" if is_image else "other spare" if address == at["spare"] else "spare"]
+            size, (sides[axis], count) = sides[axis], taps.indices.shape
+            argument = struct(
+                pixels.AXIS, out=result, indices=at[f"{name} {axis} indices"], weights=at[f"{name} {axis} weights"],
+                size=size, outputs=sides[axis], taps=count, inner=math.prod(sides[axis + 1 :]),
+                count=channels * math.prod(sides), **{"in": address},
+            )  # fmt: skip
+            if is_image and self._tile.resampling and (limits := self._tile.resampling.limits) is not None:
+                argument["limits"], argument["limited"] = at["limits"], math.prod(sides) // limits.shape[1]
+            self._kernels.launch("resample", int(argument["count"]), argument)
+            address = result
+        return address
+
+    def _output(self) -> np.ndarray:
+        model, request, at, outputs = self._plan.model, self._request, self._at, self.outputs()
+        arrays = "sums", "totals", "wanted", "regions", "probabilities", "labels", "state"
+        return struct(
+            pixels.OUTPUT, **{name: at.get(name, 0) for name in arrays},
+            weights=[at.get(f"weights {axis}", 0) for axis in range(3)], channels=score_count(model),
+            classes=model.classes, votes=len(self._tile.votes), bands=len(request.classes),
+            bytes=np.dtype(request.dtype).itemsize, labelling=pixels.LABELLINGS.index(self._labelling),
+            label_bytes=outputs["labels"][1].itemsize if request.labels else 0, region_count=len(region_labels(model)),
+            threshold=0.5 if request.threshold is None else request.threshold,
+        )  # fmt: skip
+
+    def _prepare(self, source: np.ndarray, schedule: Schedule, first: int, image: int) -> None:
+        source["pitch"], source["rows"], source["count"] = schedule.pitch, schedule.rows, schedule.count
+        source["views"], source["image"] = self._at["views"] + first * pixels.VIEW.itemsize, image
+        self._kernels.prepare(source, schedule.passes)
+        self._mark("stretch and border")
+
+    def _accumulate(self, kernel: str, output: np.ndarray, scores: Scores, one: Pass, box: Box | None = None) -> None:
+        box = box or self._scored
+        output["view"] = pixels.placed(one.target, box, *one.view)
+        output["kept"] = pixels.ends(box.intersect(one.kept or one.target), box)
+        output["corner"], output["count"] = pixels.ends(one.target, box)[0], scores.sites
+        for name in ("scores", "first", "across", "rows", "score_step", "site_step", "thin"):
+            output[name] = getattr(scores, name)
+        self._kernels.launch(kernel, scores.sites, output)
+
+    def _conclude(self, output: np.ndarray) -> None:
+        """From a vote's sums to its share of the results."""
+        self._kernels.launch("divide", self._scored.pixels, output)
+        results, address = self._tile.results, self._at["sums"]
+        if way := self._tile.resampling:
+            address = self._resample("outward", way.outward, address, int(output["channels"]), self._scored.shape)
+        output["shape"] = results.shape
+        scores = Scores(0, address, 0, results.pixels, results.shape[2], results.shape[1], results.pixels)
+        self._accumulate("encode", output, scores, Pass(results, results), results)
+        self._mark("softmax")

@@ -1,0 +1,118 @@
+// The steps after the network, for every engine. They give what engines/base/pixels.py gives on a CPU.
+// pixels.py has the twin of the struct. There are no parameters.
+#include "view.cuh"
+enum { SOFTMAX, SIGMOID, AS_THEY_ARE };         // Activations.
+enum { LIKELIEST, THRESHOLD, EACH, REGIONS };  // Labels.
+
+struct Output {
+  const float* scores;  // Of `count` sites from `first` on. A row has `across` sites, and a plane `rows` rows.
+  float* sums;          // [channel][pixel] of a vote's weighted scores, and after them the weights.
+  float* totals;        // [class][pixel] of the votes so far.
+  const float* weights[3];
+  const int *wanted, *regions;
+  void *probabilities, *labels;  // [band][pixel]. The labels may be null.
+  State* state;
+  View view;
+  int shape[3], kept[2][3], corner[3];  // The pixels; the start and stop of those that count; the start of the weights.
+  int first, count, across, rows, score_step, site_step, thin[2];  // Only every `thin` row and column is a result.
+  int channels, activation, classes, vote, votes;
+  int bands, bytes, labelling, label_bytes, region_count;
+  float threshold;
+};
+
+INLINE int pixels_of(const Output& out) { return out.shape[0] * out.shape[1] * out.shape[2]; }
+
+// This thread's site of the scores.
+struct Answer {
+  const Output& out;
+  const float* scores;
+  int at[3], pixel;
+  bool counts;
+  float top, total;
+
+  __device__ __forceinline__ Answer(const Output& out) : out(out) {
+    const u32 site = blockIdx.x * 256 + threadIdx.x, line = (out.first + site) / out.across, plane = line / out.rows;
+    u32 row = line - plane * out.rows, col = out.first + site - line * out.across;
+    counts = site < out.count;
+    if (out.thin[1] > 1) counts &= row % out.thin[0] == 0 && col % out.thin[1] == 0, row /= out.thin[0], col /= out.thin[1];
+    out.view.place(plane, row, col, at);
+    counts &= lies_in(out.kept, at);
+    pixel = (at[0] * out.shape[1] + at[1]) * out.shape[2] + at[2], scores = out.scores + site * out.site_step;
+    if (!counts) return;
+    top = score(0), total = 0;
+    for (int c = 0; c < out.channels; c++) {
+      top = fmaxf(top, score(c));
+      if (!is_finite(score(c))) out.state->not_finite = 1;
+    }
+    if (out.activation == SOFTMAX)
+      for (int c = 0; c < out.channels; c++) total += expf(score(c) - top);
+  }
+
+  __device__ __forceinline__ float score(int c) const { return scores[(u64)c * out.score_step]; }
+
+  // Activated. One sigmoid gives two classes.
+  __device__ __forceinline__ float operator()(int c) const {
+    if (out.activation == SOFTMAX) return expf(score(c) - top) / total;
+    if (out.activation == AS_THEY_ARE) return score(c);
+    return 1 / (1 + expf(out.channels > 1 ? -score(c) : c ? -top : top));
+  }
+};
+
+// Adds one pass to the sums.
+extern "C" __global__ void __launch_bounds__(256) blend(const Output out) {
+  const Answer answer(out);
+  if (!answer.counts) return;
+  float weight = 1, *sums = out.sums + answer.pixel;
+#pragma unroll
+  for (int axis = 0; axis < 3; axis++)
+    if (out.weights[axis]) weight *= out.weights[axis][answer.at[axis] - out.corner[axis]];
+  for (int c = 0; c < out.channels; c++) sums[c * pixels_of(out)] += answer.score(c) * weight;
+  sums[out.channels * pixels_of(out)] += weight;
+}
+
+extern "C" __global__ void __launch_bounds__(256) clear(const Output out) {
+  const int pixel = blockIdx.x * 256 + threadIdx.x;
+  for (int c = 0; c <= out.channels && pixel < pixels_of(out); c++) out.sums[c * pixels_of(out) + pixel] = 0;
+}
+
+extern "C" __global__ void __launch_bounds__(256) divide(const Output out) {
+  const int pixel = blockIdx.x * 256 + threadIdx.x, pixels = pixels_of(out);
+  for (int c = 0; c < out.channels && pixel < pixels; c++) out.sums[c * pixels + pixel] /= out.sums[out.channels * pixels + pixel];
+}
+
+template <class Probability> INLINE void store_labels(const Output& out, int pixel, Probability probability) {
+  int label = out.labelling == THRESHOLD && probability(1) >= out.threshold;
+  float best = -1;
+  for (int c = 0; c < out.classes && out.labelling != THRESHOLD; c++) {
+    const float p = probability(c);
+    const int region = c - (out.classes - out.region_count);
+    if (out.labelling == LIKELIEST && p > best) best = p, label = c;
+    if (out.labelling == EACH) ((unsigned char*)out.labels)[c * pixels_of(out) + pixel] = p >= out.threshold;
+    if (out.labelling == REGIONS && region >= 0 && p > out.threshold) label = out.regions[region];
+  }
+  if (out.labelling == EACH) return;
+  if (out.label_bytes == 1) ((unsigned char*)out.labels)[pixel] = label;
+  else ((unsigned short*)out.labels)[pixel] = label;
+}
+
+template <class Probability> INLINE void store(const Output& out, int pixel, Probability probability) {
+  for (int band = 0; band < out.bands; band++) {
+    const float p = probability(out.wanted[band]);
+    const int i = band * pixels_of(out) + pixel;
+    if (out.bytes == 1) ((unsigned char*)out.probabilities)[i] = rintf(p * 255);
+    else if (out.bytes == 2) ((unsigned short*)out.probabilities)[i] = rintf(p * 65535);
+    else ((float*)out.probabilities)[i] = p;
+  }
+  if (out.labels) store_labels(out, pixel, probability);
+}
+
+// The activation, rounding and labels. Of several votes, each adds to the totals, and the last stores their mean.
+extern "C" __global__ void __launch_bounds__(256) encode(const Output out) {
+  const Answer answer(out);
+  if (!answer.counts) return;
+  if (out.votes == 1) return store(out, answer.pixel, answer);
+  const int pixels = pixels_of(out);
+  float* totals = out.totals + answer.pixel;
+  for (int c = 0; c < out.classes; c++) totals[c * pixels] = (out.vote ? totals[c * pixels] : 0) + answer(c);
+  if (out.vote == out.votes - 1) store(out, answer.pixel, [&](int c) { return totals[c * pixels] / out.votes; });
+}

@@ -1,0 +1,79 @@
+"""Launchers of sites.cu."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gpuclassify.kernels.graph.step import TAP, Output, Shapes, Step, Value, ends, kernel
+from gpuclassify.kernels.operands import ceil_div
+from gpuclassify.model.graph.operations import Pad, Reduce, Resize
+
+THREADS, RUN = 256, 4
+WORKS = ("copy", "sum", "largest", "softmax", "enter")
+COMBINATIONS = (None, "add", "multiply", "max")
+"""Both in the order of sites.cu."""
+
+
+def _step(
+    name: str,
+    work: str,
+    source: Value | None,
+    output: Output,
+    constants: Mapping[str, int] | None = None,
+    fields: Mapping[str, Any] | None = None,
+    tapped: Pad | Reduce | Resize | None = None,
+) -> Step:
+    def sized(shapes: Shapes, items: int) -> dict[str, Any]:
+        shape = shapes[output.map]
+        threads = items * output.value.chunks * math.prod(shape[:2]) * ceil_div(shape[2], RUN)
+        found = {"blocks": ceil_div(threads, THREADS), "out_shape": shape}
+        if not (tapped and source):
+            return found
+        taps = [_taps(tapped, axis, shapes[source.map][axis], shape[axis]) for axis in range(3)]
+        return found | {"taps": taps, "counts": [table.shape[1] for table in taps]}
+
+    defaults = dict.fromkeys(("COMBINE", "ONE_CHANNEL", "ONE_SITE", "THRICE"), 0)
+    defaults |= {"THREADS": THREADS, "RUN": RUN, "WORK": WORKS.index(work)}
+    text = kernel("sites.cu", source, output, {**defaults, **(constants or {})})
+    return Step(name, text, {**ends(source, output), **(fields or {})}, sized, THREADS)
+
+
+def _taps(operation: Pad | Reduce | Resize, axis: int, size: int, outputs: int) -> np.ndarray:
+    """(output, tap) along one axis."""
+    if isinstance(operation, Reduce):
+        assert operation.size is not None
+        starts = np.arange(outputs) * operation.stride[axis] - operation.padding.before[axis]
+        indices = starts[:, None] + np.arange(operation.size[axis])
+        real = (indices >= 0) & (indices < size)
+        weights = real / (operation.size[axis] if operation.count_padding else real.sum(1, keepdims=True))
+    else:
+        indices, weights = operation.taps(axis, size)
+    table = np.empty(indices.shape, TAP)
+    table["index"], table["weight"] = indices, weights
+    return table
+
+
+def enter(name: str, output: Output, channels: int) -> Step:
+    """From the float image, of this many channels. The output has as many, or thrice as many."""
+    return _step(name, "enter", None, output, {"THRICE": output.channels > channels}, {"groups": channels})
+
+
+def copy(name: str, source: Value, output: Output) -> Step:
+    return _step(name, "copy", source, output)
+
+
+def softmax(name: str, source: Value, output: Output) -> Step:
+    return _step(name, "softmax", source, output)
+
+
+def gather(name: str, operation: Pad | Reduce | Resize, source: Value, output: Output) -> Step:
+    work = "largest" if isinstance(operation, Reduce) and operation.kind == "max" else "sum"
+    return _step(name, work, source, output, tapped=operation)
+
+
+def combine(name: str, kind: str, source: Value, other: Value, one_site: bool, output: Output) -> Step:
+    """`other` is one piece that lacks nothing."""
+    constants = {"COMBINE": COMBINATIONS.index(kind), "ONE_CHANNEL": other.channels == 1, "ONE_SITE": one_site}
+    return _step(name, "copy", source, output, constants, {"other": other})

@@ -1,0 +1,112 @@
+// The steps before the network, for every engine. They give what engines/base/pixels.py gives on a CPU.
+// pixels.py has the twins of the structs. Parameters: RUN: see `prepare`.
+#include "view.cuh"
+static_assert(RUN > 0, "a thread has work");
+
+struct Input {
+  const void* raw;          // [channel][z][y][x] of `type`.
+  const double* stretches;  // [channel][offset, scale, least, most], or null for the measured percentiles.
+  const View* views;        // One for each pass.
+  float* image;             // [pass][channel][count].
+  u32* bins;                // Zero between tiles.
+  State* state;
+  int shape[3], inside[2][3];  // Outside this start and stop the image is 0.
+  int ranks[2], type, channels, pitch, rows, count;  // A row of the image has `pitch` sites, and a plane `rows` rows.
+  int blocks;                                        // For each pass.
+};
+enum { UINT8, UINT16, INT16, FLOAT32 };
+
+// 8-bit values are counted in shared memory first: on so few bins, atomics in device memory would queue.
+extern "C" __global__ void __launch_bounds__(256) histogram(const Input in) {
+  u32* near = (u32*)shared_memory();
+  near[threadIdx.x] = 0;
+  __syncthreads();
+  for (int i = blockIdx.x * 256 + threadIdx.x; i < in.channels * in.shape[0] * in.shape[1] * in.shape[2]; i += gridDim.x * 256) {
+    if (in.type == UINT8) atomicAdd(near + ((const unsigned char*)in.raw)[i], 1u);
+    else atomicAdd(in.bins + ((const unsigned short*)in.raw)[i], 1u);
+  }
+  __syncthreads();
+  if (near[threadIdx.x]) atomicAdd(in.bins + threadIdx.x, near[threadIdx.x]);
+}
+
+// One block finds the values at two ranks, and clears the bins. Each thread owns a run of them.
+extern "C" __global__ void __launch_bounds__(256) percentiles(const Input in) {
+  const int run = in.type == UINT8 ? 1 : 256, first = threadIdx.x * run;
+  int* totals = (int*)shared_memory();
+  int total = 0, below = 0;
+  for (int i = first; i < first + run; i++) total += in.bins[i];
+  totals[threadIdx.x] = total;
+  __syncthreads();
+  for (int i = 0; i < threadIdx.x; i++) below += totals[i];
+#pragma unroll
+  for (int end = 0; end < 2; end++) {
+    if (in.ranks[end] < below || in.ranks[end] >= below + total) continue;
+    int value = first;
+    for (int seen = below + in.bins[value]; seen <= in.ranks[end];) seen += in.bins[++value];
+    in.state->range[end] = value;
+  }
+  for (int i = first; i < first + run; i++) in.bins[i] = 0;
+}
+
+INLINE int mirror(int i, int size) {
+  if (i >= 0 && i < size) return i;
+  i = (i < 0 ? -1 - i : i) % (2 * size);
+  return i < size ? i : 2 * size - 1 - i;
+}
+
+INLINE float stretched(const Input& in, int channel, int pixel) {
+  const int i = channel * in.shape[0] * in.shape[1] * in.shape[2] + pixel;
+  const float raw = in.type == UINT8    ? ((const unsigned char*)in.raw)[i]
+                    : in.type == UINT16 ? ((const unsigned short*)in.raw)[i]
+                    : in.type == INT16  ? ((const short*)in.raw)[i]
+                                        : ((const float*)in.raw)[i];
+  const double* own = in.stretches + 4 * channel;
+  const u32* range = in.state->range;
+  const double value = (raw - (in.stretches ? own[0] : range[0])) / (in.stretches ? own[1] : range[1] - range[0]);
+  const float clipped = fmin(fmax(value, in.stretches ? own[2] : 0), in.stretches ? own[3] : 1);
+  return value == value && is_finite(clipped) ? clipped : 0;
+}
+
+// Stretches, mirrors and turns. The mirror goes on past the border, so that sites which no result needs are harmless.
+// A thread takes RUN sites of a row.
+extern "C" __global__ void __launch_bounds__(256) prepare(const Input in) {
+  const u32 apart = (in.pitch + RUN - 1) / RUN, pass = blockIdx.x / in.blocks;
+  const u32 thread = (blockIdx.x - pass * in.blocks) * 256 + threadIdx.x, line = thread / apart, plane = line / in.rows;
+  const View view = in.views[pass];
+  for (int channel = 0; channel < in.channels; channel++) {
+    float values[RUN];
+#pragma unroll
+    for (int i = 0; i < RUN; i++) {
+      int at[3];
+      view.place(plane, line - plane * in.rows, thread - line * apart + i * apart, at);
+      const int row = mirror(at[0], in.shape[0]) * in.shape[1] + mirror(at[1], in.shape[1]);
+      const float value = stretched(in, channel, row * in.shape[2] + mirror(at[2], in.shape[2]));
+      values[i] = lies_in(in.inside, at) ? value : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < RUN; i++) {
+      const u32 col = thread - line * apart + i * apart, site = line * in.pitch + col;
+      if (col < in.pitch && site < in.count) in.image[(pass * in.channels + channel) * in.count + site] = values[i];
+    }
+  }
+}
+
+// One axis of [outer][size][inner] floats, resampled to `outputs`.
+struct Axis {
+  const float* in;
+  float* out;
+  const int* indices;    // [output][tap], as are the weights.
+  const float* weights;
+  const float* limits;   // [least, most] for each run of `limited` results, or null.
+  int size, outputs, taps, inner, limited, count;
+};
+
+extern "C" __global__ void __launch_bounds__(256) resample(const Axis axis) {
+  const int i = blockIdx.x * 256 + threadIdx.x, line = i / axis.inner, first = line % axis.outputs * axis.taps;
+  if (i >= axis.count) return;
+  const float* in = axis.in + (line / axis.outputs * axis.size * axis.inner + i % axis.inner);
+  float total = 0;
+  for (int tap = first; tap < first + axis.taps; tap++) total += in[axis.indices[tap] * axis.inner] * axis.weights[tap];
+  if (axis.limits) total = fminf(fmaxf(total, axis.limits[i / axis.limited * 2]), axis.limits[i / axis.limited * 2 + 1]);
+  axis.out[i] = total;
+}

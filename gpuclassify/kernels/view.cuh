@@ -1,0 +1,24 @@
+// What prepare.cu and encode.cu share. There are no parameters.
+#include "ptx.cuh"
+
+struct State {
+  u32 overflow;    // Some value did not fit fp16.
+  u32 not_finite;  // Some score is infinite or NaN.
+  u32 range[2];    // The measured percentiles.
+};
+
+// A box as the network sees it. Along z, y and x it runs from `origin` by `steps` of 1 or -1.
+struct View {
+  int origin[3], steps[3], swap;
+
+  __device__ __forceinline__ void place(int plane, int row, int col, int* at) const {
+    at[0] = origin[0] + steps[0] * plane;
+    at[1] = origin[1] + steps[1] * (swap ? col : row);
+    at[2] = origin[2] + steps[2] * (swap ? row : col);
+  }
+};
+
+INLINE bool lies_in(const int (*box)[3], const int* at) {
+  return at[0] >= box[0][0] && at[0] < box[1][0] && at[1] >= box[0][1] && at[1] < box[1][1] && at[2] >= box[0][2] && at[2] < box[1][2];
+}
+INLINE bool is_finite(float value) { return fabsf(value) < __int_as_float(0x7f800000); }

@@ -1,0 +1,90 @@
+"""The five U-Nets of the benchmarks, with seeded random weights. `torch_unets.py NAME OUT.onnx` exports one."""
+
+import sys
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class Design(NamedTuple):
+    widths: tuple[int, ...]
+    normed: bool
+    """As nnU-Net: instance norm, leaky ReLU and strided convolutions. Otherwise ReLU and max pools."""
+    shape: tuple[int, ...]
+    batch: int = 1
+
+
+DESIGNS = {
+    "unet2d": Design((32, 64, 128, 256, 512), False, (4096, 4096)),
+    "unet2d-narrow": Design((16, 32, 64, 128), False, (4096, 4096)),
+    "nnunet2d": Design((32, 64, 128, 256, 512, 512, 512), True, (512, 512), 32),
+    "unet3d": Design((32, 64, 128, 256), False, (128, 256, 256)),
+    "nnunet3d": Design((32, 64, 128, 256, 320, 320), True, (128, 128, 128), 4),
+}
+CLASSES = 3
+
+
+class Norm(nn.Module):
+    """Instance norm. PyTorch's own would leave the channels-last layout, and so slow the peer down."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.gain, self.shift = nn.Parameter(torch.ones(channels)), nn.Parameter(torch.zeros(channels))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.onnx.is_in_onnx_export():
+            return nn.functional.instance_norm(x, weight=self.gain, bias=self.shift)
+        each = (..., *[None] * (x.ndim - 2))
+        variance, mean = torch.var_mean(x.float(), list(range(2, x.ndim)), correction=0, keepdim=True)
+        return ((x - mean) * torch.rsqrt(variance + 1e-5) * self.gain[each] + self.shift[each]).to(x.dtype)
+
+
+class Level(nn.Module):
+    """Two convolutions, the levels below, and two more on the skip beside what comes up."""
+
+    def __init__(self, design: Design, depth: int = 0) -> None:
+        super().__init__()
+        self.design, flat = design, len(design.shape) == 2
+        self.convolution, width = nn.Conv2d if flat else nn.Conv3d, design.widths[depth]
+        pool = [(nn.MaxPool2d if flat else nn.MaxPool3d)(2)] if depth and not design.normed else []
+        first = self._layer(design.widths[depth - 1] if depth else 1, width, 2 if depth and design.normed else 1)
+        self.enter, self.below = nn.Sequential(*pool, *first, *self._layer(width, width)), None
+        if depth + 1 < len(design.widths):
+            up = (nn.ConvTranspose2d if flat else nn.ConvTranspose3d)(design.widths[depth + 1], width, 2, 2)
+            self.below = nn.Sequential(Level(design, depth + 1), up)
+            self.leave = nn.Sequential(*self._layer(2 * width, width), *self._layer(width, width))
+
+    def _layer(self, inputs: int, outputs: int, stride: int = 1) -> list[nn.Module]:
+        layer = self.convolution(inputs, outputs, 3, stride, 1)
+        nn.init.kaiming_normal_(layer.weight)
+        return [layer, Norm(outputs), nn.LeakyReLU()] if self.design.normed else [layer, nn.ReLU()]
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.enter(x)
+        return x if self.below is None else self.leave(torch.cat([x, self.below(x)], 1))
+
+
+def build(design: Design) -> nn.Module:
+    """It gives scores."""
+    torch.manual_seed(0)
+    top = Level(design)
+    head = top.convolution(design.widths[0], CLASSES, 1)
+    nn.init.kaiming_normal_(head.weight)
+    return nn.Sequential(top, head).eval()
+
+
+def export(network: nn.Module, axes: int, path: Path) -> Path:
+    with warnings.catch_warnings(action="ignore"):
+        free = {"x": dict(enumerate("nczyx"[: 2 + axes]))}
+        del free["x"][1]
+        example = torch.zeros(1, 1, *[128 if axes == 2 else 64] * axes, device=next(network.parameters()).device)
+        torch.onnx.export(network, (example,), path, input_names=["x"], dynamic_axes=free, dynamo=False)
+    return path
+
+
+if __name__ == "__main__":
+    chosen = DESIGNS[sys.argv[1]]
+    export(build(chosen), len(chosen.shape), Path(sys.argv[2]))
