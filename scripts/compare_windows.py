@@ -83,10 +83,12 @@ def main(side: int, window: int, rounds: int) -> None:
             pixels.size,
         )
         network = export("instance", model)
+        bell = torch.exp(-(((torch.arange(window) - window // 2) / (window / 8)) ** 2) / 2)
+        weights = torch.outer(bell, bell)  # nnU-Net's. MONAI's own Gaussian has a floor.
         race(
             "Global, against MONAI",
             lambda: ours(folder, model, f"--window={window}"),
-            lambda: sliding_window_inference(torch.from_numpy(image), window, 1, network, 0.5, "gaussian"),
+            lambda: sliding_window_inference(torch.from_numpy(image), window, 1, network, 0.5, roi_weight_map=weights),
             rounds,
             pixels.size,
         )
