@@ -1,51 +1,89 @@
 """`gpuclassify convert`."""
 
-import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
+from gpuclassify.errors import UsageError
+from gpuclassify.options.option import SIZE
 
-def _window(_context: click.Context, _parameter: click.Parameter, text: str | None) -> tuple[int, int] | None:
-    if text is None:
-        return None
-    found = re.fullmatch(r"\s*([1-9]\d{0,8})\s*(?:[xX,]\s*([1-9]\d{0,8})\s*)?", text)
-    if not found:
-        raise click.BadParameter(f"{text!r} is not a side such as 39, or rows and columns such as 31x45")
-    return int(found[1]), int(found[2] or found[1])
+if TYPE_CHECKING:
+    from gpuclassify.model.adaptation import AnyModel
+
+
+def _window(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[int, ...] | None:
+    """Here a comma may stand for the x."""
+    return None if text is None else SIZE.convert(text.replace(",", "x"), parameter, context)
+
+
+def _pixel_size(text: str) -> tuple[float | None, ...]:
+    """Along z, y and x."""
+    from gpuclassify.pipeline.tiles.scale.pixel_sizes import parse_size
+
+    if not (spacing := parse_size(text)):
+        raise UsageError(f"--pixel-size {text!r} is not micrometres, as N, YxX or ZxYxX")
+    return tuple(map(spacing.get, "ZYX"))
 
 
 @click.command("convert", short_help="Save a model in gpuclassify's own format.")
 @click.argument("model", type=click.Path(readable=False))
 @click.argument("output", metavar="OUT.h5", type=click.Path(dir_okay=False, readable=False, path_type=Path))
-@click.option("--window", metavar="N|ROWSxCOLS", callback=_window, help="The window, if MODEL does not store it.")
+@click.option("--window", metavar="N|YxX|ZxYxX", callback=_window, help="What the network sees at once.")
 @click.option("--class-names", metavar="NAME,...", help="A name for each class, in the model's order.")
-@click.option("--normalize", metavar="percentile|none|LO:HI", help="How pixel values were scaled in training.")
+@click.option("--normalize", metavar="RECIPE", help="How pixel values were scaled in training, as for classify.")
+@click.option(
+    "--activation",
+    type=click.Choice(("auto", "softmax", "sigmoid", "none")),
+    default="auto",
+    help="What turns the network's scores into results. auto leaves it as it is.",
+)
+@click.option("--pixel-size", metavar="N|YxX|ZxYxX", help="The micrometres that images are resampled to for it.")
+@click.option("--run-code", is_flag=True, help="Run the code in a bioimage.io package, to export its PyTorch weights.")
 @click.option("--old-flatten", is_flag=True, help="MODEL was trained with a pylearn2 from before 25 June 2013.")
 @click.option("--overwrite", is_flag=True, help="Replace OUT.h5 if it exists.")
 def command(
     model: str,
     output: Path,
-    window: tuple[int, int] | None,
+    window: tuple[int, ...] | None,
     class_names: str | None,
     normalize: str | None,
+    activation: str,
+    pixel_size: str | None,
+    run_code: bool,
     old_flatten: bool,
     overwrite: bool,
 ) -> None:
     """Save MODEL in gpuclassify's own HDF5 format, adding what its file does not store.
 
-    Every command reads ONNX, pylearn2 and Rhoana files directly, so this is needed only to set these options.
+    Every command reads other formats directly, so this is needed only to set these options, or for a bioimage.io
+    package without ONNX weights. A package must pass its own test.
 
     \b
-    Example:
+    Examples:
       gpuclassify convert net.onnx net.h5 --normalize 0:255 --class-names background,membrane
+      gpuclassify convert package.zip net.h5 --run-code
     """
-    from gpuclassify.model.chain import Hints
-    from gpuclassify.model.convert import convert
+    from gpuclassify.model.convert import Changes, convert
+    from gpuclassify.model.detect import Container
     from gpuclassify.model.normalization import Normalization
 
-    names = None if class_names is None else tuple(name.strip() for name in class_names.split(","))
-    normalization = None if normalize is None else Normalization.parse(normalize)
-    result = convert(model, output, Hints(window, old_flatten), names, normalization, overwrite)
-    rows, cols = result.window
-    click.echo(f"Wrote {click.format_filename(output)}: a window of {rows} x {cols}, {result.classes} classes.")
+    def check(network: "AnyModel", source_format: str) -> None:
+        if source_format == Container.BIOIMAGEIO.value:
+            from gpuclassify.diagnostics.package_test import run_package_test
+
+            click.echo(run_package_test(model, network))
+
+    changes = Changes(
+        window,
+        None if class_names is None else tuple(name.strip() for name in class_names.split(",")),
+        None if normalize is None else Normalization.parse(normalize),
+        None if activation == "auto" else activation,
+        None if pixel_size is None else _pixel_size(pixel_size),
+        old_flatten,
+    )
+    result = convert(model, output, changes, overwrite, run_code, check)
+    sides, axes = result.footprint.window, result.footprint.axes
+    takes = f"a window of {' x '.join(map(str, sides[-axes:]))}" if sides else f"{axes}-D images of any size"
+    classes = f"{result.classes} class{'es' * (result.classes > 1)}"
+    click.echo(f"Wrote {click.format_filename(output)}: {takes}, {classes}.")

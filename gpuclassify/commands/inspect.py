@@ -8,14 +8,20 @@ import click
 
 from gpuclassify.commands.common.table import table
 
+WAYS = {
+    "windows": "a patch model, on windows",
+    "tiles": "a local network, on tiles with a halo",
+    "blended": "a global network, on blended windows",
+}
+
 
 @click.command("inspect", short_help="Show a model's layers, and which engine will run it.")
 @click.argument("model", type=click.Path(readable=False))
 @click.option("--json", "as_json", is_flag=True, help="Print the same facts as JSON.")
 def command(model: str, as_json: bool) -> None:
-    """Show the layers, shapes, parameters and work of MODEL, and which engine will run it and why.
+    """Show what MODEL takes and gives, how it covers an image, and which engine will run it and why.
 
-    MODEL is a file or the name of a bundled model. No GPU is needed.
+    MODEL is a file, a folder or the name of a bundled model. No GPU is needed.
 
     \b
     Example:
@@ -32,30 +38,55 @@ def command(model: str, as_json: bool) -> None:
 
 
 def _lines(facts: dict[str, Any]) -> Iterator[str]:
-    assumed = "" if facts["normalization_stored"] else " (assumed: the file stores none; --normalize sets it)"
-    yield from table(
-        [
-            ("Model", f"{facts['model']} ({facts['format']})"),
-            ("Window", f"{_by(facts['window'])}, {facts['channels']} channel{'s' * (facts['channels'] > 1)}"),
-            ("Classes", ", ".join(facts["class_names"])),
-            ("Normalisation", facts["normalization"] + assumed),
-            ("Parameters", f"{facts['parameters']:,}"),
-            ("Work per pixel", f"{facts['flops_per_pixel']:,} FLOP, for one window by itself"),
-            ("Hash", facts["hash"]),
-        ]
-    )
+    yield from table([row for row in _overview(facts) if row[1]])
     yield ""
-    rows = [
-        (str(index), _describe(layer), _by(layer["output"]), _count(layer["parameters"]), _count(layer["flops"]))
-        for index, layer in enumerate(facts["layers"])
-    ]
-    yield from table([("#", "Layer", "Output", "Parameters", "FLOP"), *rows], right=(0, 3, 4))
+    if facts["layers"]:
+        rows = [
+            (str(index), _describe(layer), _by(layer["output"]), _count(layer["parameters"]), _count(layer["flops"]))
+            for index, layer in enumerate(facts["layers"])
+        ]
+        yield from table([("#", "Layer", "Output", "Parameters", "FLOP"), *rows], right=(0, 3, 4))
+    else:
+        counts = [(name, _count(count)) for name, count in facts["operators"].items()]
+        yield from table([("Operator", "Nodes"), *counts], right=(1,))
     yield ""
     rows_by_device = [(device, choice["engine"], choice["reason"]) for device, choice in facts["engines"].items()]
     yield from table([("Device", "Engine", "Why"), *rows_by_device])
     if facts["provenance"]:
         yield from ("", "Provenance")
         yield from table([(f"  {key}", value) for key, value in facts["provenance"].items()])
+
+
+def _overview(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Rows of a name and a value, which is empty where it does not apply."""
+    channels = f"{facts['channels']} channel{'s' * (facts['channels'] > 1)}"
+    yield "Model", f"{facts['model']} ({facts['format']})"
+    yield "Way", f"{WAYS[facts['way']]}: {facts['reason']}"
+    window = _by(facts["window"]) if facts["window"] else f"any size in {len(facts['axes'])}-D"
+    yield "Window", f"{window}, {channels}"
+    if facts["way"] != "windows":
+        yield "Reach", _by(facts["reach"]) if facts["reach"] else "the whole window"
+        yield "Stride", _by(facts["stride"])
+        yield "Rim lost", _by(facts["rim"]) if any(facts["rim"]) else ""
+    yield "Classes", ", ".join(facts["class_names"])
+    yield "Activation", facts["activation"] + _assumed(facts["activation_stored"], "--activation")
+    yield "Normalisation", facts["normalization"] + _assumed(facts["normalization_stored"], "--normalize")
+    yield "Pixel size", _pixel_size(facts["pixel_size"], facts["pixel_size_range"])
+    yield "Folds", ", ".join(facts["folds"])
+    yield "Mirrored along", ", ".join(facts["mirror_axes"])
+    yield "Parameters", f"{facts['parameters']:,}" + " in each fold" * (len(facts["folds"]) > 1)
+    counted = "one window by itself" if facts["way"] == "windows" else "one pass, without halos or overlaps"
+    yield "Work per pixel", f"{facts['flops_per_pixel']:,} FLOP, for {counted}"
+    yield "Hash", facts["hash"]
+
+
+def _assumed(is_stored: bool, flag: str) -> str:
+    return "" if is_stored else f" (assumed: the file stores none; {flag} sets it)"
+
+
+def _pixel_size(working: list[float | None] | None, known: list[float] | None) -> str:
+    parts = [f"works at {_by([f'{side:g}' if side else 'any' for side in working])} micrometres"] if working else []
+    return "; ".join(parts + (["known for {:g} to {:g} micrometres".format(*known)] if known else []))
 
 
 def _describe(layer: dict[str, Any]) -> str:
@@ -81,7 +112,7 @@ def _placement(layer: dict[str, Any]) -> Iterator[str]:
         yield "padding {}+{} x {}+{}".format(*layer["padding"])
 
 
-def _by(sides: Sequence[int]) -> str:
+def _by(sides: Sequence[object]) -> str:
     return " x ".join(map(str, sides))
 
 

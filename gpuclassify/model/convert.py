@@ -2,46 +2,103 @@
 
 import hashlib
 import os
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from gpuclassify import __version__
-from gpuclassify.errors import ModelError, OutputError, UsageError
+from gpuclassify.errors import OutputError, UsageError
 from gpuclassify.model import limits, native
+from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.chain import Hints
+from gpuclassify.model.footprint import with_window
+from gpuclassify.model.graph.network import GraphModel
 from gpuclassify.model.layers import InvalidModel
-from gpuclassify.model.load import NATIVE, locate, read_model
+from gpuclassify.model.load import NATIVE, locate, read_model, reading
 from gpuclassify.model.network import Model
 from gpuclassify.model.normalization import Normalization
 
+SomeModel = TypeVar("SomeModel", Model, GraphModel)
+
+
+@dataclass(frozen=True)
+class Changes:
+    """The options of `convert`. What is None stays as the source has it."""
+
+    window: tuple[int, ...] | None = None
+    class_names: tuple[str, ...] | None = None
+    normalization: Normalization | None = None
+    activation: str | None = None
+    pixel_size: tuple[float | None, ...] | None = None
+    """Along z, y and x."""
+    old_flatten: bool = False
+
+    @property
+    def hints(self) -> Hints:
+        """What a reader of chains needs to be told."""
+        sides = self.window
+        return Hints((sides[0], sides[-1]) if sides and len(sides) < 3 else None, self.old_flatten)
+
 
 def convert(
-    name: str,
-    output: Path,
-    hints: Hints,
-    class_names: tuple[str, ...] | None,
-    normalization: Normalization | None,
-    overwrite: bool,
-) -> Model:
-    """Write the model to `output`. Class names and normalisation that are None stay as the source has them."""
+    name: str, output: Path, changes: Changes, overwrite: bool, run_code: bool, check: Callable[[AnyModel, str], None]
+) -> AnyModel:
+    """Write the model to `output`. `check` is first given the model as it was read, and the name of its format."""
     source = locate(name)
     _check_output(source, output, overwrite)
-    model, source_format = read_model(name, hints)
-    provenance = dict(model.provenance)
-    if source_format != NATIVE:
-        provenance |= _origin(source, source_format, hints)
-    model = replace(model, normalization=normalization or model.normalization, provenance=provenance)
-    if class_names is not None:
-        try:
-            limits.check_class_names(class_names)
-            model = replace(model, class_names=class_names)
-        except InvalidModel as error:
-            raise UsageError(f"--class-names: {error}") from None
+    model, source_format = read_model(name, changes.hints, run_code)
+    origin = {} if source_format == NATIVE else _origin(source, source_format, changes.hints)
+    with reading(name):
+        changed = _changed(replace(model, provenance={**model.provenance, **origin}), changes)
+        check(model, source_format)
+        native.write(changed, output)
+    return changed
+
+
+def _changed(model: AnyModel, changes: Changes) -> AnyModel:
+    is_3d, sides = model.footprint.axes == 3, changes.window
+    if sides and len(sides) not in (1, model.footprint.axes):
+        raise UsageError(f"--window: the model is {'3-D, so give N or ZxYxX' if is_3d else '2-D, so give N or YxX'}")
+    if changes.normalization:
+        model = replace(model, normalization=changes.normalization.suited(model.channels, is_3d))
+    if changes.pixel_size:
+        depth, rows, cols = changes.pixel_size
+        if depth and not is_3d:
+            raise UsageError("--pixel-size: the model is 2-D, so give N or YxX")
+        model = replace(model, pixel_size=(depth, rows, cols))
+    if isinstance(model, Model):
+        if changes.activation not in (None, "softmax"):
+            raise UsageError("--activation: a chain of layers always ends in softmax")
+        return _named(model, changes.class_names)
+    from gpuclassify.model.graph.build import redescribed
+
+    if sides:
+        z, y, x = (sides * 3)[-3:]
+        model = replace(model, footprint=with_window(model.footprint, (z if is_3d else 1, y, x)))
+    return redescribed(_named(_activated(model, changes.activation), changes.class_names))
+
+
+def _activated(model: GraphModel, activation: str | None) -> GraphModel:
+    if activation in (None, model.ending):
+        return model
+    if (activation, model.scores) == ("softmax", 1):
+        raise UsageError("--activation: the softmax of one channel is always 1; give sigmoid or none")
+    model = replace(model, ending=activation, region_labels=())
+    names = model.class_names[-model.classes :]  # One sigmoid has a name for 1 - p too.
+    return replace(model, class_names=names if len(names) == model.classes else ())
+
+
+def _named(model: SomeModel, names: tuple[str, ...] | None) -> SomeModel:
+    if names is None:
+        return model
     try:
-        native.write(model, output)
+        limits.check_class_names(names)
     except InvalidModel as error:
-        raise ModelError(name, str(error)) from None
-    return model
+        raise UsageError(f"--class-names: {error}") from None
+    if len(names) != model.classes:
+        raise UsageError(f"--class-names: {len(names)} class names for {model.classes} classes")
+    return replace(model, class_names=names)
 
 
 def _check_output(source: Path, output: Path, overwrite: bool) -> None:
@@ -59,12 +116,9 @@ def _check_output(source: Path, output: Path, overwrite: bool) -> None:
 
 
 def _origin(source: Path, source_format: str, hints: Hints) -> dict[str, str]:
-    with source.open("rb") as stream:
-        checksum = hashlib.file_digest(stream, "sha256").hexdigest()
-    origin = {
-        "source_file": source.name,
-        "source_format": source_format,
-        "source_sha256": checksum,
-        "converted_by": f"gpuclassify {__version__}",
-    }
+    origin = {"source_file": source.absolute().name, "source_format": source_format}
+    if source.is_file():
+        with source.open("rb") as stream:
+            origin["source_sha256"] = hashlib.file_digest(stream, "sha256").hexdigest()
+    origin["converted_by"] = f"gpuclassify {__version__}"
     return origin | ({"flatten_order": "pylearn2 before 25 June 2013"} if hints.old_flatten else {})

@@ -1,10 +1,12 @@
-"""Tells the format of a model file by its content."""
+"""Tells the format of a model by its content."""
 
 import re
+from collections.abc import Iterable
 from enum import Enum
 from pathlib import Path
 from typing import BinaryIO
 
+from gpuclassify.model.containers.archive import open_zip
 from gpuclassify.model.layers import InvalidModel
 
 
@@ -13,6 +15,8 @@ class Container(Enum):
     PICKLE = "pylearn2 pickle"
     ZIP = "Theano zip dump"
     ONNX = "ONNX"
+    NNUNET = "nnU-Net results folder"
+    BIOIMAGEIO = "bioimage.io package"
 
 
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -29,9 +33,53 @@ SIGNATURES = {
     rb"\x80[\x02-\x05]|(c|\([ci])[\w.]+\r?\n|\([dl]p\d|[]}]q": Container.PICKLE,
     rb"\x08": Container.ONNX,  # Writers begin with the field `ir_version`.
 }
+DESCRIPTION = re.compile(r"([^/]+/)?(rdf|([^/.][^/]*\.)?bioimageio|model)\.ya?ml")
+"""That of a bioimage.io package, which may have been zipped with its folder."""
+
+
+def description_among(names: Iterable[str]) -> str | None:
+    """Which of a zip's or a folder's files describes it as a bioimage.io package."""
+    found = filter(DESCRIPTION.fullmatch, names)
+    return min(found, key=lambda name: ("/" in name, "bioimageio." not in name, "rdf." not in name, name), default=None)
+
+
+def nnunet_folder(path: Path) -> Path | None:
+    """The results folder that a path is, or of which it is a fold or a checkpoint."""
+    fold = path if path.is_dir() else path.absolute().parent
+    if path.is_dir() and ((path / "plans.json").exists() or any(path.glob("fold_*"))):
+        return path
+    return fold.absolute().parent if re.fullmatch(r"fold_(\d+|all)", fold.name) else None
 
 
 def detect(path: Path) -> Container:
+    if path.is_dir():
+        return _of_folder(path)
+    container = _of_file(path)
+    return _of_zip(path) if container is Container.ZIP else container
+
+
+def _of_folder(path: Path) -> Container:
+    if description_among(entry.name for entry in path.iterdir()):
+        return Container.BIOIMAGEIO
+    if (path / "plans.pkl").exists() and not (path / "plans.json").exists():
+        raise InvalidModel("it is a model of nnU-Net v1, and only v2 is supported")
+    if nnunet_folder(path):
+        return Container.NNUNET
+    if inner := sorted(plans.parent.name for plans in path.glob("*/plans.json")):
+        raise InvalidModel(f"give one of the nnU-Net results folders in it: {', '.join(inner)}")
+    raise InvalidModel("it is a folder, not a model: it has neither nnU-Net's plans.json nor bioimage.io's rdf.yaml")
+
+
+def _of_zip(path: Path) -> Container:
+    with open_zip(path) as archive:
+        names = archive.namelist()
+    if description_among(names):
+        return Container.BIOIMAGEIO
+    is_checkpoint = any(name.endswith("/data.pkl") for name in names)
+    return Container.NNUNET if is_checkpoint and nnunet_folder(path) else Container.ZIP
+
+
+def _of_file(path: Path) -> Container:
     with path.open("rb") as stream:
         start = stream.read(256)
         if start.startswith(HDF5_SIGNATURE):
@@ -46,7 +94,12 @@ def detect(path: Path) -> Container:
             return Container.HDF5
     if path.suffix.lower() == ".onnx":  # Protocol buffers allow their fields in any order.
         return Container.ONNX
-    raise InvalidModel("it is not a model in a known format (ONNX, pylearn2, Theano zip, Rhoana or gpuclassify HDF5)")
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return Container.BIOIMAGEIO
+    raise InvalidModel(
+        "it is not a model in a known format "
+        "(ONNX, nnU-Net, bioimage.io, pylearn2, Theano zip, Rhoana or gpuclassify HDF5)"
+    )
 
 
 def _has_user_block(stream: BinaryIO) -> bool:

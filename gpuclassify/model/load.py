@@ -1,9 +1,11 @@
-"""Opens a model file of any supported format, or a bundled model by name."""
+"""Opens a model of any supported format, or a bundled model by name."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from gpuclassify.errors import ModelError, printable
+from gpuclassify.errors import ModelError, printable, require
 from gpuclassify.model import limits
 from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.chain import Hints
@@ -23,35 +25,43 @@ def bundled_models() -> dict[str, Path]:
 
 
 def locate(name: str | os.PathLike[str]) -> Path:
-    """The file that a MODEL argument stands for. A file of that name wins over a bundled model."""
+    """The file or folder that a MODEL argument stands for. A file of that name wins over a bundled model."""
     path, bundled = Path(name), bundled_models()
-    try:
+    with reading(name):
         if path.is_file():
             return path
         if os.fspath(name) in bundled:
             return bundled[os.fspath(name)]
+        if path.is_dir():
+            return path
         if path.exists():
-            raise ModelError(name, f"it is {'a folder' if path.is_dir() else 'a pipe or device'}, not a model file")
-    except OSError as error:
-        raise ModelError(name, f"cannot read it ({error.strerror})") from None
+            raise InvalidModel("it is a pipe or device, not a model file")
     raise ModelError(name, f"no such file, and no such bundled model (there is: {', '.join(bundled) or 'none'})")
 
 
 def load_model(name: str | os.PathLike[str]) -> AnyModel:
-    """Read a model file, or a bundled model by name."""
+    """Read a model's file or folder, or a bundled model by name."""
     return read_model(name, Hints())[0]
 
 
-def read_model(name: str | os.PathLike[str], hints: Hints) -> tuple[AnyModel, str]:
-    """A model and the name of its file's format."""
+def read_model(name: str | os.PathLike[str], hints: Hints, run_code: bool = False) -> tuple[AnyModel, str]:
+    """A model and the name of its format. `run_code` lets a bioimage.io package's code run, if it has no ONNX."""
     path = locate(name)
-    try:
-        model, source = _read(path, hints)
+    with reading(name):
+        model, source = _read(path, hints, run_code)
         limits.check_model(model)
         if isinstance(model, Model) and hints.window not in (None, model.window):
             raise InvalidModel("it stores a window of {} x {}, which --window cannot change".format(*model.window))
-        if hints.old_flatten and source in (NATIVE, Container.ONNX.value):
-            raise InvalidModel(f"--old-flatten is for models that pylearn2 trained, not for {source} files")
+        if hints.old_flatten and source not in (RHOANA, Container.PICKLE.value, Container.ZIP.value):
+            raise InvalidModel(f"--old-flatten is for models that pylearn2 trained, not for the format {source}")
+    return model, source
+
+
+@contextmanager
+def reading(name: str | os.PathLike[str]) -> Iterator[None]:
+    """Turn what goes wrong with a model into an error that names it."""
+    try:
+        yield
     except InvalidModel as error:
         # A library's complaint may quote any amount of the file.
         raise ModelError(name, printable(str(error)[:MAX_MESSAGE])) from None
@@ -59,11 +69,20 @@ def read_model(name: str | os.PathLike[str], hints: Hints) -> tuple[AnyModel, st
         raise ModelError(name, "there is not enough memory to read it") from None
     except OSError as error:
         raise ModelError(name, f"cannot read it ({error.strerror or error})") from None
-    return model, source
 
 
-def _read(path: Path, hints: Hints) -> tuple[AnyModel, str]:
+def _read(path: Path, hints: Hints, run_code: bool) -> tuple[AnyModel, str]:
     container = detect(path)
+    if container is Container.NNUNET:
+        require("onnx", "onnx", "Reading an nnU-Net model")
+        from gpuclassify.model.nnunet import folder
+
+        return folder.read(path), container.value
+    if container is Container.BIOIMAGEIO:
+        require("onnx", "bioimageio", "Reading a bioimage.io package")
+        from gpuclassify.model.bioimageio import read as package
+
+        return package.read(path, run_code), container.value
     budget = limits.Budget(path.stat().st_size)
     if container is Container.HDF5:
         return _read_hdf5(path, budget, hints)
@@ -78,7 +97,8 @@ def _read(path: Path, hints: Hints) -> tuple[AnyModel, str]:
 
 
 def _read_hdf5(path: Path, budget: limits.Budget, hints: Hints) -> tuple[AnyModel, str]:
-    from gpuclassify.model import hdf5, native, rhoana  # h5py is slow to import.
+    from gpuclassify.model import native, rhoana  # h5py is slow to import.
+    from gpuclassify.model.containers import hdf5
 
     with hdf5.open_hdf5(path, budget) as file:
         if native.VERSION_DATASET in file:

@@ -1,7 +1,8 @@
-"""Our own HDF5 model format, which docs/models.md describes."""
+"""Our own HDF5 model format, which docs/model-file.md describes. Version 1 holds a chain, and version 2 graphs."""
 
 import io
 import json
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,18 @@ import numpy as np
 
 from gpuclassify.errors import OutputError, UsageError
 from gpuclassify.model import limits
-from gpuclassify.model.hdf5 import Hdf5File
+from gpuclassify.model.adaptation import AnyModel
+from gpuclassify.model.containers.fields import NULL, Fields
+from gpuclassify.model.containers.hdf5 import Hdf5File
+from gpuclassify.model.graph import stored
 from gpuclassify.model.layers import STORED_FIELDS, Activation, Conv, InvalidModel, Layer, Maxout, Pool, Softmax
 from gpuclassify.model.network import Model
 from gpuclassify.model.normalization import Normalization
 from gpuclassify.model.wording import in_layer, quote
 from gpuclassify.storage.atomic import write_whole
 
-VERSION = 1
+CHAIN_VERSION, VERSION = 1, 2
+GRAPH_CHUNK_BYTES = 2**24
 VERSION_DATASET = "gpuclassify_model_version"
 LAYER_NAMES = {Conv: "conv", Activation: "activation", Maxout: "maxout", Pool: "pool", Softmax: "softmax"}
 
@@ -29,7 +34,7 @@ def describe_layer(layer: Layer) -> dict[str, Any]:
     return {"type": LAYER_NAMES[type(layer)]} | {name: np.asarray(value).tolist() for name, value in settings.items()}
 
 
-def write(model: Model, path: str | os.PathLike[str]) -> None:
+def write(model: AnyModel, path: str | os.PathLike[str]) -> None:
     """Save a model, replacing any file of that name. The name never holds a partial file."""
     content, target = _encode(model), Path(path)
     try:
@@ -39,97 +44,116 @@ def write(model: Model, path: str | os.PathLike[str]) -> None:
         raise OutputError(path, f"cannot write the model ({error.strerror})") from None
 
 
-def _encode(model: Model) -> bytes:
+def _encode(model: AnyModel) -> bytes:
     """The file's bytes, made in memory, so that the HDF5 library never meets a full disk or asks for a lock."""
-    limits.check_model(model)
-    description = {
-        "window": [int(side) for side in model.window],
-        "channels": int(model.channels),
-        "class_names": list(model.class_names),
-        "normalization": model.normalization and str(model.normalization),
-        "provenance": {str(key): str(value) for key, value in model.provenance.items()},
-        "layers": [describe_layer(layer) for layer in model.layers],
-    }
+    if isinstance(model, Model):
+        limits.check_model(model)
+        version, (description, arrays) = CHAIN_VERSION, _chain_parts(model)
+    else:
+        version, description = VERSION, stored.describe(model) | _describe_shared(model)
+        arrays = {f"graphs/{index}": np.frombuffer(data, np.uint8) for index, data in enumerate(model.graphs.values())}
     text = json.dumps(description, indent=1).encode()
     limits.check("the length of the description", len(text), limits.MAX_TEXT_BYTES)
-    arrays = {VERSION_DATASET: np.array([VERSION], "<i4"), "description": np.array([text])}
-    for index, layer in enumerate(model.layers):
-        if isinstance(layer, Conv):
-            arrays |= {f"layers/{index}/weights": layer.weights, f"layers/{index}/bias": layer.bias}
+    arrays = {VERSION_DATASET: np.array([version], "<i4"), "description": np.array([text])} | arrays
     buffer = io.BytesIO()
     # The 1.10 layout has checksums on all metadata, and fletcher32 covers the rest.
     with h5py.File(buffer, "w", libver=("v110", "v110")) as file:
         for name, array in arrays.items():
-            file.create_dataset(name, data=array, chunks=array.shape, fletcher32=True, track_times=False)
+            chunks = _even_chunks(array.size) if name.startswith("graphs/") else array.shape
+            file.create_dataset(name, data=array, chunks=chunks, fletcher32=True, track_times=False)
+    limits.check("the size of the converted file in bytes", buffer.getbuffer().nbytes, limits.MAX_FILE_BYTES)
     return buffer.getvalue()
 
 
-def read(file: Hdf5File) -> Model:
+def _even_chunks(size: int) -> tuple[int]:
+    return (math.ceil(size / math.ceil(size / GRAPH_CHUNK_BYTES)),)
+
+
+def _chain_parts(model: Model) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    description = {
+        "window": [int(side) for side in model.window],
+        "channels": int(model.channels),
+        **_describe_shared(model),
+        "layers": [describe_layer(layer) for layer in model.layers],
+    }
+    arrays: dict[str, np.ndarray] = {}
+    for index, layer in enumerate(model.layers):
+        if isinstance(layer, Conv):
+            arrays |= {f"layers/{index}/weights": layer.weights, f"layers/{index}/bias": layer.bias}
+    return description, arrays
+
+
+def _describe_shared(model: AnyModel) -> dict[str, Any]:
+    """What both versions store."""
+    description = {
+        "class_names": list(model.class_names),
+        "normalization": model.normalization and str(model.normalization),
+        "provenance": {str(key): str(value) for key, value in model.provenance.items()},
+    }
+    sizes = {"pixel_size": model.pixel_size, "pixel_size_range": model.pixel_size_range or ()}
+    return description | {key: list(values) for key, values in sizes.items() if any(values)}
+
+
+def read(file: Hdf5File) -> AnyModel:
     """Read an open file that has `VERSION_DATASET`."""
     version = file.integer(VERSION_DATASET)
     if version > VERSION:
         raise InvalidModel(f"format version {version} is newer than this program's {VERSION}; upgrade gpuclassify")
-    if version < 1:
+    if version < CHAIN_VERSION:
         raise InvalidModel(f"there is no format version {version}")
-    description = _parse(file.text("description"))
-    entries = _get(description, "layers", list)
+    description = Fields.parse(file.text("description"), "/description")
+    if version == CHAIN_VERSION:
+        return _read_chain(file, description)
+    return stored.restore(description, lambda index: file.content(f"graphs/{index}"), _read_shared(description))
+
+
+def _read_chain(file: Hdf5File, description: Fields) -> Model:
+    entries = description.get("layers", list)
     limits.check("the number of layers", len(entries), limits.MAX_LAYERS)
     layers = []
     for index, entry in enumerate(entries):
         with in_layer(index):
-            layers.append(_layer(file, index, entry))
+            layers.append(_layer(file, index, Fields(entry, description.document)))
             if unknown := entry.keys() - describe_layer(layers[-1]).keys():
                 raise InvalidModel(f"the setting {quote(min(unknown))} is not supported")
-    names, provenance = _get(description, "class_names", list), _get(description, "provenance", dict)
+    window, channels = description.several("window", int, count=2), description.get("channels", int)
+    return Model(tuple(layers), window, channels, **_read_shared(description))
+
+
+def _read_shared(description: Fields) -> dict[str, Any]:
+    names, provenance = description.get("class_names", list), description.get("provenance", dict)
     if not all(isinstance(text, str) for text in (*names, *provenance.values())):
         raise InvalidModel("class names and provenance must be strings")
-    window, channels = _integers(description, "window", 2), _get(description, "channels", int)
-    return Model(tuple(layers), window, channels, tuple(names), _normalization(description), provenance)
-
-
-def _parse(text: str) -> Any:
+    text = description.get("normalization", str, NULL)
     try:
-        return json.loads(text)
-    except RecursionError:
-        raise InvalidModel("/description is nested too deeply") from None
-    except ValueError as error:
-        raise InvalidModel(f"/description is not JSON ({error})") from None
-
-
-def _get(entry: Any, key: str, *types: type) -> Any:
-    if not isinstance(entry, dict) or key not in entry or type(entry[key]) not in types:
-        raise InvalidModel(f"{key!r} is missing from /description, or has the wrong type")
-    return entry[key]
-
-
-def _integers(entry: Any, key: str, count: int) -> Any:
-    values = _get(entry, key, list)
-    if len(values) != count or any(type(value) is not int for value in values):
-        raise InvalidModel(f"{key!r} should be {count} whole numbers")
-    return tuple(values)
-
-
-def _normalization(description: Any) -> Normalization | None:
-    text = _get(description, "normalization", str, type(None))
-    try:
-        return None if text is None else Normalization.parse(text)
+        normalization = None if text is None else Normalization.parse(text)
     except UsageError as error:
         raise InvalidModel(str(error)) from None
+    shared = {"class_names": tuple(names), "normalization": normalization, "provenance": provenance}
+    for key, count, types in (("pixel_size", 3, (float, int, NULL)), ("pixel_size_range", 2, (float, int))):
+        if key in description:
+            sizes = description.several(key, *types, count=count)
+            if not all(size is None or 0 < size < 1e12 for size in sizes):
+                raise InvalidModel(f"{key!r} should be above 0 and finite")
+            shared[key] = tuple(size and float(size) for size in sizes)
+    return shared
 
 
-def _layer(file: Hdf5File, index: int, entry: Any) -> Layer:
-    match _get(entry, "type", str):
+def _layer(file: Hdf5File, index: int, entry: Fields) -> Layer:
+    def integers(key: str, count: int) -> Any:
+        return entry.several(key, int, count=count)
+
+    match entry.get("type", str):
         case "conv":
             weights, bias = (file.array(f"layers/{index}/{name}") for name in ("weights", "bias"))
-            return Conv(weights, bias, _integers(entry, "stride", 2), _integers(entry, "padding", 4))
+            return Conv(weights, bias, integers("stride", 2), integers("padding", 4))
         case "activation":
-            alpha, beta = (float(_get(entry, key, float, int)) for key in ("alpha", "beta"))
-            return Activation(_get(entry, "kind", str), alpha, beta)
+            return Activation(entry.get("kind", str), entry.number("alpha"), entry.number("beta"))
         case "maxout":
-            return Maxout(_get(entry, "pieces", int))
+            return Maxout(entry.get("pieces", int))
         case "pool":
-            box = _integers(entry, "size", 2), _integers(entry, "stride", 2), _integers(entry, "padding", 4)
-            return Pool(_get(entry, "kind", str), *box, _get(entry, "count_padding", bool))
+            box = integers("size", 2), integers("stride", 2), integers("padding", 4)
+            return Pool(entry.get("kind", str), *box, entry.get("count_padding", bool))
         case "softmax":
             return Softmax()
         case other:

@@ -26,6 +26,10 @@ class Model:
     normalization: Normalization | None = None
     """None if the file stores none; `percentile` then holds."""
     provenance: Mapping[str, str] = field(default_factory=dict)
+    pixel_size: tuple[float | None, float | None, float | None] = (None, None, None)
+    """The micrometres along z, y and x that it works at."""
+    pixel_size_range: tuple[float, float] | None = None
+    """The micrometres along y and x that it is known to be good for."""
 
     def __post_init__(self) -> None:
         if [i for i, layer in enumerate(self.layers) if isinstance(layer, Softmax)] != [len(self.layers) - 1]:
@@ -95,4 +99,6 @@ class Model:
                 else:
                     array = np.asarray(value, "<f4") + np.float32(0)  # Adding zero turns -0.0 into 0.0.
                     digest.update(json.dumps(array.shape).encode() + array.tobytes())
+        if any(self.pixel_size):  # It changes the result, which a range does not.
+            digest.update(json.dumps(self.pixel_size).encode())
         return digest.hexdigest()

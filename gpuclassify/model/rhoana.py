@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuclassify.model import limits
 from gpuclassify.model.chain import CHANNELS_FIRST, CHANNELS_LAST, WINDOW_ADVICE, Chain, Hints, ceil_cells
-from gpuclassify.model.hdf5 import Hdf5File
+from gpuclassify.model.containers.hdf5 import Hdf5File
 from gpuclassify.model.layers import InvalidModel, Pair, Shape, Softmax
 from gpuclassify.model.network import Model
 from gpuclassify.model.wording import in_layer

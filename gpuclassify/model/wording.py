@@ -1,7 +1,7 @@
 """Puts a file's own text into messages, where it must neither flood nor steer the terminal."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from gpuclassify.model.layers import InvalidModel
 
@@ -11,9 +11,14 @@ def quote(text: str) -> str:
 
 
 @contextmanager
-def in_layer(index: int, kind: str | None = None) -> Iterator[None]:
-    """Add the layer's position in its file to any complaint."""
+def within(place: str) -> Iterator[None]:
+    """Put the part of the model that is being read before any complaint."""
     try:
         yield
     except InvalidModel as error:
-        raise InvalidModel(f"layer {index}{f' ({kind[:100]})' if kind else ''}: {error}") from None
+        raise InvalidModel(f"{place}: {error}") from None
+
+
+def in_layer(index: int, kind: str | None = None) -> AbstractContextManager[None]:
+    """Add the layer's position in its file to any complaint."""
+    return within(f"layer {index}{f' ({kind[:100]})' if kind else ''}")

@@ -28,6 +28,7 @@ from tests.model.mlps import Net, datasets_of, every_layer, hdf5, rhoana_dataset
 from tests.model.pickles import Call, Python2, Python3, dumps, make, shared, zip_members, zipped
 
 VERSION_1 = Path(__file__).with_name("version1.h5")
+VERSION_2 = VERSION_1.with_name("version2.h5")
 NUMBERS = [0, 1, -1, 2, 3, 5, 500, 2**20, 2**31 - 1, 2**62, 0.5, 1e39, float("nan"), float("inf"), True]
 PAIRS = [[a, b] for a in NUMBERS[:9] for b in (a, 1)]
 PLAIN = [*NUMBERS, *PAIRS, 10**400, None, "", "max", "mean", "full", "pool", "\x1b", [], {}, [[]], [0, 9, 0, 9]]

@@ -15,7 +15,7 @@ from gpuclassify.engines.choose import explain
 from gpuclassify.model import load, native
 from gpuclassify.model.load import load_model
 from tests import reference
-from tests.model.fuzz import VERSION_1
+from tests.model.fuzz import VERSION_1, VERSION_2
 from tests.model.mlps import every_layer
 from tests.model.pickles import dumps
 from tests.networks import maxout_model, noise, small_model
@@ -66,7 +66,7 @@ def test_converting_again_keeps_what_is_not_given(cli, tmp_path):
         ("--class-names=a,b,a", 2, "the same name"),
         ("--class-names=a,,b", 2, "blank"),
         ("--normalize=255", 2, "not percentile, none or LO:HI"),
-        ("--window=0", 2, "not a side"),
+        ("--window=0", 2, "is not N, YxX or ZxYxX"),
         ("--window=12", 1, "it stores a window of 9 x 8, which --window cannot change"),
         ("--old-flatten", 1, "for models that pylearn2 trained"),
     ],
@@ -147,3 +147,49 @@ def test_a_bundled_model_is_found_by_name_unless_a_file_has_it(folder, cli, tmp_
     assert "tinny: no such file, and no such bundled model (there is: tiny)" in cli("inspect", "tinny").stderr
     native.write(small_model(classes=5), "tiny")
     assert load_model("tiny").classes == 5
+
+
+def facts_of(cli, model):
+    return json.loads(cli("inspect", model, "--json").stdout)
+
+
+def test_convert_stores_what_a_graph_lacks_and_inspect_shows_it(cli, tmp_path):
+    source, output = tmp_path / "net.onnx", tmp_path / "net.h5"
+    source.write_bytes(load_model(VERSION_2).graphs["0"])
+    before = facts_of(cli, source)
+    assert (before["way"], before["window"], before["activation_stored"]) == ("blended", None, False)
+    assert cli("convert", source, output).exit_code == 0
+    assert facts_of(cli, output)["hash"] == before["hash"]
+    options = "--window=4x6x8", "--activation=sigmoid", "--pixel-size=2x0.5x0.5", "--class-names=a,b,c"
+    result = cli("convert", source, output, "--overwrite", "--normalize=zscore", *options)
+    assert result.stdout == f"Wrote {output}: a window of 4 x 6 x 8, 3 classes.\n"
+    facts = facts_of(cli, output)
+    assert (facts["window"], facts["stride"], facts["pixel_size"]) == ([4, 6, 8], [2, 2, 4], [2, 0.5, 0.5])
+    assert (facts["activation"], facts["normalization"], facts["class_names"]) == ("sigmoid", "zscore", list("abc"))
+    assert facts["hash"] != before["hash"]
+    text = cli("inspect", output).stdout
+    assert all(part in text for part in ("blended windows", "InstanceNormalization", "2 x 0.5 x 0.5", "onnxruntime"))
+
+
+@pytest.mark.parametrize(
+    ("model", "option", "status", "message"),
+    [
+        (VERSION_1, "--activation=sigmoid", 2, "always ends in softmax"),
+        (VERSION_1, "--pixel-size=1x1x1", 2, "the model is 2-D"),
+        (VERSION_1, "--pixel-size=small", 2, "is not micrometres"),
+        (VERSION_1, "--window=9x9x8", 2, "the model is 2-D"),
+        (VERSION_1, "--normalize=none;none;zscore", 2, "is for 3 channels"),
+        (VERSION_2, "--window=8x8", 2, "the model is 3-D"),
+        (VERSION_2, "--window=6", 1, "6x6x8 would do"),
+        (VERSION_2, "--class-names=a,b", 2, "2 class names for 3 classes"),
+    ],
+)
+def test_options_that_do_not_suit_the_model_write_nothing(model, option, status, message, cli, tmp_path):
+    result = cli("convert", model, tmp_path / "new.h5", option)
+    assert (result.exit_code, message in result.stderr, list(tmp_path.iterdir())) == (status, True, [])
+
+
+def test_a_folder_does_not_hide_a_bundled_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sem-myelin").mkdir()
+    assert load_model("sem-myelin").classes == 3

@@ -2,17 +2,20 @@
 
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from gpuclassify import Classifier
 from gpuclassify.model import native
 from gpuclassify.model.load import load_model
 from gpuclassify.model.normalization import Normalization
 from tests import reference
 from tests.conftest import ROOT
-from tests.model.fuzz import VERSION_1
+from tests.model.fuzz import VERSION_1, VERSION_2
 from tests.model.mlps import datasets_of, hdf5
+from tests.model.nnunet import folders
 from tests.networks import random_model
 
 
@@ -40,7 +43,7 @@ def test_any_model_comes_back_the_same(seed, tmp_path):
 
 
 def test_plain_h5py_can_write_the_manuals_example(saved):
-    description = re.search(r"```json(.*?)```", (ROOT / "docs/models.md").read_text(), re.DOTALL)[1]
+    description = re.search(r"```json(.*?)```", (ROOT / "docs/model-file.md").read_text(), re.DOTALL)[1]
     datasets = {
         "gpuclassify_model_version": 1,
         "description": description,
@@ -55,7 +58,7 @@ def test_plain_h5py_can_write_the_manuals_example(saved):
 
 
 def test_a_newer_version_is_refused_whatever_else_it_holds(refusal):
-    assert "version 2 is newer than this program's 1; upgrade" in refusal(hdf5({"gpuclassify_model_version": 2}))
+    assert "version 3 is newer than this program's 2; upgrade" in refusal(hdf5({"gpuclassify_model_version": 3}))
 
 
 def test_one_changed_bit_of_the_weights_is_noticed(refusal):
@@ -84,4 +87,62 @@ def test_a_wrong_description_is_refused(layer, changes, message, refusal):
     datasets = datasets_of(VERSION_1)
     description = json.loads(datasets["description"][0])
     (description if layer is None else description["layers"][layer]).update(changes)
+    assert message in refusal(hdf5(datasets | {"description": json.dumps(description)}))
+
+
+def test_a_chain_stores_pixel_sizes_in_version_1_and_only_a_working_size_changes_its_hash(tmp_path):
+    model = load_model(VERSION_1)
+    for changes in ({"pixel_size_range": (0.1, 0.2)}, {"pixel_size": (None, 0.5, 0.25)}):
+        native.write(replace(model, **changes), tmp_path / "model.h5")
+        again = load_model(tmp_path / "model.h5")
+        assert {key: getattr(again, key) for key in changes} == changes
+        assert (again.digest == model.digest) == ("pixel_size_range" in changes)
+        assert datasets_of(tmp_path / "model.h5")[native.VERSION_DATASET] == 1
+
+
+def test_the_bundled_model_has_a_range_and_no_working_size():
+    model = load_model("sem-myelin")
+    assert (model.pixel_size_range, model.pixel_size) == ((0.07, 0.18), (None, None, None))
+    assert model.digest == "7d6ce3f9cb8ac8b019de2b40e24f7d3c6a92ac6f8fcfd8c547cbe76883447159"
+
+
+def test_a_file_of_version_2_keeps_its_meaning():
+    model, name = load_model(VERSION_2), "anisotropic"
+    assert model.digest == "e72f475c9140088f1fe70a0ab870e127d80938b6b7413f85787fb854ddb5f06d"
+    assert (model.class_names, model.provenance["trainer"]) == (("background", "cell", "wall"), "nnUNetTrainer")
+    with Classifier(model, device="cpu", pixel_size=folders.CASES[name].image_spacing) as classifier:
+        actual = classifier.predict(folders.image(folders.CASES[name]))
+    assert reference.worst_error(actual, np.load(folders.ANSWERS)[name] / 65535) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["folds", "batch_norm", "regions", "masked", "transposed_2d", "planes_of_a_volume"])
+def test_graphs_come_back_the_same(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(native, "GRAPH_CHUNK_BYTES", 1000)
+    model = load_model(folders.write(folders.CASES[name], tmp_path))
+    native.write(model, tmp_path / "model.h5")
+    assert vars(load_model(tmp_path / "model.h5")) == vars(model)
+
+
+def test_one_changed_bit_of_a_graph_is_noticed(refusal):
+    content = bytearray(VERSION_2.read_bytes())
+    content[content.index(load_model(VERSION_2).graphs["0"]) + 4000] ^= 1
+    assert "damaged" in refusal(content)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"folds": []}, "'folds'"),
+        ({"folds": ["0", "1"]}, "/graphs/1 is missing"),
+        ({"axes": "bcyx", "mirror_axes": [0]}, "'mirror_axes'"),
+        ({"activation": "tanh"}, "'activation'"),
+        ({"window": [8, 4, 13]}, "does not fit a window"),
+        ({"pixel_size": [1, 0, 1]}, "'pixel_size' should be above 0"),
+        ({"region_labels": [1]}, "'region_labels'"),
+        ({"resampling": {"data": {"order": 7}}}, "order 7 is not supported"),
+    ],
+)
+def test_a_wrong_description_of_graphs_is_refused(changes, message, refusal):
+    datasets = datasets_of(VERSION_2)
+    description = json.loads(datasets["description"][0]) | changes
     assert message in refusal(hdf5(datasets | {"description": json.dumps(description)}))

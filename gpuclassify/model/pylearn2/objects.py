@@ -1,6 +1,5 @@
 """Reads attributes and arrays out of the records of a pickle, checking the type of each."""
 
-import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from gpuclassify.model import limits
+from gpuclassify.model.containers.npy import array_from_bytes
+from gpuclassify.model.containers.unpickle import Global, Record
 from gpuclassify.model.layers import InvalidModel, Pair
-from gpuclassify.model.pylearn2.unpickle import Global, Record
 from gpuclassify.model.wording import quote
 
 MAX_ATTRIBUTES = 1000
@@ -110,18 +110,6 @@ class Instance:
             raise InvalidModel(f"{name} has no valid shape")
         limits.check(f"the number of axes of {name}", len(shape), limits.MAX_NESTING)
         return array_from_bytes(_bytes(content), _dtype(dtype, name), shape, bool(fortran), name, self.budget)
-
-
-def array_from_bytes(
-    content: bytes, dtype: np.dtype, shape: tuple[int, ...], fortran: bool, name: str, budget: limits.Budget
-) -> np.ndarray:
-    """A view of numbers, charged to the budget at each use because every layer makes its own copy."""
-    if dtype.kind not in "fiub":
-        raise InvalidModel(f"{name} does not hold numbers")
-    budget.spend_on_array(shape, dtype.itemsize, name)
-    if math.prod(shape) * dtype.itemsize != len(content):
-        raise InvalidModel(f"{name} has {len(content):,} bytes, which do not fill its shape {shape}")
-    return np.frombuffer(content, dtype).reshape([int(side) for side in shape], order="F" if fortran else "C")
 
 
 def _is_call(value: Any, name: str) -> bool:

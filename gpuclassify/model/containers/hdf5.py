@@ -11,7 +11,7 @@ import numpy as np
 from h5py import h5d, h5z
 
 from gpuclassify.model import limits
-from gpuclassify.model.hdf5_heap import HeapCheckingFile
+from gpuclassify.model.containers.hdf5_heap import HeapCheckingFile
 from gpuclassify.model.layers import InvalidModel, Pair
 
 # Any other filter would make the library look for a plug-in, or unpack to a size that cannot be checked first.
@@ -33,6 +33,13 @@ class Hdf5File:
         if dataset.dtype.kind not in "fiu":
             raise InvalidModel(f"/{path} does not hold numbers")
         return self._read(path, dataset)
+
+    def content(self, path: str) -> bytes:
+        """A file that is stored as an array of bytes."""
+        dataset = self._dataset(path)
+        if dataset.dtype != np.uint8:
+            raise InvalidModel(f"/{path} does not hold bytes")
+        return self._read(path, dataset, is_file=True).tobytes()
 
     def integer(self, path: str) -> int:
         return self._integers(path, 1)[0]
@@ -79,14 +86,17 @@ class Hdf5File:
             raise InvalidModel(f"the dataset /{path} is missing")
         return dataset
 
-    def _read(self, path: str, dataset: h5py.Dataset) -> np.ndarray:
+    def _read(self, path: str, dataset: h5py.Dataset, is_file: bool = False) -> np.ndarray:
         # This comes first: even asking a virtual dataset for its shape can open its sources.
         storage = dataset.id.get_create_plist()
         if storage.get_layout() == h5d.VIRTUAL or storage.get_external_count():
             raise InvalidModel(f"/{path} is virtual or has external storage; a model may not read other files")
         if not dataset.size:
             raise InvalidModel(f"/{path} is empty")
-        self.budget.spend_on_array(dataset.shape, dataset.dtype.itemsize, f"/{path}")
+        if not is_file:
+            self.budget.spend_on_array(dataset.shape, dataset.dtype.itemsize, f"/{path}")
+        elif not dataset.chunks:  # Chunks are charged below.
+            self.budget.spend(dataset.size, f"/{path}")
         if dataset.chunks:
             self._check_chunks(path, dataset, [storage.get_filter(i)[0] for i in range(storage.get_nfilters())])
         elif not dataset.id.get_storage_size():

@@ -52,7 +52,7 @@ class Record:
         return self.maker.name if isinstance(self.maker, Global) else ""
 
 
-def unpickle(data: bytes, budget: limits.Budget, persistent: Callable[[str], Any] | None = None) -> Any:
+def unpickle(data: bytes, budget: limits.Budget, persistent: Callable[[Any], Any] | None = None) -> Any:
     """The first pickle in `data`. `persistent` gives the object for a persistent id."""
     if data.startswith(b"c") and data[: data.find(b"\n")].endswith(b"\r"):
         # Version control or FTP turned the line ends of an ASCII pickle into those of Windows.
@@ -104,7 +104,7 @@ def _append(target: Any, values: list[Any]) -> None:
 
 
 class _Machine:
-    def __init__(self, budget: limits.Budget, persistent: Callable[[str], Any] | None) -> None:
+    def __init__(self, budget: limits.Budget, persistent: Callable[[Any], Any] | None) -> None:
         self.budget, self.persistent = budget, persistent
         self.stack: list[Any] = []
         self.below_marks: list[list[Any]] = []
@@ -199,5 +199,5 @@ class _Machine:
             case "PERSID" | "BINPERSID":
                 if self.persistent is None:
                     raise InvalidModel("the pickle's arrays are stored outside it; give the zip file that held it")
-                return self.persistent(argument if name == "PERSID" else _expect(self.stack.pop(), str))
+                return self.persistent(argument if name == "PERSID" else self.stack.pop())
         return CONSTANTS[name]

@@ -1,0 +1,51 @@
+"""Runs a bioimage.io package's test tensors through the pipeline, and holds the result to the package's own."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from gpuclassify.errors import ModelError
+from gpuclassify.model.adaptation import AnyModel
+from gpuclassify.model.bioimageio.description import Operation
+from gpuclassify.model.bioimageio.read import Trial, read_trial
+from gpuclassify.model.load import reading
+from gpuclassify.pipeline.api import Classifier
+
+
+def run_package_test(name: str, model: AnyModel, **options: str) -> str:
+    """A sentence on how closely the model passed. The options are a `Classifier`'s, and the CPU is the default."""
+    with reading(name):
+        trial = read_trial(Path(name))
+    if trial is None:
+        return "The package has no test tensors, so the model is unchecked."
+    actual, expected = _predict(model, trial, {"device": "cpu"} | options), trial.expected.astype(np.float64)
+    if actual.shape != expected.shape:
+        raise ModelError(name, f"it fails its own test: the result has the shape {actual.shape}, not {expected.shape}")
+    allowed = trial.tolerance.absolute + trial.tolerance.relative * np.abs(expected)
+    # A value within the tolerance of a threshold may fall on either side of it.
+    low, middle, high = (_rounded(actual + shift, trial.rounding) for shift in (-allowed, 0, allowed))
+    errors = np.abs(middle - expected)
+    failures = np.count_nonzero(~((errors <= allowed) | ((low <= expected) & (expected <= high))))
+    if failures > trial.tolerance.failures_per_million * 1e-6 * expected.size:
+        cause = f"{failures:,} of {expected.size:,} values differ from its test output, by up to {errors.max():.3g}"
+        raise ModelError(name, f"it fails its own test: {cause}")
+    return f"The package's own test passes: the largest difference is {errors.max():.2g}."
+
+
+def _predict(model: AnyModel, trial: Trial, options: dict[str, str]) -> np.ndarray:
+    """As (batch, channel, z, y, x)."""
+    is_3d = model.footprint.axes == 3
+    with Classifier(replace(model, pixel_size=(None, None, None)), border="valid", **options) as classifier:
+        results = [classifier.predict(image if is_3d else image[:, 0]) for image in trial.images]
+    scores = np.stack(results)[:, -getattr(model, "scores", model.classes) :]  # One sigmoid gives 1 - p too.
+    return (scores if is_3d else scores[:, :, None]).astype(np.float64)
+
+
+def _rounded(values: np.ndarray, steps: list[Operation]) -> np.ndarray:
+    for name, arguments in steps:
+        if name == "binarize":
+            values = values > np.reshape(arguments["threshold"], (-1, 1, 1, 1))
+        else:
+            values = values != 0 if arguments["dtype"] == "bool" else np.trunc(values.astype(np.float64))
+    return values.astype(np.float64)

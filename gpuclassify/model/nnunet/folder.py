@@ -1,0 +1,116 @@
+"""Finds the folds of a results folder, and makes one model of them."""
+
+import logging
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuclassify.box import Triple
+from gpuclassify.model import limits
+from gpuclassify.model.containers.archive import open_zip
+from gpuclassify.model.containers.fields import NULL, Fields
+from gpuclassify.model.detect import nnunet_folder
+from gpuclassify.model.footprint import with_window
+from gpuclassify.model.graph.build import graph_model, redescribed
+from gpuclassify.model.graph.network import GraphModel
+from gpuclassify.model.layers import InvalidModel
+from gpuclassify.model.nnunet.checkpoint import Checkpoint
+from gpuclassify.model.nnunet.plans import Plans, read_classes
+from gpuclassify.model.nnunet.unet import Architecture, UNet
+from gpuclassify.model.wording import within
+
+log = logging.getLogger(__name__)
+FINAL, BEST = "checkpoint_final.pth", "checkpoint_best.pth"
+
+
+class Training(NamedTuple):
+    """What a checkpoint says of how it was made. The folds of a model agree in it."""
+
+    configuration: str
+    trainer: str
+    mirrored: tuple[int, ...]
+    """The network's own axes."""
+
+    @classmethod
+    def read(cls, fields: Fields) -> "Training":
+        key = "inference_allowed_mirroring_axes"
+        mirrored = fields.several(key, int) if fields.get(key, tuple, list, NULL, default=None) else ()
+        return cls(fields.part("init_args").get("configuration", str), fields.get("trainer_name", str), mirrored)
+
+
+def read(part: Path) -> GraphModel:
+    """`part` is the results folder itself, one fold's folder in it, or one checkpoint."""
+    folder = nnunet_folder(part) or part
+    all_plans, dataset = _json(folder / "plans.json"), _json(folder / "dataset.json")
+    channels = len(dataset.get("modality" if "modality" in dataset else "channel_names", dict))
+    files, graphs, trainings = _checkpoints(folder, part), {}, set()
+    for path in files:
+        budget = limits.Budget(path.stat().st_size)
+        with within(f"{path.parent.name}/{path.name}"), open_zip(path) as archive:
+            checkpoint = Checkpoint(archive, budget)
+            trainings.add(training := Training.read(checkpoint.fields))
+            if len(trainings) > 1:
+                raise InvalidModel("its configuration, trainer or mirroring differs from that of the first fold")
+            plans = Plans(all_plans, training.configuration)
+            architecture = Architecture.read(plans.configuration, plans.axes.count)
+            graphs[_fold(path.parent)] = UNet(checkpoint, architecture, plans.axes).build(channels)
+    is_mirrored = plans.axes.placed([axis in training.mirrored for axis in range(plans.axes.count)], False)
+    classes = read_classes(dataset)
+    model = graph_model(
+        graphs,
+        axes="bczyx" if plans.axes.ours == 3 else "bcyx",
+        window=plans.window,
+        normalization=plans.normalization(channels),
+        mirror_axes=tuple(axis for axis in range(3) if is_mirrored[axis]),
+        averages_scores=True,
+        crops_zeros=True,
+        pixel_size=plans.pixel_size,
+        resampling=plans.resampling,
+        provenance={
+            "dataset": all_plans.get("dataset_name", str, default=""),
+            "configuration": training.configuration,
+            "trainer": training.trainer,
+            "checkpoint": files[0].name,
+        },
+        **classes,
+    )
+    if len(classes["class_names"]) != model.classes:
+        raise InvalidModel(f"the labels in dataset.json do not fit the network's {model.scores} outputs")
+    return on_windows(model, plans.window)
+
+
+def on_windows(model: GraphModel, window: Triple) -> GraphModel:
+    """nnU-Net blends windows even if its network is local, as one with batch norm is."""
+    if model.footprint.way != "tiles":
+        return model
+    blended = replace(model.footprint, way="blended", halo=model.footprint.rim, reason="nnU-Net blends its windows")
+    return redescribed(model, footprint=with_window(blended, window))
+
+
+def _json(path: Path) -> Fields:
+    if not path.is_file():
+        raise InvalidModel(f"{path.name} is missing from the nnU-Net folder")
+    limits.check(f"the size of {path.name} in bytes", path.stat().st_size, 16 * limits.MAX_TEXT_BYTES)
+    return Fields.parse(path.read_bytes(), path.name)
+
+
+def _fold(folder: Path) -> str:
+    return folder.name.removeprefix("fold_")
+
+
+def _checkpoints(folder: Path, part: Path) -> list[Path]:
+    """As nnU-Net chooses: the numbered folds that finished their training."""
+    if part.is_file():
+        return [part]
+    folds = [part] if part != folder else [path for path in folder.iterdir() if re.fullmatch(r"fold_\d+", path.name)]
+    folds.sort(key=lambda path: (len(path.name), path.name))
+    for candidates in (folds, [folder / "fold_all"] if part == folder else []):
+        for name in (FINAL, BEST):
+            if found := [fold / name for fold in candidates if (fold / name).is_file()]:
+                if name == BEST:
+                    log.warning("The model has no %s, so %s is used.", FINAL, BEST)
+                if lacking := [fold.name for fold in folds if fold / name not in found]:
+                    log.warning("Left out of the model, for lack of %s: %s.", name, ", ".join(lacking))
+                return found
+    raise InvalidModel(f"no fold_N or fold_all in it holds a {FINAL} or a {BEST}")

@@ -1,0 +1,32 @@
+"""Writes answers.npz: what nnunetv2 itself gives for each case of folders.py. It was run with 2.8.1.
+
+python -m tests.model.nnunet.make_answers
+"""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from tests.model.nnunet.folders import ANSWERS, CASES, image, write
+
+
+def main():
+    # nnU-Net adds its windows in fp16, which would hide any error under 1e-3, and far larger ones in the corners.
+    torch.half = torch.float16 = torch.float32
+    from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
+
+    answers = {}
+    for name, case in CASES.items():
+        with tempfile.TemporaryDirectory() as folder:
+            predictor = nnUNetPredictor(device=torch.device("cpu"), allow_tqdm=False)
+            predictor.initialize_from_trained_model_folder(str(write(case, Path(folder))), case.folds)
+        properties = {"spacing": case.image_spacing or (1, 1, 1)}
+        labels, probabilities = predictor.predict_single_npy_array(image(case), properties, None, None, True)
+        answers |= {name: np.rint(probabilities * 65535).astype(np.uint16), f"{name}.labels": labels}
+    np.savez_compressed(ANSWERS, **answers)
+
+
+if __name__ == "__main__":
+    main()
