@@ -1,4 +1,4 @@
-"""Run a patch classifier over every pixel of microscopy images."""
+"""Run a neural classifier over every pixel of microscopy images."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

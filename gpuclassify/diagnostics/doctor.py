@@ -28,6 +28,12 @@ EXTRAS = {
     "bioimageio": ("bioimage.io packages", "bioimageio.spec"),
     "mrc": ("MRC images", "mrcfile"),
     "zarr": ("Zarr", "tensorstore"),
+    "czi": ("CZI images", "pylibCZIrw"),
+    "lif": ("LIF images", "liffile"),
+    "nd2": ("ND2 images", "nd2"),
+    "dm": ("DM3 and DM4 images", "ncempy"),
+    "nifti": ("NIfTI images", "nibabel"),
+    "train": ("train", "torch"),
     "dask": ("--dask", "distributed"),
     "plot": ("bench --plot", "matplotlib"),
 }

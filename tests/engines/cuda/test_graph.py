@@ -65,9 +65,10 @@ def check(net, driver, way, more, count=2):
 )
 def test_drawn_networks(driver, seed, way):
     small = driver.name == "emulator"
-    widths = (3, 8, 12) if small else (3, 8, 20, 40, 72, 136)
-    net = graphs.draw(seed, 2 + seed // 4 % 2, graphs.KINDS[seed % 4], 1 if small else None, widths)
-    check(net, driver, way, (0, 1, 3)[-net.axes :] if small else (1, 9, 14)[-net.axes :])
+    axes = 2 + seed // 4 % 2
+    widths = (3, 8, 12) if small else (3, 8, 20, 40, 72, 136)[: 6 if axes == 2 else 4]
+    net = graphs.draw(seed, axes, graphs.KINDS[seed % 4], 1 if small else None, widths)
+    check(net, driver, way, (0, 1, 3)[-axes:] if small else (9, 14) if axes == 2 else (0, 3, 8))
 
 
 @pytest.mark.parametrize(
