@@ -147,6 +147,16 @@ def _size(path: Path) -> int:
         return 0
 
 
+def _stated_size(chunk: Path) -> int:
+    """The size that a chunk was written with, by Blosc's header, even if it has been cut off since. 0 if it is gone."""
+    try:
+        with chunk.open("rb", buffering=0) as file:
+            header = file.read(16)
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
+    return int.from_bytes(header[12:], "little") if len(header) == 16 else 0
+
+
 def _files(path: Path) -> Iterator[Path]:
     """Those of the levels. Other programs may add folders, such as `labels`."""
 
@@ -243,7 +253,7 @@ class ZarrSink:
         total = 0
         for level, box, pixels in parts:
             for band, chunk, name in ome_zarr.chunks_in(self._layout, self._chunking, level, box):
-                total += (size := _size(self.folder / name))
+                total += (size := _stated_size(self.folder / name))
                 if not size and pixels[band][chunk.within(box)].any():
                     raise OutputError(self._path, "was changed while it was being written")
                 if size and not self._held.syncs:  # The library syncs a file and its folder, or neither.

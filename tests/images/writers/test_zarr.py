@@ -1,4 +1,5 @@
 import json
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gpuclassify.errors import OutputError
 from gpuclassify.images.write import read_record
-from gpuclassify.images.writers import chunking
+from gpuclassify.images.writers import chunking, zarr
 from gpuclassify.images.writers.zarr import is_complete
 from tests.images.writers.files import RECORD, blocks_of, layout_of, open_sink, write, zarr_group
 from tests.networks import noise
@@ -103,6 +104,14 @@ def test_blocks_share_no_file_and_may_be_written_twice(tmp_path, deep):
         owned |= chunks
     assert owned.items() <= contents(together).items()
     assert_array_equal(zarr_group(together)["0"][...], values.transpose(1, 0, 2, 3))
+
+
+def test_a_chunk_that_is_cut_off_as_soon_as_it_is_written_counts_in_full(tmp_path, monkeypatch):
+    values, chunk, wait = noise((1, 20, 20)), tmp_path / "a.zarr/0/0/0", zarr._wait
+    sink = open_sink(tmp_path / "a.zarr", layout_of(values))
+    assert (size := sink.write((), 0, 0, values)) == chunk.stat().st_size
+    monkeypatch.setattr(zarr, "_wait", lambda writes: (wait(writes), os.truncate(chunk, size // 2)))
+    assert sink.write((), 0, 0, values) == size
 
 
 def test_part_of_a_block_is_refused(tmp_path):
