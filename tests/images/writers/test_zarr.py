@@ -109,7 +109,8 @@ def test_blocks_share_no_file_and_may_be_written_twice(tmp_path, deep):
 def test_a_chunk_that_is_cut_off_as_soon_as_it_is_written_counts_in_full(tmp_path, monkeypatch):
     values, chunk, wait = noise((1, 20, 20)), tmp_path / "a.zarr/0/0/0", zarr._wait
     sink = open_sink(tmp_path / "a.zarr", layout_of(values))
-    assert (size := sink.write((), 0, 0, values)) == chunk.stat().st_size
+    size = sink.write((), 0, 0, values)
+    assert size == chunk.stat().st_size
     monkeypatch.setattr(zarr, "_wait", lambda writes: (wait(writes), os.truncate(chunk, size // 2)))
     assert sink.write((), 0, 0, values) == size
 
