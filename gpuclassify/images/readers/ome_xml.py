@@ -19,6 +19,8 @@ class OmeImage:
     """The names of the files that hold its planes, if it gives any."""
     spacing: dict[str, float]
     channel_names: tuple[str, ...]
+    axes: str
+    """All five, the slowest first."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ def _image(pixels: ElementTree.Element) -> OmeImage:
     steps = [(axis, pixels.get(f"PhysicalSize{axis}"), pixels.get(f"PhysicalSize{axis}Unit", "um")) for axis in "ZYX"]
     steps.append(("T", pixels.get("TimeIncrement"), pixels.get("TimeIncrementUnit", "s")))
     names = tuple(channel.get("Name", "") for channel in pixels.iterfind("{*}Channel"))
-    return OmeImage(tuple(files), calibration(steps), names)
+    return OmeImage(tuple(files), calibration(steps), names, pixels.get("DimensionOrder", "")[::-1])
 
 
 def is_companion(path: Path) -> bool:

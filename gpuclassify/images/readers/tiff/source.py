@@ -94,6 +94,7 @@ def _open(file: RawFile, pages: int, options: ReadOptions, opened: ExitStack, by
         if ome and len(ome.images) == len(every):
             image = ome.images[next(number for number, other in enumerate(every) if other is series)]
             header.spacing, header.channel_names = dict(image.spacing), image.channel_names
+            header.full_shapes += _full_shapes(series, image.axes)
     if "X" not in header.spacing:
         header.spacing |= pixel_size(series.keyframe, notices)
     if tiff.is_imagej:  # It states which pixel lies at 0.
@@ -191,7 +192,13 @@ def _header(series: TiffPageSeries) -> tuple[Header, list[int]]:
         named = UNKNOWN * len(axes) + "".join("SZYXS"[axis] for axis in page_axes)
     orientation = page.tags.valueof("Orientation", 1)
     header = Header(tuple(map(int, shape)), np.dtype(page.dtype), named)
-    full = series.get_shape(False)  # It ends with the samples, which nobody counts if there is one.
-    header.full_shapes = tuple(spelt for spelt in (series.shape, full[:-1], full) if math.prod(spelt) == series.size)
+    header.full_shapes = (series.shape, *_full_shapes(series, "TZCYX" if series.kind == "imagej" else ""))
     header.orientation = int(orientation) if isinstance(orientation, int) else 1
     return header, page_axes
+
+
+def _full_shapes(series: TiffPageSeries, axes: str) -> tuple[tuple[int, ...], ...]:
+    """The shape along all the axes of a dialect, without and with the samples, which nobody counts if there is one."""
+    sizes = dict(zip(series.axes, series.shape, strict=True))
+    full = tuple(sizes.get(axis, 1) for axis in f"{axes}S")
+    return tuple(spelt for spelt in (full[:-1], full) if axes and math.prod(spelt) == series.size)
