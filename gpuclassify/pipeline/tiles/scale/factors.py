@@ -9,6 +9,7 @@ import numpy as np
 from gpuclassify.box import Triple, triple
 from gpuclassify.errors import UsageError
 from gpuclassify.model.adaptation import AnyModel
+from gpuclassify.model.graph.network import GraphModel
 
 MOST_FACTOR = 32
 """Beyond this, either way, a unit is wrong more often than not, and a tile's halo alone may fill the memory."""
@@ -38,14 +39,14 @@ class Scale:
 def choose_scale(own: Sizes, model: AnyModel, rescale: str | tuple[float, ...]) -> Scale:
     """For an input with pixels of this size. `rescale` is `auto`, `off` or three factors."""
     unused = (None,) * (3 - model.footprint.axes)
-    own, wanted = (unused + sizes[len(unused) :] for sizes in (own, getattr(model, "pixel_size", (None,) * 3)))
+    own, wanted = (unused + sizes[len(unused) :] for sizes in (own, model.pixel_size))
     factors, notices = rescale if isinstance(rescale, tuple) else (1.0, 1.0, 1.0), []
     if rescale == "auto":
         factors = tuple(size / aim if size and aim else 1.0 for size, aim in zip(own, wanted, strict=True))
         notices = list(_tell_of_auto(own, wanted, factors))
     seen = tuple(size and size / factor for size, factor in zip(own, factors, strict=True))
-    notices += _tell_of_range(seen, getattr(model, "pixel_size_range", None), factors != (1, 1, 1))
-    plans: Mapping[str, Any] = getattr(model, "resampling", {})
+    notices += _tell_of_range(seen, model.pixel_size_range, factors != (1, 1, 1))
+    plans: Mapping[str, Any] = model.resampling if isinstance(model, GraphModel) else {}
     if not plans:
         return Scale(factors, notices=tuple(notices))
     aims = tuple(size or aim for size, aim in zip(seen, wanted, strict=True)) if rescale != "auto" else wanted
