@@ -11,6 +11,8 @@ VOLUME_CHUNK = (64, 128, 128)
 SMALLEST_VOLUME_BLOCK = (64, 256, 256)
 BLOCK_BYTES = 2**28
 """The most that a volume's block grows to, in all outputs together."""
+BLOCK_VOXELS = 2**24
+"""No tile is larger, so a larger block would save no work."""
 EXTRA_WORK = 0.25
 """A volume's block grows until what is computed around it is no more than this share."""
 
@@ -68,14 +70,15 @@ def volume_block(extent: Triple, margin: Triple, voxel_bytes: int) -> Triple:
     """The block for a network that computes `margin` more voxels along each axis than it is asked for."""
     block = list(SMALLEST_VOLUME_BLOCK)
 
-    def held() -> int:
-        return voxel_bytes * math.prod(map(min, block, extent))
+    def voxels() -> int:
+        return math.prod(map(min, block, extent))
 
     def extra(axis: int) -> float:
         return margin[axis] / block[axis] if block[axis] < extent[axis] else 0
 
-    while held() > BLOCK_BYTES and max(block) > 2**BLOCK_LEVELS:
+    most = min(BLOCK_BYTES // voxel_bytes, BLOCK_VOXELS)
+    while voxels() > most and max(block) > 2**BLOCK_LEVELS:
         block[block.index(max(block))] //= 2
-    while math.prod(1 + extra(axis) for axis in range(3)) > 1 + EXTRA_WORK and 2 * held() <= BLOCK_BYTES:
+    while math.prod(1 + extra(axis) for axis in range(3)) > 1 + EXTRA_WORK and 2 * voxels() <= most:
         block[max((2, 1, 0), key=extra)] *= 2
     return triple(block)
