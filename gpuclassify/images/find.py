@@ -3,25 +3,30 @@
 import logging
 import os
 import re
+import stat
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuclassify.errors import ImageError, OutputError
-from gpuclassify.images.base import formats
+from gpuclassify.errors import ImageError, OutputError, UsageError
+from gpuclassify.images.base import formats, listing
 from gpuclassify.images.base.sink import SUFFIXES
-from gpuclassify.images.base.stored import list_choices
+from gpuclassify.images.base.source import ReadOptions
+from gpuclassify.images.base.stored import explain, list_choices
 from gpuclassify.images.readers import ome_xml
+from gpuclassify.images.readers.stores import zarr
+from gpuclassify.images.readers.stores.node import Node
+from gpuclassify.images.readers.stores.source import is_store
 from gpuclassify.images.write import read_record
 from gpuclassify.options.running import FORMATS
+from gpuclassify.storage.location import Location, locate
 
 log = logging.getLogger(__name__)
 
-JUNK = ("thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "lost+found")
 OTHER_IMAGES = {
-    *(".czi", ".nd2", ".lif", ".oib", ".oir", ".vsi", ".ims", ".dm3", ".dm4", ".emd", ".ser", ".eer", ".dv", ".ndpi"),
-    *(".bmp", ".gif", ".webp", ".jp2", ".pgm", ".nii", ".nrrd", ".dcm", ".n5", ".npz", ".ozx"),
+    *(".oib", ".oir", ".vsi", ".ser", ".eer", ".dv", ".ndpi"),
+    *(".bmp", ".gif", ".webp", ".jp2", ".pgm", ".nrrd", ".dcm", ".npz"),
 }
 PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 MOST_TIFFS_OPENED = 256
@@ -29,46 +34,68 @@ MOST_TIFFS_OPENED = 256
 
 
 class Found(NamedTuple):
-    path: Path
+    path: Location
     name: str
     """Its stem, after any subfolders of the folder that it was found in, with `/` between."""
 
 
 def find_inputs(
-    paths: Iterable[Path], recursive: bool = False, output: Path | None = None, overwrite: bool = False
+    paths: Iterable[Location],
+    recursive: bool = False,
+    output: Path | None = None,
+    overwrite: bool = False,
+    options: ReadOptions | None = None,
 ) -> list[Found]:
-    """The images that files and folders stand for, each once: in the order given, and a folder's in natural order.
+    """The images that files, folders and URLs stand for, each once: as given, and a folder's in natural order.
 
     Results that lie in `output` are not inputs. They are known by name, unless `overwrite` puts at stake a file of the
-    user's that is named like one. Raises `ImageError` for a path that is missing or a folder without images.
+    user's that is named like one. With the `options` that they will be read with, a plate stands for its fields, and
+    under `stack` a folder for its slices. Raises `ImageError` for a path that is missing or a folder without images.
     """
     found: dict[str, Found] = {}
-    for path in map(Path, paths):
+    stack, folders = options is not None and options.stack, 0
+    for path in map(locate, paths):
         try:
-            path.stat()
-            is_folder = path.is_dir() and not formats.is_zarr(path)
-            inputs = _Folder(path, recursive, output, overwrite).images() if is_folder else [_named_directly(path)]
+            if isinstance(path, Path) and stat.S_ISDIR(path.stat().st_mode) and not is_store(path):
+                inputs, folders = _Folder(path, recursive, output, overwrite, stack).images(), folders + 1
+            else:
+                inputs = [Found(path, formats.split_suffix(_name(path))[0])]
         except OSError as error:
             raise ImageError(error.filename or path, error.strerror or str(error)) from None
+        if options is not None and options.dataset is None:
+            inputs = [field for one in inputs for field in _fields(one)]
         for one in inputs:
             found.setdefault(os.path.abspath(one.path), one)  # noqa: PTH100 (a link is an input of its own)
+    if stack and not folders:
+        raise UsageError("--stack takes a folder of slices: name the folder, not its files")
     return _once_for_each_set(list(found.values()))
 
 
-def _named_directly(path: Path) -> Found:
-    return Found(path, (path if path.name not in ("", "..") else path.resolve()).stem)
+def _name(path: Location) -> str:
+    return path.resolve().name if isinstance(path, Path) and path.name in ("", "..") else path.name
 
 
-def _natural_order(name: str) -> tuple[list[str | int], str]:
-    parts = re.split(r"([0-9]+)", name.casefold())
-    return [int(part) if at % 2 else part for at, part in enumerate(parts)], name
+def _fields(image: Found) -> list[Found]:
+    """The fields of a plate that has several, named as they lie in it. Anything else stands for itself."""
+    if isinstance(image.path, Path) and not os.path.isdir(image.path):  # noqa: PTH112 (it never raises)
+        return [image]
+    try:
+        fields = zarr.fields(Node(image.path))
+    except (PermissionError, ValueError, TypeError, KeyError, AttributeError):  # It is told when its turn comes.
+        return [image]
+    except OSError as error:  # Shards must not plan differently because a request failed.
+        raise ImageError(image.path, explain(error)) from None
+    if odd := next((field for field in fields if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)*", field)), None):
+        raise ImageError(image.path, f"its plate lists {odd!r}, which is no path of a well or a field in it")
+    return [Found(image.path / field, f"{image.name}/{field}") for field in fields] if len(fields) > 1 else [image]
 
 
 class _Folder:
-    def __init__(self, root: Path, recursive: bool, output: Path | None, overwrite: bool) -> None:
-        self._root, self._recursive, self._overwrite = root, recursive, overwrite
+    def __init__(self, root: Path, recursive: bool, output: Path | None, overwrite: bool, stack: bool) -> None:
+        self._root, self._recursive, self._overwrite, self._stack = root, recursive, overwrite, stack
         self._output = output and _real(output)
         self._others: list[str] = []
+        self._exported: list[str] = []
         self._subfolders = self._results = 0
 
     def images(self) -> list[Found]:
@@ -79,6 +106,9 @@ class _Folder:
         if unread:
             counts = ", ".join(f"{count} {suffix}" for suffix, count in unread.items())
             log.warning("%s: passing over images in formats that are not read (%s)", self._root, counts)
+        if self._exported:
+            names = list_choices(list(map(repr, self._exported)), ", ", 5)
+            log.warning("%s: passing over %s, for images of the same name in plain formats", self._root, names)
         if self._subfolders:
             log.info("%s: passing over %d subfolder(s); --recursive includes them", self._root, self._subfolders)
         if self._results:
@@ -97,30 +127,36 @@ class _Folder:
             return
         in_output = self._output is not None and real.is_relative_to(self._output)
         try:
-            with os.scandir(folder) as listing:
-                entries = sorted(listing, key=lambda entry: _natural_order(entry.name))
+            entries = listing.entries(folder)
         except OSError:
             if not above:
                 raise
             yield Found(folder, prefix.rstrip("/"))  # It fails when its turn comes, and the others go on.
             return
+        exported, has_slices = listing.exported(entry.name for entry in entries), False
         for entry in entries:
             name, path = entry.name, folder / entry.name
-            format, stem = formats.BY_SUFFIX.get(_suffix(name)), name.rpartition(".")[0] or name
-            is_folder = _is_folder(entry)
-            if name.startswith(".") or name.lower() in JUNK:
+            stem, suffix = formats.split_suffix(name)
+            is_folder = listing.is_folder(entry)
+            if listing.is_junk(name):
                 self._others.append(prefix + name)
-            elif is_folder and format != formats.ZARR and not formats.is_zarr(path):
+            elif is_folder and suffix not in formats.ZARR.suffixes and not is_store(path):
                 if self._recursive:
                     yield from self._walk(path, f"{prefix}{name}/", (*above, real))
                 elif _real(path) != self._output:
                     self._subfolders += 1
-            elif not is_folder and format is None:
+            elif not is_folder and suffix not in formats.BY_SUFFIX:
                 self._others.append(prefix + name)
             elif in_output and stem.endswith(tuple(SUFFIXES.values())) and self._is_result(path):
                 self._results += 1
+            elif name in exported:
+                self._exported.append(prefix + name)
+            elif self._stack and not is_folder:
+                has_slices = True
             else:
                 yield Found(path, prefix + stem)
+        if has_slices:
+            yield Found(folder, prefix.rstrip("/") or _name(folder))
 
     def _is_result(self, path: Path) -> bool:
         format = path.suffix[1:]
@@ -133,13 +169,6 @@ class _Folder:
 def _real(path: Path) -> Path:
     """A path without links. `Path.resolve` would raise on a link to itself."""
     return Path(os.path.realpath(path))
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    try:
-        return entry.is_dir()
-    except OSError:  # A link that leads nowhere.
-        return False
 
 
 def _suffix(name: str) -> str:
@@ -157,20 +186,21 @@ def _unread_suffix(name: str) -> str | None:
 
 def _once_for_each_set(inputs: list[Found]) -> list[Found]:
     """The inputs, with only the first of the files that an OME image is spread over, which stands for all."""
-    tiffs = [one for one in inputs if _suffix(one.path.name) in formats.TIFF.suffixes]
+    local = [one.path for one in inputs if isinstance(one.path, Path)]
+    tiffs = [path for path in local if _suffix(path.name) in formats.TIFF.suffixes]
     if len(tiffs) > MOST_TIFFS_OPENED:
-        tiffs = [one for one in tiffs if ".ome." in one.path.name.lower()]
+        tiffs = [path for path in tiffs if ".ome." in path.name.lower()]
     covered: set[tuple[Path, str]] = set()
     repeats = set()
-    for one in tiffs if len(tiffs) > 1 else ():
-        folder, name = one.path.parent, one.path.name
+    for path in tiffs if len(tiffs) > 1 else ():
+        folder, name = path.parent, path.name
         if (folder, name) in covered:
-            repeats.add(one)
+            repeats.add(path)
         else:
-            covered.update((folder, other) for other in _companions(one.path))
+            covered.update((folder, other) for other in _companions(path))
     if repeats:
         log.info("%d files belong to multi-file OME images, which are classified under their first file", len(repeats))
-    return [one for one in inputs if one not in repeats]
+    return [one for one in inputs if one.path not in repeats]
 
 
 def _companions(path: Path) -> set[str]:

@@ -4,14 +4,15 @@ import importlib
 import math
 import re
 import stat
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 
 from gpuclassify.errors import ImageError
-from gpuclassify.images.base import formats
+from gpuclassify.images.base import formats, listing
 from gpuclassify.images.base.axes import choose_axes, spread
 from gpuclassify.images.base.channels import Brightness
 from gpuclassify.images.base.labels import Labels
@@ -27,6 +28,9 @@ from gpuclassify.images.base.stored import (
     check_limits,
     explain,
 )
+from gpuclassify.images.readers.slices import Slices
+from gpuclassify.images.readers.stores.source import is_store
+from gpuclassify.storage.location import Location, Url
 
 ORIENTATIONS = {
     2: (False, False, True),
@@ -43,7 +47,7 @@ RAW_RUN = 4096
 """How many unencoded pixels in a row cost about as much to read as one."""
 
 
-def open_source(path: Path, options: ReadOptions, channels: int, labels: bool = False) -> Source:
+def open_source(path: Location, options: ReadOptions, channels: int, labels: bool = False) -> Source:
     """Open an image for a model that takes `channels`. It reads no pixels. Raises `ImageError`."""
     if labels:
         return open_labels(path, options)
@@ -54,7 +58,7 @@ def open_source(path: Path, options: ReadOptions, channels: int, labels: bool = 
         return _Planes(path, stored, axes, brightness, opened)
 
 
-def open_labels(path: Path, options: ReadOptions, image: Grid | None = None, is_mask: bool = False) -> Source:
+def open_labels(path: Location, options: ReadOptions, image: Grid | None = None, is_mask: bool = False) -> Source:
     """Open a label image, or a mask, which reads as 1 inside and 0 outside. Raises `ImageError`.
 
     If it is stored in the shape of the `image` that it belongs to, it has that one's stack. Without an image, a
@@ -99,7 +103,7 @@ def _advise(cause: str, is_mask: bool) -> str:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _reading(path: Location) -> Iterator[None]:
     try:
         yield
     except ImageError:
@@ -108,30 +112,48 @@ def _reading(path: Path) -> Iterator[None]:
         raise ImageError(path, explain(error)) from error
 
 
-def _open_stored(path: Path, options: ReadOptions, opened: ExitStack) -> Stored:
-    mode = path.stat().st_mode
-    file: Path | RawFile
-    if stat.S_ISDIR(mode):
+def _open_stored(path: Location, options: ReadOptions, opened: ExitStack) -> Stored:
+    file: Location | RawFile
+    if isinstance(path, Url):
+        file, format = path, formats.ZARR
+    elif stat.S_ISDIR(mode := path.stat().st_mode):
+        if options.stack and not is_store(path) and (slices := listing.slices(path)):
+            own = replace(options, axes=None)
+            return Slices(slices, lambda file, opened: _open_stored(file, own, opened), opened)
         file, format = path, formats.ZARR
     elif stat.S_ISREG(mode):
         file = opened.enter_context(closing(RawFile(path)))
-        found = formats.identify(path, file.stream.peek(formats.START_BYTES))
-        if found is None or not file.size:
-            raise Unreadable(f"it is in none of the formats {formats.NAMES}" if file.size else "the file is empty")
-        format = found
+        format = _format_of(file)
     else:
         raise Unreadable("it is neither a regular file nor a folder")
-    if options.series and format not in (formats.TIFF, formats.ZARR):
+    if options.series and not format.has_series:
         raise Unreadable(f"there is no --series {options.series}: a file in {format.name} format has none")
     stored = importlib.import_module(f"gpuclassify.images.readers.{format.module}").open_stored(file, options, opened)
     check_limits(stored.header)
     return stored
 
 
+def _format_of(file: RawFile) -> formats.Format:
+    """A file's format. If gzip has packed it, it is unpacked."""
+    if not file.size:
+        raise Unreadable("the file is empty")
+    start = file.stream.peek(formats.START_BYTES)
+    if start.startswith(formats.GZIP) and start[208:211] != b"MAP":
+        format = formats.identify(file.path, zlib.decompressobj(wbits=31).decompress(start, formats.START_BYTES))
+        if format is None or format.name not in (formats.MRC.name, formats.NIFTI.name):
+            raise Unreadable("it is packed with gzip, and holds neither MRC nor NIfTI: unpack it")
+        file.unpack()
+    elif (format := formats.identify(file.path, start)) is None:
+        raise Unreadable(f"it is in none of the formats {formats.NAMES}")
+    return format
+
+
 class _Planes(Source):
     """A stored array as the planes that a viewer shows, with `values` made from its components."""
 
-    def __init__(self, path: Path, stored: Stored, axes: str, values: Brightness | Labels, opened: ExitStack) -> None:
+    def __init__(
+        self, path: Location, stored: Stored, axes: str, values: Brightness | Labels, opened: ExitStack
+    ) -> None:
         header = stored.header
         self._stored, self._axes, self._values = stored, axes, values
         shape = header.shape

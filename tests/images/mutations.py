@@ -1,6 +1,6 @@
 """Damages images at random and reads them. Each must be read, or refused by name, within the caps and in silence.
 
-    python -m tests.images.mutations COUNT [FIRST]
+    python -m tests.images.mutations COUNT [FIRST [FILE...]]
 
 A case's number decides its file and its damage, so one case can be run again by itself. It needs a POSIX system.
 """
@@ -29,6 +29,7 @@ from gpuclassify.errors import ImageError
 from gpuclassify.images.base.source import ReadOptions
 from gpuclassify.images.find import find_inputs
 from gpuclassify.images.read import open_labels, open_source
+from tests.images import makers
 
 CPU_SECONDS, WALL_SECONDS, MOST_BYTES = 10, 200, 2 * 10**9
 FINE = ("read", "refused")
@@ -69,10 +70,29 @@ def write_hdf5(folder):
         file.create_virtual_dataset("data", layout)
 
 
+def write_instruments(folder):
+    makers.czi(folder / "zstd.czi", [VOLUME[np.newaxis]], "zstd1:ExplicitLevel=1")
+    makers.lif(folder / "a.lif", VOLUME[np.newaxis])
+    makers.dm(folder / "a.dm3", VOLUME)
+    makers.dm(folder / "a.dm4", VOLUME)
+    makers.velox(folder / "a.emd", {"HAADF": VOLUME})
+    makers.imaris(folder / "a.ims", VOLUME[np.newaxis, np.newaxis])
+    makers.matlab(folder / "a.mat", image=GREY)
+    makers.nifti(folder / "a.nii", VOLUME)
+    makers.nifti(folder / "a.nii.gz", VOLUME)
+    mrcfile.write(folder / "a.map.gz", VOLUME.astype("f4"))
+    makers.n5(folder / "a.n5", VOLUME, pixelResolution={"dimensions": [1, 1, 2], "unit": "um"})
+    makers.precomputed(folder / "precomputed", VOLUME[np.newaxis])
+    makers.slices(folder / "slices", VOLUME)
+    with zarr.storage.ZipStore(folder / "a.zarr.zip", mode="w") as archive:
+        zarr.create_array(archive, data=VOLUME)
+
+
 def write_seeds(folder):
     """Sound images of every format, and of every way to store one that has code of its own."""
     write_tiffs(folder)
     write_hdf5(folder)
+    write_instruments(folder)
     np.save(folder / "a.npy", VOLUME)
     mrcfile.write(folder / "float.mrc", VOLUME.astype("f4"), voxel_size=2)
     mrcfile.write(folder / "bytes.mrc", VOLUME.view("i1"))
@@ -134,7 +154,8 @@ def read(path, sound, as_mask):
     """Find the image beside a sound one, and read the corners of its first and last planes."""
     try:
         find_inputs([path, sound])
-        opened = open_labels(path, ReadOptions(), is_mask=True) if as_mask else open_source(path, ReadOptions(), 1)
+        options = ReadOptions(stack=True, channel="0" if path.suffix == ".nd2" else None)
+        opened = open_labels(path, options, is_mask=True) if as_mask else open_source(path, options, 1)
         with opened as source:
             grid = source.grid
             rows, cols = min(grid.height, 512), min(grid.width, 512)
@@ -174,10 +195,15 @@ def work(folder, first, stop):
         print(outcome, flush=True)
 
 
-def campaign(folder, count, first=0):
-    """How often each outcome occurred. Each bad one names its case."""
+def campaign(folder, count, first=0, files=()):
+    """How often each outcome occurred. Each bad one names its case. `files` take the place of the usual seeds."""
     (folder / "seeds").mkdir()
-    write_seeds(folder / "seeds")
+    if files:
+        tifffile.imwrite(folder / "seeds/plain.tif", GREY)
+    else:
+        write_seeds(folder / "seeds")
+    for file in files:
+        shutil.copyfile(file, folder / "seeds" / Path(file).name)
     seeds, outcomes, number = sorted((folder / "seeds").iterdir()), Counter(), first
     while number < first + count:
         call = f"work(Path({str(folder)!r}), {number}, {first + count})"
@@ -199,6 +225,6 @@ def campaign(folder, count, first=0):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        counts = campaign(Path(scratch), *map(int, sys.argv[1:]))
+        counts = campaign(Path(scratch), *map(int, sys.argv[1:3]), files=sys.argv[3:])
     print(", ".join(f"{counts[outcome]} {outcome}" for outcome in FINE), f"of {counts.total()}")
     sys.exit(not set(counts) <= set(FINE))

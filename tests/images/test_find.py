@@ -55,17 +55,23 @@ def test_a_broken_link_is_not_passed_over(tmp_path):
 def test_nothing_matches(tmp_path):
     with pytest.raises(ImageError, match="it is empty"):
         find_inputs([tmp_path])
-    touch(tmp_path, "a.czi", "notes.txt", "more/a.tif")
-    with pytest.raises(ImageError, match=r"no image.*TIFF.*'a\.czi', 'notes\.txt' and 1 subfolder.*--recursive"):
+    touch(tmp_path, "a.oir", "notes.txt", "more/a.tif")
+    with pytest.raises(ImageError, match=r"no image.*TIFF.*'a\.oir', 'notes\.txt' and 1 subfolder.*--recursive"):
         find_inputs([tmp_path])
     with pytest.raises(ImageError, match=r"gone\.tif: No such file"):
         find_inputs([tmp_path / "gone.tif"])
 
 
 def test_images_in_other_formats_are_mentioned(tmp_path, caplog):
-    touch(tmp_path, "a.tif", "b.CZI", "c.czi", "notes.txt")
+    touch(tmp_path, "a.tif", "b.OIR", "c.oir", "notes.txt")
     assert names(tmp_path) == ["a"]
-    assert "(2 .czi)" in caplog.text
+    assert "(2 .oir)" in caplog.text
+
+
+def test_an_instruments_file_gives_way_to_its_export(tmp_path, caplog):
+    touch(tmp_path, "a.czi", "a.tif", "b.CZI", "c.nii.gz", "d.map.gz", "e.ozx", "settings.mat")
+    assert [one.path.name for one in find_inputs([tmp_path])] == ["a.tif", "b.CZI", "c.nii.gz", "d.map.gz", "e.ozx"]
+    assert names(tmp_path) == list("abcde") and "passing over 'a.czi'" in caplog.text
 
 
 def test_results_in_the_output_folder_are_no_inputs(tmp_path):
@@ -85,9 +91,9 @@ def test_a_large_folder_is_not_opened(tmp_path, monkeypatch):
 
 
 def test_packed_images_get_a_notice(tmp_path, caplog):
-    touch(tmp_path, "a.tif", "b.tif.gz", "c.nrrd.bz2", "d.ozx", "notes.txt.gz", "backup.zip")
+    touch(tmp_path, "a.tif", "b.tif.gz", "c.nrrd.bz2", "notes.txt.gz", "backup.zip")
     assert names(tmp_path) == ["a"]
-    assert "(1 .tif.gz, 1 .nrrd.bz2, 1 .ozx)" in caplog.text
+    assert "(1 .tif.gz, 1 .nrrd.bz2)" in caplog.text
 
 
 def test_a_bad_entry_fails_by_itself(tmp_path, monkeypatch):

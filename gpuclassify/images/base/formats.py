@@ -10,7 +10,9 @@ class Format(NamedTuple):
     module: str
     """The reader, which has `open_stored(file, options, opened) -> Stored`. A folder's gets a path for the file."""
     suffixes: tuple[str, ...]
+    """By which it is found in folders."""
     signatures: tuple[bytes, ...] = ()
+    has_series: bool = False
 
 
 TIFF = Format(
@@ -18,11 +20,12 @@ TIFF = Format(
     "tiff.source",
     (".tif", ".tiff", ".btf", ".tf2", ".tf8", ".lsm", ".stk", ".svs", ".qptiff"),
     (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),
+    has_series=True,
 )
-HDF5 = Format("HDF5", "hdf5.source", (".h5", ".hdf5", ".hdf"), (b"\x89HDF\r\n\x1a\n",))
+HDF5 = Format("HDF5", "hdf5.source", (".h5", ".hdf5", ".hdf"), (b"\x89HDF\r\n\x1a\n",), has_series=True)
 MRC = Format("MRC", "mrc", (".mrc", ".mrcs", ".map", ".rec", ".st", ".ali"))
-ZARR = Format("Zarr", "zarr", (".zarr",))
-FORMATS = (
+ZARR = Format("Zarr", "stores.source", (".zarr",), has_series=True)
+PLAIN = (
     TIFF,
     Format("PNG", "png", (".png",), (b"\x89PNG\r\n\x1a\n",)),
     Format("JPEG", "jpeg", (".jpg", ".jpeg"), (b"\xff\xd8\xff",)),
@@ -31,24 +34,57 @@ FORMATS = (
     Format("NPY", "npy", (".npy",), (b"\x93NUMPY",)),
     ZARR,
 )
-BY_SUFFIX = {suffix: format for format in FORMATS for suffix in format.suffixes}
-NAMES = ", ".join(format.name for format in FORMATS)
+"""The formats that the others are exported to."""
 
-START_BYTES = 212
+NIFTI = Format("NIfTI", "nifti", (".nii", ".nii.gz"))
+MATLAB = Format("MATLAB 7.3", "hdf5.matlab", (), (b"MATLAB ",))  # Most .mat files hold no image.
+FORMATS = (
+    *PLAIN,
+    ZARR._replace(suffixes=(".zarr.zip", ".ozx"), signatures=(b"PK\3\4",)),
+    ZARR._replace(name="N5", suffixes=(".n5",)),
+    ZARR._replace(name="precomputed", suffixes=()),
+    MRC._replace(suffixes=tuple(f"{suffix}.gz" for suffix in MRC.suffixes)),
+    NIFTI,
+    MATLAB,
+    Format("CZI", "instruments.czi", (".czi",), (b"ZISRAWFILE",), has_series=True),
+    Format("LIF", "instruments.lif", (".lif",), has_series=True),
+    Format("ND2", "instruments.nd2", (".nd2",), (b"\xda\xce\xbe\x0a",)),
+    Format("DM3 or DM4", "instruments.dm", (".dm3", ".dm4"), has_series=True),
+    HDF5._replace(name="Velox", suffixes=(".emd",)),
+    HDF5._replace(name="Imaris", suffixes=(".ims",)),
+)
+BY_SUFFIX = {suffix: format for format in FORMATS for suffix in format.suffixes}
+NAMES = ", ".join(dict.fromkeys(format.name for format in FORMATS))
+
+GZIP = b"\x1f\x8b\x08"
+START_BYTES = 348
 ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
+
+
+def split_suffix(name: str) -> tuple[str, str]:
+    """A name's stem, and its suffix in lower case. That of a packed image has two parts, as `.nii.gz` has."""
+    stem, suffix = os.path.splitext(name)  # noqa: PTH122 (several times as fast)
+    shorter, inner = os.path.splitext(stem)  # noqa: PTH122
+    return (shorter, both) if (both := (inner + suffix).lower()) in BY_SUFFIX else (stem, suffix.lower())
 
 
 def identify(path: Path, start: bytes) -> Format | None:
     """A file's format, by its content. Only old MRC files, and HDF5 behind a user's header, go by their suffix."""
+    named = BY_SUFFIX.get(split_suffix(path.name)[1])
     for format in FORMATS:
         if start.startswith(format.signatures):
-            return format
+            return HDF5 if format == MATLAB and named == HDF5 else format
     if start[208:211] == b"MAP":
         return MRC
-    named = BY_SUFFIX.get(path.suffix.lower())
-    return named if named in (MRC, HDF5) else None
-
-
-def is_zarr(folder: Path) -> bool:
-    """Whether a folder is a Zarr array or group. One that cannot be entered is not."""
-    return any(os.path.isfile(folder / marker) for marker in ZARR_MARKERS)  # noqa: PTH113 (is_file would raise)
+    if start[344:348] == b"n+1\0" or start[4:8] == b"n+2\0":
+        return NIFTI
+    if named and named.name in (MRC.name, HDF5.name):
+        return named
+    if start[:4] == b"\x70\0\0\0" and start[8:9] == b"\x2a":
+        return BY_SUFFIX[".lif"]
+    if (start[:4], start[8:12]) == (b"\0\0\0\3", b"\0\0\0\1") or (start[:4], start[12:16]) == (
+        b"\0\0\0\4",
+        b"\0\0\0\1",
+    ):
+        return BY_SUFFIX[".dm4"]
+    return None

@@ -3,8 +3,12 @@
 Nothing is mapped: mapped pages count against a job's memory, and a file server's hiccup would kill the process.
 """
 
+import gzip
+import io
 import math
 import os
+import shutil
+import tempfile
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,13 +26,30 @@ class RawFile:
     """An open file that is read by position. Thread-safe."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.stream = path, path.open("rb")
+        self.path = path
+        self.stream: io.BufferedReader | io.BufferedRandom = path.open("rb")
         self.size = os.fstat(self.stream.fileno()).st_size
         self.lock = threading.Lock()
         """Held while the stream's position matters."""
 
     def close(self) -> None:
         self.stream.close()
+
+    def unpack(self) -> None:
+        """From now on, read what gzip has packed in it. That has no index, so it goes into a temporary file."""
+        packed, self.stream = self.stream, tempfile.TemporaryFile()  # noqa: SIM115
+        with packed, gzip.open(packed) as content:
+            try:
+                shutil.copyfileobj(content, self.stream, BUFFER_BYTES)
+                self.stream.flush()
+            except OSError as error:
+                if error.errno is None:
+                    raise
+                advice = "TMPDIR names another folder"
+                raise Unreadable(
+                    f"it cannot be unpacked in {tempfile.gettempdir()}: {error.strerror}; {advice}"
+                ) from None
+        self.size = self.stream.tell()
 
     def read(self, offset: int, count: int) -> bytearray:
         if offset + count > self.size:
@@ -86,9 +107,9 @@ def _bytes_of(array: np.ndarray) -> memoryview:
 class RawArray(Stored):
     def __init__(self, file: RawFile, offset: int, header: Header, fortran_order: bool = False) -> None:
         check_holds(header.shape, offset + math.prod(header.shape) * header.dtype.itemsize, file.size)
-        self.header, self._file, self._offset, self._fortran_order = header, file, offset, fortran_order
+        self.header, self._file, self.offset, self._fortran_order = header, file, offset, fortran_order
 
     def read(self, index: Index) -> np.ndarray:
         if self._fortran_order:
-            return self._file.read_array(self._offset, self.header.shape[::-1], self.header.dtype, index[::-1]).T
-        return self._file.read_array(self._offset, self.header.shape, self.header.dtype, index)
+            return self._file.read_array(self.offset, self.header.shape[::-1], self.header.dtype, index[::-1]).T
+        return self._file.read_array(self.offset, self.header.shape, self.header.dtype, index)

@@ -4,12 +4,12 @@ import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from numbers import Integral
-from pathlib import Path
 from typing import Self
 
 import numpy as np
 
 from gpuclassify.errors import UsageError
+from gpuclassify.storage.location import Location
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class ReadOptions:
     axes: str | None = None
     invert: bool = False
     mask_dataset: str | None = None
+    stack: bool = False
 
     def __post_init__(self) -> None:
         """Check the values, and give each the one spelling under which a result records it."""
@@ -61,9 +62,9 @@ class ReadOptions:
 class Source(ABC):
     """An open image, with brightness or labels as its values. Thread-safe."""
 
-    path: Path
-    files: tuple[Path, ...]
-    """`path`, then any other file that holds some of its pixels."""
+    path: Location
+    files: tuple[Location, ...]
+    """`path`, then any other file that holds some of its pixels. At a URL, those that describe it."""
     grid: Grid
     channels: int
     dtype: np.dtype

@@ -2,14 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 
 from gpuclassify.errors import GpuClassifyError, printable
+from gpuclassify.storage.location import Location
 
 MAX_SIDE = 2**24
 MAX_PLANES = 2**24
@@ -65,7 +65,7 @@ class Header:
     notices: list[str] = field(default_factory=list)
     doubt: str | None = None
     """A notice about `axes`, for a user who has not given them."""
-    other_files: tuple[Path, ...] = ()
+    other_files: tuple[Location, ...] = ()
 
 
 class Stored(ABC):
@@ -97,6 +97,28 @@ def spell(shape: Iterable[int]) -> str:
 def list_choices(choices: Sequence[str], separator: str = "; ", most: int = 20) -> str:
     more = [f"and {len(choices) - most} more"] if len(choices) > most else []
     return separator.join([*islice(choices, most), *more])
+
+
+def pick_series(listing: Sequence[str], wanted: int | None) -> int:
+    """The number of the image that `--series` means, among these descriptions."""
+    choices = list_choices([f"{number} ({text})" for number, text in enumerate(listing)])
+    if not listing:
+        raise Unreadable("it holds no image")
+    if wanted is None and len(listing) > 1:
+        raise Unreadable(f"it holds several images: choose with --series from {choices}")
+    if (wanted or 0) >= len(listing):
+        raise Unreadable(f"there is no --series {wanted}: choose from {choices}")
+    return wanted or 0
+
+
+def gather(
+    index: Index, outer: int, dtype: np.dtype, read: Callable[[tuple[int, ...], Index], np.ndarray]
+) -> np.ndarray:
+    """Part of an array that is stored as a piece for each position along its first `outer` axes."""
+    pixels = np.empty(lengths(index), dtype)
+    for at in np.ndindex(pixels.shape[:outer]):
+        pixels[at] = read(tuple(part.start + step for part, step in zip(index, at, strict=False)), index[outer:])
+    return pixels
 
 
 def lengths(index: Index) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from gpuclassify.errors import require
+from gpuclassify.images.base.formats import split_suffix
 from gpuclassify.images.base.raw import RawArray, RawFile
 from gpuclassify.images.base.source import ReadOptions
 from gpuclassify.images.base.spacing import calibration, placement
@@ -38,8 +39,9 @@ def open_stored(file: RawFile, options: ReadOptions, opened: ExitStack) -> Store
 
     header = Header((int(fields.nz), int(fields.ny), int(fields.nx)), dtype, "ZYX")
     stamp, flags = np.frombuffer(data, order + "i4", 2, IMOD_STAMP_OFFSET)
+    suffix = split_suffix(file.path.name)[1].removesuffix(".gz")
     # Space group 0 means a stack of images, but RELION gives it to volumes too, and tells them apart by MZ.
-    like_relion = fields.mz == fields.nz > 1 and stamp != IMOD_STAMP and file.path.suffix.lower() not in STACK_SUFFIXES
+    like_relion = fields.mz == fields.nz > 1 and stamp != IMOD_STAMP and suffix not in STACK_SUFFIXES
     header.spacing = _spacing(fields, "XYZ" if fields.ispg or like_relion else "XY")
     if stamp != IMOD_STAMP:  # IMOD's origin has either sign, by its version.
         header.origin = _origin(fields, header.spacing)

@@ -20,7 +20,7 @@ class Mask:
 
     def __init__(self, path: Path, image: Path, frame: Frame, dataset: str | None = None) -> None:
         self._frame, grid = frame, frame.grid
-        self.source = open_labels(path, ReadOptions(dataset), grid, is_mask=True)
+        self.source = open_labels(path, ReadOptions(dataset, stack=True), grid, is_mask=True)
         if misfit := _misfit(self.source.grid, grid):
             self.source.close()
             raise ImageError(image, f"the image is {misfit[0]}, but the mask {path} is {misfit[1]}")
@@ -43,7 +43,7 @@ def _misfit(mask: Grid, image: Grid) -> tuple[str, str] | None:
 
 def mask_files(path: Path, dataset: str | None = None) -> list[Path]:
     """The files of a mask. Its notices are logged, and its `ImageError` raised: better once than for every input."""
-    with open_labels(path, ReadOptions(dataset), is_mask=True) as source:
+    with open_labels(path, ReadOptions(dataset, stack=True), is_mask=True) as source:
         for notice in source.notices:
             log.warning("%s: %s", path, notice)
         return [file.absolute() for file in source.files]

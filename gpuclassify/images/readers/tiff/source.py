@@ -6,6 +6,7 @@ import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 from tifffile import TIFF, TiffFile, TiffPageSeries
@@ -95,6 +96,8 @@ def _open(file: RawFile, pages: int, options: ReadOptions, opened: ExitStack, by
             image = ome.images[next(number for number, other in enumerate(every) if other is series)]
             header.spacing, header.channel_names = dict(image.spacing), image.channel_names
             header.full_shapes += _full_shapes(series, image.axes)
+    if series.kind == "qpi" and "C" in series.axes:
+        header.channel_names = [_qpi_name(page.aspage().description) if page else "" for page in series]
     if "X" not in header.spacing:
         header.spacing |= pixel_size(series.keyframe, notices)
     if tiff.is_imagej:  # It states which pixel lies at 0.
@@ -111,6 +114,14 @@ def _open(file: RawFile, pages: int, options: ReadOptions, opened: ExitStack, by
     stored = TiffPages(file, series, header, page_axes)
     opened.callback(stored.release)
     return stored
+
+
+def _qpi_name(description: str) -> str:
+    """The channel that a QPTIFF's page says it holds."""
+    try:
+        return ElementTree.fromstring(description).findtext("Name", "")
+    except ElementTree.ParseError:
+        return ""
 
 
 def _open_set(path: Path, ome: ome_xml.Ome | None, notices: list[str]) -> tuple[TiffFile, ome_xml.Ome | None]:

@@ -1,0 +1,48 @@
+"""What a folder holds, in the order that people count in."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from gpuclassify.images.base import formats
+
+JUNK = ("thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "lost+found")
+
+
+def entries(folder: Path) -> list[os.DirEntry[str]]:
+    """In natural order: 2 before 10."""
+    with os.scandir(folder) as listing:
+        return sorted(listing, key=lambda entry: _natural_order(entry.name))
+
+
+def _natural_order(name: str) -> tuple[list[str | int], str]:
+    parts = re.split(r"([0-9]+)", name.casefold())
+    return [int(part) if at % 2 else part for at, part in enumerate(parts)], name
+
+
+def is_junk(name: str) -> bool:
+    return name.startswith(".") or name.lower() in JUNK
+
+
+def is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # A link that leads nowhere.
+        return False
+
+
+def exported(names: Iterable[str]) -> set[str]:
+    """The images beside which lies one of the same stem in a plain format. Their results would have one name."""
+    plain = {suffix for format in formats.PLAIN for suffix in format.suffixes}
+    split = {name: formats.split_suffix(name) for name in names}
+    stems = {stem for stem, suffix in split.values() if suffix in plain}
+    others = formats.BY_SUFFIX.keys() - plain
+    return {name for name, (stem, suffix) in split.items() if stem in stems and suffix in others}
+
+
+def slices(folder: Path) -> list[Path]:
+    """The image files in a folder."""
+    names = [entry.name for entry in entries(folder) if not (is_junk(entry.name) or is_folder(entry))]
+    twins = exported(names)
+    return [folder / name for name in names if formats.split_suffix(name)[1] in formats.BY_SUFFIX and name not in twins]

@@ -1,0 +1,45 @@
+"""One HDF5 dataset as a stored array."""
+
+import os
+
+import h5py
+import numpy as np
+from h5py import h5d, h5i, h5p, h5t
+
+from gpuclassify.images.base.raw import RawArray, RawFile
+from gpuclassify.images.base.stored import Header, Index, Stored, Unreadable, cache_bytes, check_limits, spell
+from gpuclassify.images.readers.hdf5 import storage
+from gpuclassify.images.readers.hdf5.conventions import describe
+
+CACHE_SLOTS = 65521
+
+
+def header_of(dataset: h5py.Dataset, notices: list[str]) -> Header:
+    header = Header(dataset.shape, dataset.dtype, chunks=dataset.chunks, notices=notices)
+    check_limits(header)
+    describe(dataset, header)
+    return header
+
+
+def open_dataset(file: RawFile, dataset: h5py.Dataset, header: Header) -> Stored:
+    """It takes the dataset over, and adds to the header the other files that it needs."""
+    if not (dataset.is_virtual or dataset.external or dataset.id.get_storage_size()):
+        raise Unreadable(f"the dataset {dataset.name!r} of {spell(dataset.shape)} was never written")
+    header.other_files = tuple(other for other in storage.files_of(dataset, header.notices) if other != file.path)
+    is_plain = dataset.id.get_offset() is not None and dataset.id.get_type() == h5t.py_create(dataset.dtype)
+    if is_plain and not header.other_files:
+        return RawArray(file, dataset.id.get_offset(), header)
+    return _Dataset(dataset, header)
+
+
+class _Dataset(Stored):
+    def __init__(self, dataset: h5py.Dataset, header: Header) -> None:
+        holder, name, access = dataset.file, h5i.get_name(dataset.id), h5p.create(h5p.DATASET_ACCESS)
+        access.set_chunk_cache(CACHE_SLOTS, cache_bytes(header), 0)
+        if dataset.external:
+            access.set_efile_prefix(os.fsencode(storage.raw_folder(dataset)))
+        dataset.id.close()  # The first handle decides the size of the cache.
+        self.header, self._dataset = header, h5py.Dataset(h5d.open(holder.id, name, access))
+
+    def read(self, index: Index) -> np.ndarray:
+        return self._dataset[index].view(self.header.dtype)

@@ -1,0 +1,36 @@
+"""MATLAB 7.3: HDF5 behind a header of text. A variable's axes are stored in reverse, so its rows come last."""
+
+from contextlib import ExitStack
+
+import h5py
+
+from gpuclassify.images.base.apart import open_apart
+from gpuclassify.images.base.raw import RawFile
+from gpuclassify.images.base.source import ReadOptions
+from gpuclassify.images.base.stored import UNKNOWN, Stored, Unreadable
+from gpuclassify.images.readers.hdf5.dataset import header_of, open_dataset
+from gpuclassify.images.readers.hdf5.source import choose_dataset
+
+ASIDES = "#(refs|subsystem)#/.*"
+"""The contents of cells and objects."""
+
+
+def open_stored(file: RawFile, options: ReadOptions, opened: ExitStack) -> Stored:
+    if file.read(0, 10) != b"MATLAB 7.3":
+        raise Unreadable("it is in an older format of MATLAB's, which is not read: save it with -v7.3")
+    return open_apart(_open, file, options, opened)
+
+
+def _open(file: RawFile, options: ReadOptions, opened: ExitStack) -> Stored:
+    notices: list[str] = []
+    root = opened.enter_context(h5py.File(file.path, "r", locking=False))
+    dataset = choose_dataset(root, options.dataset, notices, ASIDES)
+    header = header_of(dataset, notices)
+    *outer, _, _ = header.shape
+    header.axes, header.rgb = (
+        {0: "", 1: "S" if outer == [3] else "Z"}.get(len(outer), UNKNOWN * len(outer)) + "XY",
+        outer == [3],
+    )
+    if outer:
+        header.doubt = f"its axes, in the reverse of MATLAB's order, are read as {header.axes} (--axes says otherwise)"
+    return open_dataset(file, dataset, header)

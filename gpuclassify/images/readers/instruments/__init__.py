@@ -1,0 +1,1 @@
+"""The formats of instruments' makers. Their libraries work in a sandbox."""

@@ -1,0 +1,47 @@
+"""NIfTI 1 and 2. nibabel knows the header; the voxels are read in place, in their stored order."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+import numpy as np
+
+from gpuclassify.errors import require
+from gpuclassify.images.base.raw import RawArray, RawFile
+from gpuclassify.images.base.source import ReadOptions
+from gpuclassify.images.base.spacing import calibration
+from gpuclassify.images.base.stored import Header, Index, Stored, Unreadable, check_limits
+
+AXES = "XYZTCUV"
+
+
+def open_stored(file: RawFile, options: ReadOptions, opened: ExitStack) -> Stored:
+    nibabel = require("nibabel", "nifti", "Reading NIfTI")
+    kind = nibabel.Nifti2Header if file.read(4, 3) == b"n+2" else nibabel.Nifti1Header
+    stated = kind(bytes(file.read(0, kind.sizeof_hdr)), check=False)
+    shape, dtype, offset = stated.get_data_shape(), stated.get_data_dtype(), stated.get_data_offset()
+    if offset < kind.sizeof_hdr:
+        raise Unreadable("its header is damaged: the voxels would start inside it")
+    axes = AXES[: len(shape)]
+    header = Header(shape[::-1], dtype, axes[::-1])
+    if dtype.names:  # Red, green, blue and perhaps alpha.
+        header = Header(
+            (*header.shape, len(dtype.names)), dtype[0], f"{header.axes}S", rgb=True, alpha=(3,)[: len(dtype) - 3]
+        )
+    length, time = (nibabel.nifti1.unit_codes.label.get(int(stated["xyzt_units"]) & bits) for bits in (7, 56))
+    header.spacing = calibration(zip(axes, stated["pixdim"][1:], [length] * 3 + [time], strict=False))
+    check_limits(header)
+    stored = RawArray(file, offset, header)
+    slope, intercept = stated.get_slope_inter()
+    return stored if dtype.names or slope is None or (slope, intercept) == (1, 0) else _Scaled(stored, slope, intercept)
+
+
+class _Scaled(Stored):
+    """The values that stored numbers stand for."""
+
+    def __init__(self, stored: Stored, slope: float, intercept: float) -> None:
+        self._stored, self._slope, self._intercept = stored, slope, intercept
+        self.header = replace(stored.header, dtype=np.result_type(stored.header.dtype, np.float32))
+
+    def read(self, index: Index) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return self._stored.read(index).astype(self.header.dtype) * self._slope + self._intercept

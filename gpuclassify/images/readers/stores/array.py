@@ -1,0 +1,69 @@
+"""A store's array, as tensorstore reads it."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from gpuclassify.errors import require
+from gpuclassify.images.base.stored import CACHE_BYTES, Header, Index, Stored, Unreadable, cache_bytes, check_limits
+from gpuclassify.images.readers.stores.node import Node
+from gpuclassify.storage.location import Url, failure
+
+CODECS_ADVICE = "save it with Blosc, Zstandard or gzip alone"
+REMOTE_CACHE_BYTES = CACHE_BYTES // 2
+"""The least that is kept of what a server has sent, for the next tile's margin and the pass after the statistics."""
+
+
+class Array(Stored):
+    """Its header has no axes yet. `start` makes it ready to be read, once it has."""
+
+    def __init__(self, node: Node, spec: dict[str, Any], x_first: bool = False) -> None:
+        """A format that lists X first is read in reverse."""
+        self.node, self._x_first = node, x_first
+        self._spec = spec | {"kvstore": node.kvstore(), "recheck_cached_data": False, "recheck_cached_metadata": False}
+        self.array = self._open(0)
+        shape, chunks = self.array.shape, self.array.chunk_layout.read_chunk.shape
+        self.header = Header(shape, self.array.dtype.numpy_dtype, chunks=chunks, other_files=node.remote_documents())
+        check_limits(self.header)
+
+    def _open(self, kept_bytes: int) -> Any:
+        tensorstore = require("tensorstore", "zarr", "Reading Zarr, N5 and precomputed")
+        context = tensorstore.Context({"cache_pool": {"total_bytes_limit": kept_bytes}})
+        try:
+            array = tensorstore.open(self._spec, read=True, context=context).result()
+        except Exception as error:
+            if lacking := re.search(r'"([\w.-]{1,40})" is not registered', str(error)):
+                raise Unreadable(f"it is encoded with {lacking[1]!r}, which is not read: {CODECS_ADVICE}") from None
+            if isinstance(self.node.place, Url):
+                raise failure(error) from None
+            raise
+        return array.T if self._x_first else array
+
+    def start(self) -> None:
+        least = REMOTE_CACHE_BYTES if isinstance(self.node.place, Url) else 0
+        self.array = self._open(max(cache_bytes(self.header), least)).translate_to[0]
+
+    def note_chunks(self, pattern: str, folder: Node | None = None) -> None:
+        """Add a notice if the folder is known to hold nothing that is named like a chunk."""
+        if has_chunks(folder or self.node, pattern) is False:
+            fill = self.array.fill_value or 0
+            self.header.notices.append(f"it holds no chunks, so every pixel is read as its fill value, {fill}")
+
+    def read(self, index: Index) -> np.ndarray:
+        try:
+            return self.array[index].read().result()
+        except Exception as error:
+            if isinstance(self.node.place, Url):
+                raise failure(error) from None
+            raise
+
+    def release(self) -> None:
+        """Let go of the cache."""
+        self.array = None
+
+
+def has_chunks(folder: Node, pattern: str) -> bool | None:
+    """Whether any name in a folder matches. None if it cannot be listed."""
+    names = folder.names()
+    return None if names is None else any(re.fullmatch(pattern, name) for name in names)

@@ -1,0 +1,40 @@
+"""Neuroglancer's precomputed volumes: an `info` file that lists the scales, and a folder of chunks for each."""
+
+import math
+from pathlib import Path
+
+from gpuclassify.images.base.spacing import calibration, placement
+from gpuclassify.images.base.stored import Unreadable, list_choices
+from gpuclassify.images.readers.stores.array import Array, has_chunks
+from gpuclassify.images.readers.stores.node import Node
+
+CHUNK_NAME = r"[-0-9]+_[-0-9]+_[-0-9]+"
+
+
+def holds(node: Node) -> bool:
+    try:
+        return node.has("info") and {"scales", "data_type"} <= set(node.document("info"))
+    except (ValueError, TypeError):  # Anyone may call a note `info`.
+        return False
+
+
+def open_array(node: Node, wanted: str | None) -> Array:
+    """The scale whose key is wanted, or the finest."""
+    scales = node.document("info")["scales"]
+    keys = [str(scale["key"]) for scale in scales]
+    if wanted is not None and wanted.strip("/") not in keys:
+        raise Unreadable(f"it has no such scale: choose with --dataset from {list_choices(list(map(repr, keys)))}")
+    finest = min(range(len(scales)), key=lambda at: math.prod(scales[at]["resolution"]))
+    number = finest if wanted is None else keys.index(wanted.strip("/"))
+    stored = Array(node, {"driver": "neuroglancer_precomputed", "scale_index": number}, x_first=True)
+    header, scale = stored.header, scales[number]
+    header.axes, header.lossy = "CZYX", scale["encoding"] == "jpeg"
+    header.spacing = calibration(zip("XYZ", scale["resolution"], ["nm"] * 3, strict=True))
+    header.origin = placement(zip("XYZ", scale.get("voxel_offset", (0, 0, 0)), (1, 1, 1), strict=True))
+    chunks = node / keys[number]
+    if isinstance(chunks.place, Path) and not chunks.place.is_dir():
+        raise Unreadable(f"the folder of its scale {keys[number]!r} is missing")
+    if has_chunks(chunks, CHUNK_NAME + r"\.(gz|br|zstd|xz|bz2)"):  # They would pass for missing.
+        raise Unreadable(f"the chunks in {keys[number]!r} are packed files, as CloudVolume writes them: unpack them")
+    stored.note_chunks(CHUNK_NAME + r"|.*\.shard", chunks)
+    return stored

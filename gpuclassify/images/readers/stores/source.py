@@ -1,0 +1,101 @@
+"""Which kind of store lies in a folder, in an archive or at a URL, and which of its arrays is the image."""
+
+import tempfile
+import zipfile
+from collections import deque
+from contextlib import ExitStack
+from pathlib import Path
+from types import ModuleType
+
+from gpuclassify.images.base.raw import RawFile
+from gpuclassify.images.base.source import ReadOptions
+from gpuclassify.images.base.stored import Stored, Unreadable, list_choices
+from gpuclassify.images.readers.stores import n5, precomputed, zarr
+from gpuclassify.images.readers.stores.node import Node
+from gpuclassify.storage.location import Location, Url
+
+MOST_GROUPS = 10_000
+
+
+def is_store(folder: Path) -> bool:
+    """Whether a folder is a store, or a group or array of one. One that cannot be entered is not."""
+    try:
+        return _kind(Node(folder)) is not None
+    except (OSError, ValueError, TypeError):
+        return False
+
+
+def _kind(node: Node) -> ModuleType | None:
+    return next((kind for kind in (zarr, precomputed, n5) if kind.holds(node)), None)
+
+
+def open_stored(place: Location | RawFile, options: ReadOptions, opened: ExitStack) -> Stored:
+    root = _archive(place, opened) if isinstance(place, RawFile) else Node(place)
+    kind = _kind(root) or _kind(root / (options.dataset or ""))
+    if kind is None:
+        root.check_access()
+        if isinstance(place, Url):
+            raise Unreadable("there is no Zarr, N5 or precomputed store, and no other format is read from a URL")
+        what = "an archive" if isinstance(place, RawFile) else "a folder"
+        raise Unreadable(f"it is {what}, but no Zarr array or group, N5 or precomputed volume")
+    if kind is precomputed and options.series:
+        raise Unreadable(f"there is no --series {options.series}: it holds one image")
+    if kind is precomputed:
+        stored = precomputed.open_array(root, options.dataset)
+    else:
+        stored = kind.open_array(_choose_image(kind, root, options))
+    stored.start()
+    opened.callback(stored.release)
+    return stored
+
+
+def _archive(file: RawFile, opened: ExitStack) -> Node:
+    """The top of a ZIP file, or its only folder."""
+    try:
+        archive = opened.enter_context(zipfile.ZipFile(file.path))
+    except zipfile.BadZipFile:
+        raise Unreadable("it is a ZIP archive that is cut off or damaged") from None
+    root, names = Node(zipfile.Path(archive)), [entry.filename for entry in archive.infolist()]
+    if len(set(names)) < len(names):  # zarr-python appends what it rewrites, and tensorstore refuses that.
+        root = Node(Path(opened.enter_context(tempfile.TemporaryDirectory(prefix="gpuclassify-"))))
+        archive.extractall(str(root.place))
+    folders = [] if _kind(root) else [node for node in root.children() if node.place.name != "__MACOSX"]
+    return folders[0] if len(folders) == 1 else root
+
+
+def _choose_image(kind: ModuleType, root: Node, options: ReadOptions) -> Node:
+    """The node that the options mean. bioformats2raw stores each series as a group named by its number."""
+    node = root / (options.dataset or "")
+    if kind.is_image(node):
+        if options.series:
+            raise Unreadable(f"there is no --series {options.series}: it holds one image")
+        return node
+    if options.series is not None and kind.is_image(node / str(options.series)):
+        return node / str(options.series)
+    asked_well = kind.holds(node) and not options.series
+    images = _images_under(kind, node if asked_well else root)
+    if not images and isinstance(root.place, Url):
+        node.check_access()
+        raise Unreadable(
+            "no image is there. A server's groups are not searched: name the array in full, or with --dataset"
+        )
+    if not images:
+        raise Unreadable("it holds no array with two or more axes")
+    if len(images) == 1 and asked_well:
+        return images[0]
+    problem = "it holds several images" if asked_well else "it holds no such image"
+    choices = list_choices([repr(Path(str(image.place)).relative_to(str(root.place)).as_posix()) for image in images])
+    raise Unreadable(f"{problem}: choose with --dataset from {choices}")
+
+
+def _images_under(kind: ModuleType, root: Node) -> list[Node]:
+    images, waiting = [], deque([root])
+    for _ in range(MOST_GROUPS):
+        if not waiting:
+            break
+        node = waiting.popleft()
+        if kind.is_image(node):
+            images.append(node)
+        else:
+            waiting.extend(kind.members(node))
+    return images

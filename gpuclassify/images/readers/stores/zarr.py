@@ -1,0 +1,132 @@
+"""Zarr 2 and 3, and OME-Zarr, whose attributes say which array is the image and what its axes are."""
+
+from itertools import count, takewhile
+from typing import Any
+
+import numpy as np
+
+from gpuclassify.images.base.axes import name_axes
+from gpuclassify.images.base.formats import ZARR_MARKERS
+from gpuclassify.images.base.record import KEY
+from gpuclassify.images.base.spacing import calibration, placement
+from gpuclassify.images.base.stored import Header, Unreadable, list_choices
+from gpuclassify.images.readers.stores.array import CODECS_ADVICE, Array, has_chunks
+from gpuclassify.images.readers.stores.node import Node
+
+CHUNK_NAMES = {".": r"(c|[0-9]+)(\.[0-9]+)+", "/": "c|[0-9]+"}
+"""By the separator."""
+
+
+def holds(node: Node) -> bool:
+    return any(map(node.has, ZARR_MARKERS))
+
+
+def is_image(node: Node) -> bool:
+    if not holds(node):
+        return False
+    if not _is_array(node):
+        return not {"multiscales", KEY}.isdisjoint(_attributes(node))
+    return len(node.document("zarr.json" if node.has("zarr.json") else ".zarray")["shape"]) >= 2
+
+
+def members(node: Node) -> list[Node]:
+    """The groups and arrays in a group. At a URL, they are known only of bioformats2raw's, which are numbered."""
+    if _is_array(node):
+        return []
+    if node.names() is None and "bioformats2raw.layout" in _attributes(node):
+        return list(takewhile(holds, (node / str(number) for number in count())))
+    return list(filter(holds, node.children()))
+
+
+def fields(node: Node) -> list[str]:
+    """The paths of a plate's images, well by well. A well that has lost its list stands for itself."""
+    paths = [str(well["path"]) for well in _attributes(node).get("plate", {}).get("wells", ())] if holds(node) else []
+    found = []
+    for path, well in [(path, node / path) for path in paths]:
+        images = _attributes(well).get("well", {}).get("images")
+        found += [path] if images is None else [f"{path}/{image['path']}" for image in images]
+    return found
+
+
+def open_array(node: Node) -> Array:
+    attributes = {} if _is_array(node) and not (node.has(".zattrs") or node.has("zarr.json")) else _attributes(node)
+    if KEY in attributes and attributes.get("complete") is False:
+        raise Unreadable("it is a result that is not complete yet")
+    described = node.remote_documents()
+    if not _is_array(node):
+        node /= attributes["multiscales"][0]["datasets"][0]["path"]
+    stored = Array(node, _spec(node))
+    header = stored.header
+    header.other_files = tuple(dict.fromkeys((*described, *header.other_files)))
+    _describe_level(node, header)
+    if header.axes is None:
+        own = _attributes(node)
+        name_axes(header, own.get("_ARRAY_DIMENSIONS") or own.get("axes") or stored.array.domain.labels)
+    stored.note_chunks("|".join(CHUNK_NAMES.values()))
+    return stored
+
+
+def _spec(array: Node) -> dict[str, Any]:
+    """How tensorstore is to open an array. Of Zarr 2's metadata it takes less than other libraries write."""
+    if array.has("zarr.json"):
+        return {"driver": "zarr3"}
+    if not (stated := array.document(".zarray")):
+        raise Unreadable("the array of its finest level is missing")
+    if stated.get("filters"):
+        names = list_choices([repr(step["id"]) for step in stated["filters"]], ", ")
+        raise Unreadable(f"it is encoded with the filters {names}, which are not read: {CODECS_ADVICE}")
+    metadata = {key: stated[key] for key in ("zarr_format", "shape", "chunks", "dtype", "order", "fill_value")}
+    if codec := stated["compressor"]:
+        codec = {key: value for key, value in codec.items() if key not in ("checksum", "typesize")}  # Chunks say these.
+    metadata |= {"compressor": codec, "filters": None, "dimension_separator": _separator(array, stated)}
+    return {"driver": "zarr", "metadata": metadata, "open": True, "assume_metadata": True}
+
+
+def _separator(array: Node, stated: dict[str, Any]) -> str:
+    """What stands between a chunk's numbers. Early nested stores do not state theirs."""
+    separator = stated.get("dimension_separator")
+    if (found := has_chunks(array, CHUNK_NAMES[separator or "."])) is None:
+        return separator or ("/" if array.has("/".join("0" * len(stated["shape"]))) else ".")
+    return "/" if (separator == "/") == found else "."
+
+
+def _attributes(node: Node) -> dict[str, Any]:
+    """A node's attributes. OME-Zarr 0.5 keeps under `ome` what earlier versions have at the top."""
+    attributes = node.document("zarr.json").get("attributes", {}) if node.has("zarr.json") else node.document(".zattrs")
+    return attributes | attributes.get("ome", {})
+
+
+def _is_array(node: Node) -> bool:
+    return node.has(".zarray") or (node.has("zarr.json") and node.document("zarr.json").get("node_type") == "array")
+
+
+def _describe_level(array: Node, header: Header) -> None:
+    """Add what the OME-Zarr image that this array is a level of says about it."""
+    for group in takewhile(holds, array.parents()):
+        attributes = _attributes(group) if group.has(".zattrs") or group.has("zarr.json") else {}
+        for multiscale in attributes.get("multiscales", ()):
+            for level in multiscale["datasets"]:
+                if (group / level["path"]).address == array.address:
+                    _describe_axes(multiscale, level, header)
+                    channels = attributes.get("omero", {}).get("channels", ())
+                    header.channel_names = [str(channel.get("label") or "") for channel in channels]
+                    return
+
+
+def _describe_axes(multiscale: dict[str, Any], level: dict[str, Any], header: Header) -> None:
+    # Before version 0.4 an axis was only a name, and before 0.3 they were always these five.
+    axes = [axis if isinstance(axis, dict) else {"name": axis} for axis in multiscale.get("axes", "tczyx")]
+    names = [axis["type"] if axis.get("type") in ("time", "channel") else axis["name"] for axis in axes]
+    name_axes(header, names)
+    if (letters := header.axes) is None:
+        return
+    transformations = [*level.get("coordinateTransformations", ()), *multiscale.get("coordinateTransformations", ())]
+    steps, start = np.ones(len(axes)), np.zeros(len(axes))
+    for transformation in transformations:
+        if len(scale := transformation.get("scale", ())) == len(axes):
+            steps, start = steps * scale, start * scale
+        if len(translation := transformation.get("translation", ())) == len(axes):
+            start = start + translation
+    if any(len(transformation.get("scale", ())) == len(axes) for transformation in transformations):
+        header.spacing = calibration(zip(letters, steps, (axis.get("unit") for axis in axes), strict=True))
+    header.origin = placement(zip(letters, start, steps, strict=True))
