@@ -1,4 +1,4 @@
-"""The options that say how a run's files are written, and who does the work."""
+"""The options that say how a run's files are written."""
 
 import click
 
@@ -11,9 +11,4 @@ FILES = (
     Option("format", "Of the results. [default: tif]", click.Choice(list(FORMATS))),
     Option("overwrite", "Replace existing results. Without it, finished ones are skipped.", FLAG),
     Option("report", "Write the timing report as JSON. {shard} in the name becomes I.", PATH),
-)
-
-SHARING = (
-    Option("shard", "Do part I of N, from 0. auto asks Slurm or MPI.", metavar="I/N|auto"),
-    Option("dask", "Run on the workers of this Dask scheduler, or scheduler file.", metavar="ADDRESS"),
 )

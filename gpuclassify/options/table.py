@@ -11,7 +11,8 @@ from gpuclassify.options.engine import ENGINE
 from gpuclassify.options.option import FLAG, PATH, SIZE, Option
 from gpuclassify.options.products import COVERING, PRODUCTS
 from gpuclassify.options.reading import READING
-from gpuclassify.options.running import FILES, SHARING
+from gpuclassify.options.running import FILES
+from gpuclassify.options.sharing import SHARING
 
 T = TypeVar("T")
 
