@@ -45,10 +45,11 @@ def description_among(names: Iterable[str]) -> str | None:
 
 def nnunet_folder(path: Path) -> Path | None:
     """The results folder that a path is, or of which it is a fold or a checkpoint."""
-    fold = path if path.is_dir() else path.absolute().parent
+    path = path.absolute()
+    fold = path if path.is_dir() else path.parent
     if path.is_dir() and ((path / "plans.json").exists() or any(path.glob("fold_*"))):
         return path
-    return fold.absolute().parent if re.fullmatch(r"fold_(\d+|all)", fold.name) else None
+    return fold.parent if re.fullmatch(r"fold_(\d+|all)", fold.name) else None
 
 
 def detect(path: Path) -> Container:

@@ -10,8 +10,17 @@ from gpuclassify.model.bioimageio.package import Package, Reference
 from gpuclassify.model.layers import InvalidModel
 from gpuclassify.model.wording import quote
 
-PREFIXES = {"angstrom": 1e-4, "picometer": 1e-6, "nanometer": 1e-3, "micrometer": 1.0, "millimeter": 1e3}
-MICROMETRES = PREFIXES | {"centimeter": 1e4, "decimeter": 1e5, "meter": 1e6, "inch": 25400.0}
+MICROMETRES = {
+    "angstrom": 1e-4,
+    "picometer": 1e-6,
+    "nanometer": 1e-3,
+    "micrometer": 1.0,
+    "millimeter": 1e3,
+    "centimeter": 1e4,
+    "decimeter": 1e5,
+    "meter": 1e6,
+    "inch": 25400.0,
+}
 
 
 class Operation(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any
 from gpuclassify.errors import require
 from gpuclassify.model import limits
 from gpuclassify.model.containers.fields import NULL, Fields
+from gpuclassify.model.graph.folds import Folds
 from gpuclassify.model.graph.network import GraphModel
 from gpuclassify.model.layers import InvalidModel
 from gpuclassify.model.nnunet.plans import read_orders
@@ -55,7 +56,7 @@ def restore(description: Fields, graph: Callable[[int], bytes], shared: dict[str
         if not is_sound:
             raise InvalidModel(f"{key!r} in {description.document} has a value that it cannot have")
     model = graph_model(
-        {fold: graph(index) for index, fold in enumerate(folds)},
+        Folds(folds, lambda fold: graph(folds.index(fold))),
         axes=axes,
         window=window,
         ending=ending,

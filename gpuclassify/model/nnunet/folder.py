@@ -2,9 +2,13 @@
 
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
+
+import onnx
 
 from gpuclassify.box import Triple
 from gpuclassify.model import limits
@@ -13,6 +17,7 @@ from gpuclassify.model.containers.fields import NULL, Fields
 from gpuclassify.model.detect import nnunet_folder
 from gpuclassify.model.footprint import with_window
 from gpuclassify.model.graph.build import graph_model, redescribed
+from gpuclassify.model.graph.folds import Folds
 from gpuclassify.model.graph.network import GraphModel
 from gpuclassify.model.layers import InvalidModel
 from gpuclassify.model.nnunet.checkpoint import Checkpoint
@@ -41,24 +46,27 @@ class Training(NamedTuple):
 
 def read(part: Path) -> GraphModel:
     """`part` is the results folder itself, one fold's folder in it, or one checkpoint."""
+    part = part.absolute()
     folder = nnunet_folder(part) or part
     all_plans, dataset = _json(folder / "plans.json"), _json(folder / "dataset.json")
     channels = len(dataset.get("modality" if "modality" in dataset else "channel_names", dict))
-    files, graphs, trainings = _checkpoints(folder, part), {}, set()
-    for path in files:
-        budget = limits.Budget(path.stat().st_size)
-        with within(f"{path.parent.name}/{path.name}"), open_zip(path) as archive:
-            checkpoint = Checkpoint(archive, budget)
-            trainings.add(training := Training.read(checkpoint.fields))
-            if len(trainings) > 1:
+    files = {path.parent.name.removeprefix("fold_"): path for path in _checkpoints(folder, part)}
+    first = next(iter(files.values()))
+    with _opened(first) as checkpoint:
+        training = Training.read(checkpoint.fields)
+    plans = Plans(all_plans, training.configuration)
+    architecture = Architecture.read(plans.configuration, plans.axes.count)
+
+    def graph(fold: str) -> onnx.ModelProto:
+        with _opened(files[fold]) as checkpoint:
+            if Training.read(checkpoint.fields) != training:
                 raise InvalidModel("its configuration, trainer or mirroring differs from that of the first fold")
-            plans = Plans(all_plans, training.configuration)
-            architecture = Architecture.read(plans.configuration, plans.axes.count)
-            graphs[_fold(path.parent)] = UNet(checkpoint, architecture, plans.axes).build(channels)
+            return UNet(checkpoint, architecture, plans.axes).build(channels)
+
     is_mirrored = plans.axes.placed([axis in training.mirrored for axis in range(plans.axes.count)], False)
     classes = read_classes(dataset)
     model = graph_model(
-        graphs,
+        Folds(tuple(files), graph),
         axes="bczyx" if plans.axes.ours == 3 else "bcyx",
         window=plans.window,
         normalization=plans.normalization(channels),
@@ -71,7 +79,7 @@ def read(part: Path) -> GraphModel:
             "dataset": all_plans.get("dataset_name", str, default=""),
             "configuration": training.configuration,
             "trainer": training.trainer,
-            "checkpoint": files[0].name,
+            "checkpoint": first.name,
         },
         **classes,
     )
@@ -95,8 +103,12 @@ def _json(path: Path) -> Fields:
     return Fields.parse(path.read_bytes(), path.name)
 
 
-def _fold(folder: Path) -> str:
-    return folder.name.removeprefix("fold_")
+@contextmanager
+def _opened(path: Path) -> Iterator[Checkpoint]:
+    with within(f"{path.parent.name}/{path.name}"):
+        budget = limits.Budget(path.stat().st_size)
+        with open_zip(path) as archive:
+            yield Checkpoint(archive, budget)
 
 
 def _checkpoints(folder: Path, part: Path) -> list[Path]:

@@ -97,8 +97,7 @@ class UNet:
         self._model = onnx.ModelProto(ir_version=IR_VERSION, opset_import=[helper.make_opsetid("", OPSET)])
         self._graph = self._model.graph
 
-    def build(self, channels: int) -> bytes:
-        """The whole ONNX file."""
+    def build(self, channels: int) -> onnx.ModelProto:
         image = Map("image", channels)
         scores = self._decoder(self._encoder(image))
         if self._unused:
@@ -107,7 +106,7 @@ class UNet:
         for ends, end in ((self._graph.input, image), (self._graph.output, scores)):
             shape: list[str | int] = ["batch", end.channels, *"zyx"[-self._axes.ours :]]
             ends.append(helper.make_tensor_value_info(end.name, onnx.TensorProto.FLOAT, shape))
-        return self._model.SerializeToString()
+        return self._model
 
     def _encoder(self, x: Map) -> list[Map]:
         if self._architecture.is_residual:

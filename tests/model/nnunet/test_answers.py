@@ -27,7 +27,7 @@ def predict(classify, tmp_path):
     return run
 
 
-CLIPPED = pytest.mark.xfail(reason="a spline's overshoot is clipped slice by slice only along z", strict=False)
+CLIPPED = pytest.mark.xfail(reason="a spline's overshoot is clipped slice by slice only along z", strict=True)
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[CLIPPED] * (n == "anisotropic_transposed")) for n in CASES])

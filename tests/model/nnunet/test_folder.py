@@ -65,6 +65,11 @@ def test_folds_are_chosen_as_nnunet_chooses(tmp_path, caplog):
     assert "so checkpoint_best.pth is used" in caplog.text
 
 
+def test_a_fold_is_found_from_within_its_folder(folder, monkeypatch):
+    monkeypatch.chdir(folder / "fold_1")
+    assert [list(load_model(name).graphs) for name in (".", "checkpoint_final.pth", "..")] == [["1"], ["1"], ["0", "1"]]
+
+
 def test_the_hash_follows_the_content_and_not_the_place(folder, tmp_path):
     digest = load_model(folder).digest
     assert load_model(shutil.copytree(folder, tmp_path / "copy")).digest == digest
@@ -86,7 +91,8 @@ def test_only_the_tensors_of_the_network_are_read_and_each_once(tmp_path, monkey
     monkeypatch.setattr(checkpoint, "read_member", lambda *args: names.append(args[1]) or archive.read_member(*args))
     load_model(folders.write(Case(), tmp_path))
     distinct = {id(values) for values in folders.weights(Case(), 0).values()}
-    assert len(set(names)) == len(names) == 1 + len(distinct) - 2  # The pickle, but not the spare head.
+    tensors = [name for name in names if "/data/" in name]
+    assert len(set(tensors)) == len(tensors) == len(distinct) - 2  # Not the spare head.
 
 
 def test_nothing_in_a_checkpoint_is_run_and_pytorch_is_not_imported(folder, tmp_path):
