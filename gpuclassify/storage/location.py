@@ -124,7 +124,7 @@ def request(file: Url) -> Callable[[], bytes | None]:
 def failure(error: Exception) -> OSError:
     """Why tensorstore failed at a URL. Its own words are not passed on, as they quote addresses and answers."""
     text = str(error)
-    status = re.search(r"""http_response_code='(\d{3})'""", text)
+    status = re.search(r"(?:HTTP code |http_response_code=')(\d{3})", text)
     transport = re.search(r"CURL error ([A-Za-z' ()/-]+)", text)
     detail = f"HTTP {status[1]}" if status else transport[1].strip() if transport else None
     if status and status[1] in ("401", "403"):

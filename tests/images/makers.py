@@ -8,6 +8,7 @@ import nibabel
 import numpy as np
 import tensorstore
 import tifffile
+import zarr
 from pylibCZIrw.czi import create_czi
 
 
@@ -161,3 +162,14 @@ def slices(folder, volume, first=8):
     for number, plane in enumerate(volume, first):
         tifffile.imwrite(folder / f"run2_z{number}.tif", plane)
     return folder
+
+
+def ome_zarr(path, volume, version=2, chunk=16):
+    """With the steps of `precomputed`. Version 3 is sharded."""
+    group = zarr.open_group(path, zarr_format=version)
+    shards = (2, 4 * chunk, 4 * chunk) if version == 3 else None
+    group.create_array("0", data=volume, chunks=(2, chunk, chunk), shards=shards)
+    level = {"path": "0", "coordinateTransformations": [{"type": "scale", "scale": [40, 8, 4]}]}
+    image = {"multiscales": [{"axes": [{"name": name, "unit": "nanometer"} for name in "zyx"], "datasets": [level]}]}
+    group.attrs.update({"ome": image} if version == 3 else image)
+    return path

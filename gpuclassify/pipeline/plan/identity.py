@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpuclassify.errors import ImageError
+from gpuclassify.storage.location import Location, Url, request
 
 WHOLLY_HASHED_BYTES = 32 * 2**20
 SAMPLES, SAMPLE_BYTES = 16, 2**16
@@ -30,9 +31,9 @@ class Stamp(NamedTuple):
     touched: int
 
 
-def stamp(path: Path, follow: bool = True) -> Stamp | None:
+def stamp(path: Location, follow: bool = True) -> Stamp | None:
     try:
-        return _stamp(path.stat(follow_symlinks=follow))
+        return None if isinstance(path, Url) else _stamp(path.stat(follow_symlinks=follow))
     except OSError:
         return None
 
@@ -43,7 +44,7 @@ def _stamp(status: os.stat_result) -> Stamp:
 
 @dataclass(frozen=True)
 class Identity:
-    """Some files as they were at one time. Where they lie does not count."""
+    """Some files as they were at one time. Where they lie counts only on a server."""
 
     name: str
     size: int
@@ -52,7 +53,8 @@ class Identity:
     """The fingerprint that release 0.1.0 stored. For a store, it took in litter and the dates of all folders."""
     stamps: dict[Path, Stamp | None] = field(default_factory=dict)
     inner: dict[str, Stamp] = field(default_factory=dict)
-    """Of what is listed in a store."""
+    """Of what is listed in a store, or of a folder's slices."""
+    files: tuple[Location, ...] = ()
 
     @property
     def record(self) -> dict[str, Any]:
@@ -63,15 +65,18 @@ class Identity:
         if not all(_is_unchanged(path, then) for path, then in self.stamps.items()) or (
             thoroughly and not all(_is_unchanged(Path(path), then) for path, then in self.inner.items())
         ):
-            raise ImageError(next(iter(self.stamps)), _CHANGED)
+            raise ImageError(self.files[0], _CHANGED)
+        # A failed request is no change, so its `OSError` passes.
+        if thoroughly and self.files and not self.stamps and _remote(self.files).fingerprint != self.fingerprint:
+            raise ImageError(self.files[0], _CHANGED)
 
     def renewed(self) -> "Identity":
         """Itself as of now, on this machine. Raises `ImageError` if the content is no longer the same."""
         if all(stamp(path) == then for path, then in self.stamps.items()):
             return self
-        now = identify(list(self.stamps))
+        now = identify(self.files)
         if now.fingerprint != self.fingerprint:
-            raise ImageError(next(iter(self.stamps)), _CHANGED)
+            raise ImageError(self.files[0], _CHANGED)
         return now
 
     def shallow(self) -> "Identity":
@@ -90,8 +95,16 @@ def _is_unchanged(path: Path, then: Stamp | None) -> bool:
     return any(litter and litter.touched >= then.touched for litter in (stamp(path / name) for name in LITTER))
 
 
-def identify(paths: Sequence[Path], before: Stamp | None = None) -> Identity:
+def identify(files: Sequence[Location], before: Stamp | None = None) -> Identity:
     """It is quick whatever their size. `before` is the first one's stamp from before it was opened."""
+    paths = [file for file in files if isinstance(file, Path)]
+    try:
+        if not paths:
+            return _remote(files)
+        if len(paths) > 1 and paths[0].is_dir():
+            return _slices(paths, before)
+    except OSError as error:
+        raise ImageError(error.filename or files[0], error.strerror or str(error)) from None
     stamps = {path: stamp(path) for path in paths} | ({paths[0]: before} if before else {})
     digest, former, size, inner = hashlib.sha256(), None, 0, dict[str, Stamp]()
     for path in paths:
@@ -107,7 +120,25 @@ def identify(paths: Sequence[Path], before: Stamp | None = None) -> Identity:
                 size += _hash_file(path, digest)
         except OSError as error:
             raise ImageError(path, error.strerror or str(error)) from None
-    return Identity(paths[0].name, size, digest.hexdigest(), former.hexdigest() if former else "", stamps, inner)
+    return Identity(
+        paths[0].name, size, digest.hexdigest(), former.hexdigest() if former else "", stamps, inner, (*paths,)
+    )
+
+
+def _remote(files: Sequence[Location]) -> Identity:
+    """A store on a server counts by its address, without secrets, and by the documents that describe it."""
+    digest = hashlib.sha256(os.fsencode(files[0]))
+    for wait in [request(file) for file in files[1:] if isinstance(file, Url)]:
+        digest.update(hashlib.sha256(wait() or b"").digest())
+    return Identity(files[0].name, 0, digest.hexdigest(), files=(*files,))
+
+
+def _slices(paths: Sequence[Path], before: Stamp | None) -> Identity:
+    """A folder's slices count by their names, sizes and dates: to read them all would take as long as the run."""
+    folder, inner = paths[0], {str(path): _stamp(path.stat()) for path in paths[1:]}
+    rows = [(Path(path).name, then.size, then.written) for path, then in inner.items()]
+    fingerprint, size = hashlib.sha256(json.dumps(rows).encode()).hexdigest(), sum(row[1] for row in rows)
+    return Identity(folder.name, size, fingerprint, "", {folder: before or stamp(folder)}, inner, (*paths,))
 
 
 def _hash_file(path: Path, digest: "hashlib._Hash") -> int:

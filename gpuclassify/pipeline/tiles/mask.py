@@ -11,6 +11,7 @@ from gpuclassify.images.base.source import Grid, ReadOptions
 from gpuclassify.images.base.stored import spell
 from gpuclassify.images.read import open_labels
 from gpuclassify.pipeline.tiles.frame import Frame
+from gpuclassify.storage.location import Location
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 class Mask:
     """An open mask. It has a plane for each of the input's, or a single one for all."""
 
-    def __init__(self, path: Path, image: Path, frame: Frame, dataset: str | None = None) -> None:
+    def __init__(self, path: Path, image: Location, frame: Frame, dataset: str | None = None) -> None:
         self._frame, grid = frame, frame.grid
         self.source = open_labels(path, ReadOptions(dataset, stack=True), grid, is_mask=True)
         if misfit := _misfit(self.source.grid, grid):
@@ -46,4 +47,4 @@ def mask_files(path: Path, dataset: str | None = None) -> list[Path]:
     with open_labels(path, ReadOptions(dataset, stack=True), is_mask=True) as source:
         for notice in source.notices:
             log.warning("%s: %s", path, notice)
-        return [file.absolute() for file in source.files]
+        return [file.absolute() for file in source.files if isinstance(file, Path)]

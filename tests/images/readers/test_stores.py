@@ -59,11 +59,7 @@ def test_precomputed(tmp_path):
 @pytest.mark.parametrize("version", [2, 3])
 @pytest.mark.parametrize("inside", [False, True])
 def test_zipped_zarr(tmp_path, version, inside):
-    group = zarr.open_group(tmp_path / "a.zarr", zarr_format=version)
-    group.create_array("0", data=VOLUME, chunks=(2, 16, 16))
-    axes = [{"name": name, "unit": "nanometer"} for name in "zyx"]
-    level = {"path": "0", "coordinateTransformations": [{"type": "scale", "scale": [40, 8, 4]}]}
-    group.attrs["multiscales"] = [{"axes": axes, "datasets": [level]}]
+    makers.ome_zarr(tmp_path / "a.zarr", VOLUME, version)
     shutil.make_archive(tmp_path / "a.zarr", "zip", *((tmp_path, "a.zarr") if inside else (tmp_path / "a.zarr",)))
     path = tmp_path / "a.zarr.zip"
     assert check(path, VOLUME, "Z").grid.spacing == SPACING
