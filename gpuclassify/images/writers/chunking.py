@@ -1,6 +1,7 @@
 """How a store is cut: into the levels of its pyramid, blocks, and chunks that nest in those."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpuclassify.box import Box, Triple, triple
@@ -9,12 +10,14 @@ PLANE_BLOCK = (1, 2048, 2048)
 PLANE_CHUNK = (1, 512, 512)
 VOLUME_CHUNK = (64, 128, 128)
 SMALLEST_VOLUME_BLOCK = (64, 256, 256)
-BLOCK_BYTES = 2**28
+BLOCK_BYTES = 2**29
 """The most that a volume's block grows to, in all outputs together."""
-BLOCK_VOXELS = 2**24
-"""No tile is larger, so a larger block would save no work."""
+HALO_BLOCK_VOXELS = 2**24
+"""Under a network with a halo no tile is larger, so a larger block would save no work."""
 EXTRA_WORK = 0.25
-"""A volume's block grows until what is computed around it is no more than this share."""
+"""A volume's block grows until its halo is no more than this share."""
+BLOCK_WINDOWS = 4
+"""Blended windows along each side of a block. Those across its edge are computed twice."""
 
 COARSEST_SIDE = 256
 BLOCK_LEVELS = 4
@@ -51,6 +54,13 @@ class Chunking:
         share = at_level(Box((0, 0, 0), self.block), level).shape if level < BLOCK_LEVELS else most
         return triple(map(min, most, share, self.whole(level).shape))
 
+    @property
+    def piece(self) -> Triple:
+        """The least part of a block that is whole chunks at every level. Its pyramid is made and stored at once."""
+        level = BLOCK_LEVELS - 1
+        depth, rows, cols = self.chunk(level)
+        return depth, rows << level, cols << level
+
     def is_block(self, box: Box) -> bool:
         aligned = not any(at % side for at, side in zip(box.start, self.block, strict=True))
         return aligned and box == Box(box.start, self.block, box.index).intersect(self.whole(0))
@@ -66,19 +76,35 @@ def at_level(box: Box, level: int) -> Box:
     return box.between((z, y >> level, x >> level), (end, -(-bottom >> level), -(-right >> level)))
 
 
-def volume_block(extent: Triple, margin: Triple, voxel_bytes: int) -> Triple:
+def halo_block(extent: Triple, margin: Triple, voxel_bytes: int) -> Triple:
     """The block for a network that computes `margin` more voxels along each axis than it is asked for."""
-    block = list(SMALLEST_VOLUME_BLOCK)
-
-    def voxels() -> int:
-        return math.prod(map(min, block, extent))
+    most = min(BLOCK_BYTES // voxel_bytes, HALO_BLOCK_VOXELS)
+    block = _shrunk(list(SMALLEST_VOLUME_BLOCK), extent, (1, 1, 1), most)
 
     def extra(axis: int) -> float:
         return margin[axis] / block[axis] if block[axis] < extent[axis] else 0
 
-    most = min(BLOCK_BYTES // voxel_bytes, BLOCK_VOXELS)
-    while voxels() > most and max(block) > 2**BLOCK_LEVELS:
-        block[block.index(max(block))] //= 2
-    while math.prod(1 + extra(axis) for axis in range(3)) > 1 + EXTRA_WORK and 2 * voxels() <= most:
+    while math.prod(1 + extra(axis) for axis in range(3)) > 1 + EXTRA_WORK and 2 * _voxels(block, extent) <= most:
         block[max((2, 1, 0), key=extra)] *= 2
     return triple(block)
+
+
+def blended_block(extent: Triple, window: Sequence[float], voxel_bytes: int) -> Triple:
+    """The block for a network whose windows each span so many results."""
+    sides = zip(window, extent, SMALLEST_VOLUME_BLOCK, strict=True)
+    block = [
+        max(min(2 ** round(math.log2(BLOCK_WINDOWS * side)), 2 ** (whole - 1).bit_length()), least)
+        for side, whole, least in sides
+    ]
+    return triple(_shrunk(block, extent, window, BLOCK_BYTES // voxel_bytes))
+
+
+def _voxels(block: Sequence[int], extent: Triple) -> int:
+    return math.prod(map(min, block, extent))
+
+
+def _shrunk(block: list[int], extent: Triple, unit: Sequence[float], most: int) -> list[int]:
+    """Halved until it has at most so many voxels, each time along the side that is the most units long."""
+    while _voxels(block, extent) > most and (long := [axis for axis in range(3) if block[axis] > 2**BLOCK_LEVELS]):
+        block[max(long, key=lambda axis: min(block[axis], extent[axis]) / unit[axis])] //= 2
+    return block

@@ -209,9 +209,9 @@ class ZarrSink:
         if not self._chunking.is_block(block) or pixels.shape != shape or pixels.dtype != dtype:
             raise ValueError(f"{pixels.dtype} {pixels.shape} at {block} does not fit blocks of {self._chunking.block}")
         self.check_name()
-        slabs = block.split((self._chunking.chunk(0)[0], *block.shape[1:]))  # The library copies what it is given.
+        pieces = block.split(self._chunking.piece)
         with writing(self._path, ValueError):
-            return sum(self._write_levels(slab, pixels[:, *slab.within(block)]) for slab in slabs)
+            return sum(self._write_levels(piece, pixels[:, *piece.within(block)]) for piece in pieces)
 
     def finish(self, confirm: Callable[[], None] = lambda: None) -> None:
         """Make it an image, once every block is in. `confirm` raises if one is not, after the chunks are measured."""

@@ -11,7 +11,7 @@ from gpuclassify.images.base.sink import writing
 from gpuclassify.images.read import open_source
 from gpuclassify.images.write import check_layout
 from gpuclassify.images.writers import zarr as zarr_sink
-from gpuclassify.images.writers.chunking import PLANE_BLOCK, Chunking, volume_block
+from gpuclassify.images.writers.chunking import PLANE_BLOCK, Chunking, blended_block, halo_block
 from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.pipeline.outputs import provenance
 from gpuclassify.pipeline.outputs.blocks import BlockGrid
@@ -67,10 +67,11 @@ class OpenImage:
         for target in sorted(begun, key=Target.is_complete):
             if block := zarr_sink.stored_block(target.path):
                 return Chunking(frame.extent.shape, block, frame.depth_axis)
-        window = (footprint.window or frame.extent.shape) if footprint.way == "blended" else None
-        margin = window or triple(map(sum, zip(*footprint.halo, strict=True)))
-        size = sum(target.layout.pixel_bytes for target in self.targets)
-        return Chunking(frame.extent.shape, volume_block(frame.extent.shape, margin, size), frame.depth_axis)
+        extent, size = frame.extent.shape, sum(target.layout.pixel_bytes for target in self.targets)
+        if footprint.way == "blended":
+            window = np.divide(footprint.window, self.geometry.scale.factors) if footprint.window else extent
+            return Chunking(extent, blended_block(extent, list(window), size), frame.depth_axis)
+        return Chunking(extent, halo_block(extent, triple(np.add(*footprint.halo)), size), frame.depth_axis)
 
     @cached_property
     def blocks(self) -> BlockGrid:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gpuclassify.images.writers import chunking
-from gpuclassify.images.writers.chunking import BLOCK_BYTES, Chunking, at_level, volume_block
+from gpuclassify.images.writers.chunking import BLOCK_BYTES, Chunking, at_level, blended_block, halo_block
 from gpuclassify.images.writers.zarr import ZarrSink, block_bytes, create_store
 from gpuclassify.pipeline.outputs.blocks import BlockGrid
 from gpuclassify.pipeline.tiles.frame import Frame
@@ -21,13 +21,30 @@ LARGE = 5000, 5000, 5000
     [
         (LARGE, (4, 4, 4), 1, (64, 256, 256)),
         (LARGE, (40, 40, 40), 1, (256, 256, 256)),
-        (LARGE, (128, 128, 128), 32, (128, 256, 256)),
+        (LARGE, (128, 128, 128), 64, (128, 256, 256)),
         ((30, 5000, 5000), (128, 128, 128), 1, (64, 512, 1024)),
-        (LARGE, (4, 4, 4), 400, (64, 64, 128)),
+        (LARGE, (4, 4, 4), 800, (64, 64, 128)),
     ],
 )
 def test_a_block_grows_with_the_margin_as_far_as_memory_allows(extent, margin, size, block):
-    assert volume_block(extent, margin, size) == block
+    assert halo_block(extent, margin, size) == block
+    assert size * math.prod(map(min, block, extent)) <= BLOCK_BYTES
+
+
+@pytest.mark.parametrize(
+    ("extent", "window", "size", "block"),
+    [
+        (LARGE, (128, 128, 128), 4, (512, 512, 512)),
+        (LARGE, (128, 128, 128), 12, (256, 256, 512)),
+        (LARGE, (96, 160, 160), 1, (512, 512, 512)),
+        (LARGE, (20, 320, 256), 3, (64, 1024, 1024)),
+        (LARGE, (8, 8, 8), 1, (64, 256, 256)),
+        ((100, 5000, 300), (128, 128, 128), 1, (128, 512, 512)),
+        ((70, 300, 300), (70, 300, 300), 1, (128, 512, 512)),
+    ],
+)
+def test_a_blended_block_spans_four_windows_where_the_volume_and_memory_allow(extent, window, size, block):
+    assert blended_block(extent, window, size) == block
     assert size * math.prod(map(min, block, extent)) <= BLOCK_BYTES
 
 
@@ -35,7 +52,7 @@ def test_a_block_grows_with_the_margin_as_far_as_memory_allows(extent, margin, s
 def test_chunks_nest_in_blocks(seed):
     rng = np.random.default_rng(seed)
     extent = tuple(rng.integers(1, 5000, 3).tolist())
-    cut = Chunking(extent, volume_block(extent, tuple(rng.integers(0, 200, 3)), 2 ** rng.integers(14)), 0)
+    cut = Chunking(extent, halo_block(extent, tuple(rng.integers(0, 200, 3)), 2 ** rng.integers(14)), 0)
     first = next(cut.whole(0).split(cut.block))
     for level in range(cut.block_levels):
         sides = zip(at_level(first, level).shape, cut.chunk(level), cut.whole(level).shape, strict=True)

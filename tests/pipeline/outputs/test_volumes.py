@@ -28,6 +28,7 @@ def use(monkeypatch):
     """Makes a network the model of all runs, with small blocks."""
     monkeypatch.setattr(chunking, "SMALLEST_VOLUME_BLOCK", (4, 16, 16))
     monkeypatch.setattr(chunking, "EXTRA_WORK", 1000)
+    monkeypatch.setattr(chunking, "BLOCK_WINDOWS", 1)
     with standing_in():
         yield lambda network, **more: monkeypatch.setattr(run, "load_model", lambda _: network.model(**more))
 
