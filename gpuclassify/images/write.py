@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from gpuclassify.errors import OutputError
-from gpuclassify.images.base.record import record_in
+from gpuclassify.images.base.record import document_in
 from gpuclassify.images.base.sink import Layout, Sink, writing
 from gpuclassify.options.running import FORMATS
 
@@ -33,9 +33,15 @@ def create_sink(path: Path, format: str, layout: Layout) -> Sink:
     return _module(format, layout.content).create(path, layout)
 
 
+def read_document(path: Path, format: str) -> dict[str, Any] | None:
+    """The document that a result carries, or None if the file is not a result of ours."""
+    return document_in(path, _examine(path, _module(format).read_document))
+
+
 def read_record(path: Path, format: str) -> dict[str, Any] | None:
     """The `Layout.record` that a result was written with, or None if the file is not a result of ours."""
-    return record_in(path, _examine(path, _module(format).read_document))
+    record = (read_document(path, format) or {}).get("record")
+    return record if isinstance(record, dict) else None
 
 
 def is_whole(path: Path, format: str, layout: Layout) -> bool:

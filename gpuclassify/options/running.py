@@ -2,7 +2,7 @@
 
 import click
 
-from gpuclassify.options.option import FLAG, PATH, Option
+from gpuclassify.options.option import FLAG, PATH, SIZE, Option, choice
 
 FORMATS = {"tif": "tiff", "png": "png", "h5": "hdf5", "zarr": "zarr"}
 """The formats of results, the default first, each with its module in `images.writers`."""
@@ -11,4 +11,10 @@ FILES = (
     Option("format", "Of the results. [default: tif]", click.Choice(list(FORMATS))),
     Option("overwrite", "Replace existing results. Without it, finished ones are skipped.", FLAG),
     Option("report", "Write the timing report as JSON. {shard} in the name becomes I.", PATH),
+)
+
+PACKING = (
+    Option("compress", "Compress TIFF and HDF5, without loss.", FLAG),
+    Option("chunks", "The chunks of Zarr and HDF5, or the tiles of OME-TIFF, in powers of two.", SIZE),
+    choice("zarr_version", (2, 3), "3 is OME-Zarr 0.5, in far fewer files."),
 )

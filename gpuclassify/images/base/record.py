@@ -28,8 +28,8 @@ def describe(layout: Layout) -> str:
     return json.dumps(document)
 
 
-def record_in(path: Path, text: object) -> dict[str, Any] | None:
-    """`Layout.record` from a stored document, or None if it is not one of ours."""
+def document_in(path: Path, text: object) -> dict[str, Any] | None:
+    """A stored document, or None if it is not one of ours."""
     try:
         document = json.loads(text) if isinstance(text, str) else None
     except (ValueError, RecursionError):
@@ -39,5 +39,4 @@ def record_in(path: Path, text: object) -> dict[str, Any] | None:
     version = document.get("version")
     if version != VERSION:
         raise OutputError(path, f"is a result of format version {version!r}, newer than {VERSION}: update gpuclassify")
-    record = document.get("record")
-    return record if isinstance(record, dict) else None
+    return document

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuclassify.errors import OutputError
+from gpuclassify.errors import OutputError, UsageError
 from gpuclassify.images.base.source import Grid
 
 SUFFIXES = {
@@ -25,6 +25,20 @@ SUFFIXES = {
     "overlay": "_classified_overlay",
 }
 """What each content adds to the input's stem. A bare `_labels` would clash with people's own ground truth."""
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How pixels are stored, which changes none of them. Each field is the command-line option of the same name."""
+
+    compress: bool = False
+    chunks: tuple[int, ...] | None = None
+    zarr_version: int = 2
+
+    def __post_init__(self) -> None:
+        sides = self.chunks or ()
+        if any(side.bit_count() != 1 for side in sides) or not all(16 <= side <= 4096 for side in sides[-2:]):
+            raise UsageError("--chunks takes powers of two, along Y and X from 16 to 4096, such as 256 or 32x128x128")
 
 
 @dataclass(frozen=True)
@@ -43,6 +57,7 @@ class Layout:
     """All of the model's, by class number."""
     raw: bool = False
     """Whether the values are a network's own, and so no probabilities."""
+    packing: Packing = Packing()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -68,7 +83,7 @@ class Layout:
         if self.content == "labels" and len(self.bands) > 1:  # A band of 0 and 1 for each sigmoid.
             return 0, 1
         if self.holds_classes:
-            return 0, max(len(self.class_names) - 1, 1)
+            return None if self.content == "objects" else (0, max(len(self.class_names) - 1, 1))
         return None if self.raw else (0, 1 if self.dtype == "float32" else int(np.iinfo(self.dtype).max))
 
     def check_tile(self, plane: tuple[int, ...], top: int, left: int, tile: np.ndarray) -> None:
