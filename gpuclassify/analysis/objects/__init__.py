@@ -1,0 +1,1 @@
+"""Finds, measures and matches the objects in label images of any size."""

@@ -1,0 +1,130 @@
+"""A label image to measure: what its classes are called, how large its pixels are, and where the classes lie."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpuclassify.analysis.objects.canvas import Canvas, Space
+from gpuclassify.box import triple
+from gpuclassify.errors import ImageError, UsageError
+from gpuclassify.images.base.source import ReadOptions, Source
+from gpuclassify.images.read import open_labels, open_source
+from gpuclassify.images.write import read_document
+from gpuclassify.options.running import FORMATS
+from gpuclassify.pipeline.tiles.frame import Frame
+from gpuclassify.pipeline.tiles.scale.pixel_sizes import PixelSizes, Spacing
+
+OBJECT, SHEATH = 1, 2
+"""What `LabelImage.paint` gives the pixels of the two classes."""
+
+NAMED_VALUES = 8
+
+
+def result_document(path: Path) -> dict[str, Any]:
+    """What a result of ours says of itself. It is empty for any other image."""
+    suffix = {".tiff": ".tif", ".hdf5": ".h5"}.get(path.suffix.lower(), path.suffix.lower())
+    return (read_document(path, suffix[1:]) if suffix[1:] in FORMATS else None) or {}
+
+
+def holds_labels(document: dict[str, Any]) -> bool:
+    return document.get("content", "labels") in ("labels", "sampled")
+
+
+class LabelImage:
+    """Open until `opened` is closed. `classes` are the words of `--objects` and, if it is given, `--sheath`."""
+
+    def __init__(
+        self, path: Path, classes: Sequence[str], read: ReadOptions, sizes: PixelSizes, planes: bool, opened: ExitStack
+    ) -> None:
+        self.path, document = path, result_document(path)
+        if not holds_labels(document):
+            raise ImageError(path, f"it holds {document['content']}, not labels: `classify --labels` writes those")
+        self._names: list[str] = document.get("class_names", [])
+        self._values = [self._find(word) for word in classes]
+        if len(classes) > 1 and set(self._values[0]) & set(self._values[1]):
+            raise UsageError("--objects and --sheath must be different classes")
+        self._readers: list[tuple[Source, int, list[int]]] = []
+        if len(document.get("bands", ())) > 1:  # A band of 0 and 1 for each sigmoid.
+            for kind, values in reversed(list(enumerate(self._values, OBJECT))):
+                bands = (open_source(path, replace(read, channel=str(value)), 1) for value in values)
+                self._readers += [(opened.enter_context(band), kind, [1]) for band in bands]
+        else:
+            source = opened.enter_context(open_labels(path, read))
+            self._readers += [(source, kind, values) for kind, values in enumerate(self._values, OBJECT)]
+        source = self._readers[0][0]
+        grid = replace(source.grid, spacing=source.grid.spacing | _given_size(path, document, sizes))
+        depths = [at for at, axis in enumerate(grid.axes) if axis != "T" and (axis == "Z" or "Z" not in grid.axes)]
+        self.frame = Frame(grid, depths[-1] if depths and not planes else None)
+        self.axes = 2 if self.frame.depth_axis is None else 3
+        self._absent = dict(zip((OBJECT, SHEATH), ("--objects", "--sheath")[: len(classes)], strict=False))
+        self._notices, self._seen = source.notices, set[float]()
+
+    def _find(self, word: str) -> list[int]:
+        """The values that a name, a number or a list of them stands for."""
+        if word in self._names:
+            return [self._names.index(word)]
+        values = []
+        for part in map(str.strip, word.split(",")):
+            if part in self._names:
+                values.append(self._names.index(part))
+            elif part.isdecimal() and len(part) < 20 and int(part) < (len(self._names) or math.inf):
+                values.append(int(part))
+            elif self._names:
+                named = ", ".join(f"{number} {name!r}" for number, name in enumerate(self._names))
+                raise ImageError(self.path, f"it has no class {part!r}. It has {named}")
+            else:
+                raise ImageError(self.path, f"it names no classes: for {part!r}, give its pixels' value, such as 255")
+        return values
+
+    @property
+    def pixel_size(self) -> list[float] | None:
+        """Micrometres along each axis that is measured, if all are known."""
+        spacing, axes = self.frame.grid.spacing, "ZYX"[-self.axes :]
+        return [spacing[axis] for axis in axes] if set(axes) <= set(spacing) else None
+
+    def paint(self, index: tuple[int, ...], opened: ExitStack) -> Canvas:
+        """One plane or volume as `OBJECT`, `SHEATH` and 0. The file is decoded only once."""
+        space = Space(replace(self.frame.extent, index=index), self.axes)
+        canvas, first = Canvas(space, np.uint8, opened), self._readers[0][0]
+        depth, rows, cols = space.block
+        cols = max(cols, first.chunk[1])
+        rows = max(math.prod(space.block) // (depth * cols), first.chunk[0])
+        depth = min(depth, max(math.prod(space.block) // (rows * cols), 1))
+        for box in space.extent.split(triple((depth, rows, cols))):
+            read = {source: self.frame.read(source, box)[0] for source in {reader[0] for reader in self._readers}}
+            kinds = np.zeros(box.shape, np.uint8)
+            for source, kind, values in self._readers:
+                for value in values:
+                    kinds[read[source] == value] = kind
+            if self._absent and not self._names and len(self._seen) <= NAMED_VALUES:
+                self._seen.update(np.unique(read[first])[: NAMED_VALUES + 1].tolist())
+            self._absent = {kind: flag for kind, flag in self._absent.items() if kind not in kinds}
+            canvas[box] = kinds
+        return canvas
+
+    def notices(self) -> list[str]:
+        """What the user should hear, once all is painted."""
+        notices, seen, absent = list(self._notices), sorted(self._seen), self._absent.values()
+        has = ", ".join(f"{value:g}" for value in seen[:NAMED_VALUES]) + " and more" * (len(seen) > NAMED_VALUES)
+        notices += [f"no pixel has the class of {flag}" + f": its values are {has}" * bool(has) for flag in absent]
+        if self.pixel_size is None:
+            is_flat = {"X", "Y"} <= set(self.frame.grid.spacing)
+            what = "depth of its pixels" if is_flat else "pixel size"
+            form = " ZxYxX" * (self.axes == 3)
+            notices.append(f"the {what} is unknown, so sizes are in pixels: --pixel-size{form} gives micrometres")
+        return notices
+
+
+def _given_size(path: Path, document: dict[str, Any], sizes: PixelSizes) -> Spacing:
+    """A table may list a result under the name of the image that it was made from."""
+    try:
+        return sizes.of(path)
+    except UsageError:
+        if not (made_from := document.get("record", {}).get("input", {}).get("name")):
+            raise
+        return sizes.of(path.parent / made_from)

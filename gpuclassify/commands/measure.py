@@ -1,0 +1,78 @@
+"""`gpuclassify measure`."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gpuclassify.commands.common.table import table
+from gpuclassify.errors import printable
+from gpuclassify.options.objects import CLEANING
+from gpuclassify.options.option import PATH
+from gpuclassify.options.table import with_options
+
+_COLUMNS = {
+    "Objects": "count",
+    "Density": "density",
+    "Diameter": "median_diameter",
+    "g-ratio": "median_g_ratio",
+    "Sheath": "median_sheath_thickness",
+    "At edge": "touching_edge",
+    "No sheath": "without_sheath",
+    "Dropped": "dropped",
+    "Holes filled": "holes_filled",
+}
+
+
+@click.command("measure", short_help="Count and measure the objects in label images.")
+@click.argument("labels", type=PATH, nargs=-1, required=True)
+@click.argument("output", type=PATH, metavar="OUT.csv")
+@click.option(
+    "--objects",
+    required=True,
+    metavar="CLASS",
+    help="The class to measure: a name, or its pixels' value. Several, with commas between, count as one.",
+)
+@click.option("--sheath", metavar="CLASS", help="The class around each object, for its g-ratio and thickness.")
+@with_options(*CLEANING, "pixel_size")
+@click.option("--planes", is_flag=True, help="Measure each plane of a volume by itself.")
+@click.option("--numbers", is_flag=True, help="Also write each pixel's object number, as NAME_objects.tif.")
+@click.option("--picture", is_flag=True, help="Also draw the objects with their numbers, as NAME_objects.png.")
+@click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
+@click.option("--overwrite", is_flag=True, help="Replace an existing table, and its images.")
+@with_options("recursive", "dataset", "series", "axes")
+def command(labels: tuple[Path, ...], output: Path, as_json: bool, **options: Any) -> None:
+    """Write a row for each object in LABELS to OUT.csv, and print a summary of each image.
+
+    LABELS are label images or folders of them, such as the results of `classify --labels`.
+
+    \b
+    Example:
+      gpuclassify measure results/ axons.csv --objects axon --sheath myelin
+    """
+    from gpuclassify.analysis.measure import Request, measure
+
+    report = measure(labels, output, Request(**options))
+    click.echo(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))
+    if report["failed"]:
+        raise click.exceptions.Exit(1)
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    images = report["images"]
+    columns = {title: key for title, key in _COLUMNS.items() if key in images[0]}
+    rows = [(image["name"], image["unit"], *(_cell(image, key) for key in columns.values())) for image in images]
+    yield from table([("Image", "Unit", *columns), *rows], right=range(2, len(columns) + 2))
+    count = sum(image["count"] for image in images)
+    yield f"\nSizes are medians. Wrote {count:,} row{'s' * (count != 1)} to {printable(report['table'])}"
+
+
+def _cell(image: dict[str, Any], key: str) -> str:
+    value = image[key]
+    if key == "density":
+        per = f"mm{image['dimensions']}" if image["pixel_size"] else "Mpixel"
+        value *= 1000 ** image["dimensions"] if image["pixel_size"] else 1e6
+        return f"{value:,.0f}/{per}" if value >= 100 else f"{value:.3g}/{per}"
+    return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
