@@ -3,15 +3,19 @@
 import logging
 import reprlib
 from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gpuclassify.analysis.label_map import LabelMap
+from gpuclassify.analysis.objects.canvas import Canvas, Space
+from gpuclassify.analysis.objects.components import Cleaning
+from gpuclassify.analysis.objects.matching import Matches, match
 from gpuclassify.analysis.pairs import Pair, pair_files
-from gpuclassify.analysis.scores import Counts
+from gpuclassify.analysis.scores import IGNORED, Counts
 from gpuclassify.box import Box
 from gpuclassify.engines.base.interface import Engine, EngineOptions
 from gpuclassify.engines.base.pixels import is_independent
@@ -24,6 +28,7 @@ from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.load import load_model
 from gpuclassify.options.table import Options
 from gpuclassify.pipeline.plan.settings import Settings, take_settings
+from gpuclassify.pipeline.tiles.classes import find_class
 from gpuclassify.pipeline.tiles.geometry import Geometry
 from gpuclassify.pipeline.tiles.loop import TileLoop
 
@@ -37,6 +42,14 @@ TILE_BYTES = 2**24
 """Scoring a tile takes a few times as much."""
 
 
+@dataclass(frozen=True)
+class _Objects:
+    """What `--objects` scores."""
+
+    number: int
+    cleaning: Cleaning
+
+
 def evaluate(images: Path, labels: Path, model_name: str, **given: Any) -> dict[str, Any]:
     """The scores as JSON data. A pair that cannot be scored is logged, and listed under `failed`."""
     model, options = load_model(model_name), Options({**given, "classes": "all", "dtype": "float32", "labels": True})
@@ -45,18 +58,22 @@ def evaluate(images: Path, labels: Path, model_name: str, **given: Any) -> dict[
     model = settings.adaptation.apply(model)
     _check_model(model)
     label_map = LabelMap.parse(given.get("label_map", ()), given.get("ignore", ()), model)
+    objects = None
+    if given.get("objects") is not None:
+        cleaning = Cleaning(given["min_size"], given["keep_holes"])
+        objects = _Objects(find_class(given["objects"], model, "--objects"), cleaning)
     # Labels have the axes of their images, but for the channels.
     label_axes = settings.read.axes and "".join(axis for axis in settings.read.axes if axis not in "CS")
     label_options = ReadOptions(dataset=given.get("label_dataset"), axes=label_axes)
     pairing = pair_files(images, labels, given.get("label_suffix") or "", options.take("recursive"))
-    total, scored, failed = Counts.empty(model.classes), [], []
+    total, all_matches, scored, failed = Counts.empty(model.classes), Matches(), [], []
     with open_engine(model, engine_options) as engine:
-        scorer = _Scorer(engine, settings, label_map, label_options)
+        scorer = _Scorer(engine, settings, label_map, label_options, objects)
         for number, pair in enumerate(pairing.pairs, 1):
             log.info("Scoring %s (%d of %d)", pair.image, number, len(pairing.pairs))
             files = {"name": pair.name, "image": str(pair.image), "labels": str(pair.labels)}
             try:
-                counts = scorer.score(pair)
+                counts, matches = scorer.score(pair)
             except DeviceError:
                 raise
             except GpuClassifyError as error:
@@ -65,7 +82,8 @@ def evaluate(images: Path, labels: Path, model_name: str, **given: Any) -> dict[
                 failed.append(files | {"error": message})
             else:
                 total.add(counts)
-                scored.append(files | counts.scores(model.names))
+                all_matches += matches
+                scored.append(files | scorer.scores(counts, matches))
     if not total.confusion.any():
         raise GpuClassifyError("nothing was scored" + (": every pixel is ignored" if scored else ""))
     if absent := [name for name, row in zip(model.names, total.confusion, strict=True) if not row.any()]:
@@ -76,7 +94,7 @@ def evaluate(images: Path, labels: Path, model_name: str, **given: Any) -> dict[
         "model": {"name": model_name, "sha256": model.digest},
         "engine": engine.info.recorded(),
         "settings": scorer.recorded(),
-        **total.scores(model.names),
+        **scorer.scores(total, all_matches),
         "confusion": total.confusion.tolist(),
         "images": scored,
         "failed": failed,
@@ -96,15 +114,23 @@ def _check_model(model: AnyModel) -> None:
 
 
 class _Scorer:
-    def __init__(self, engine: Engine, settings: Settings, label_map: LabelMap, label_options: ReadOptions) -> None:
+    def __init__(self, engine: Engine, settings: Settings, label_map: LabelMap, label_options: ReadOptions, objects: _Objects | None) -> None:
+        self._objects = objects
         self._engine, self._settings, self._label_map, self._label_options = engine, settings, label_map, label_options
 
     def recorded(self) -> dict[str, Any]:
         """The settings that the scores depend on."""
-        own = {"threshold": self._settings.products.threshold, "label_map": self._label_map.recorded()}
+        own: dict[str, Any] = {"threshold": self._settings.products.threshold, "label_map": self._label_map.recorded()}
+        if self._objects:
+            own |= {"objects": self._objects.number, **asdict(self._objects.cleaning)}
         return self._settings.recorded() | own
 
-    def score(self, pair: Pair) -> Counts:
+    def scores(self, counts: Counts, matches: Matches) -> dict[str, Any]:
+        names = self._engine.model.names
+        objects = {"objects": {"name": names[self._objects.number], **matches.scores()}} if self._objects else {}
+        return counts.scores(names) | objects
+
+    def score(self, pair: Pair) -> tuple[Counts, Matches]:
         model, settings = self._engine.model, self._settings
         with (
             open_source(pair.image, settings.read, model.channels) as image,
@@ -113,7 +139,7 @@ class _Scorer:
             _check_sizes(image, labels)
             geometry = settings.geometry(image, model)
             loop = settings.loop(self._engine, image, geometry)
-            parts = (_labels_of(box, labels, geometry) for box in _tiles(loop))
+            parts = (_labels_of(box, labels, geometry) for whole in _wholes(geometry) for box in loop.cut(whole, TILE_BYTES))
             if unknown := self._label_map.describe_unknown(parts):
                 raise ImageError(
                     pair.labels,
@@ -121,25 +147,38 @@ class _Scorer:
                     f"--label-map VALUE=CLASS,... (0 to {model.classes - 1}, or a name), or leave some out with "
                     "--ignore VALUE or --ignore other",
                 )
-            counts = Counts.empty(model.classes)
-            for box, (probabilities, predicted) in loop.results(_tiles(loop)):
-                truth = self._label_map.apply(_labels_of(box, labels, geometry))
-                counts.add(Counts.count(truth, predicted[0], probabilities))
+            counts, matches = Counts.empty(model.classes), Matches()
+            for whole in _wholes(geometry):
+                matches += self._score_whole(whole, loop, labels, counts)
             heard = [*image.notices, *geometry.scale.notices, *loop.reader.notices()]
             for path, notices in ((pair.image, heard), (pair.labels, labels.notices)):
                 for notice in notices:
                     log.warning("%s: %s", path, notice)
-            return counts
+            return counts, matches
+
+    def _score_whole(self, whole: Box, loop: TileLoop, labels: Source, counts: Counts) -> Matches:
+        """Add a plane's or a volume's pixels to `counts`, and match its objects."""
+        geometry, objects = loop.reader.geometry, self._objects
+        space = Space(whole, self._engine.model.footprint.axes)
+        with ExitStack() as opened:
+            masks = [Canvas(space, bool, opened) for _ in range(2 if objects else 0)]
+            for box, (probabilities, predicted) in loop.results(loop.cut(whole, TILE_BYTES)):
+                truth = self._label_map.apply(_labels_of(box, labels, geometry))
+                counts.add(Counts.count(truth, predicted[0], probabilities))
+                if objects:
+                    masks[0][box] = truth == objects.number
+                    masks[1][box] = (predicted[0] == objects.number) & (truth != IGNORED)
+            return match(masks[0], masks[1], objects.cleaning) if objects else Matches()
 
 
 def _labels_of(box: Box, labels: Source, geometry: Geometry) -> np.ndarray:
     return geometry.pick(geometry.input.read(labels, geometry.locate(box))[0])
 
 
-def _tiles(loop: TileLoop) -> Iterator[Box]:
-    frame = loop.reader.geometry.output
-    for index in np.ndindex(frame.loops):
-        yield from loop.cut(replace(frame.extent, index=index), TILE_BYTES)
+def _wholes(geometry: Geometry) -> Iterator[Box]:
+    """Each plane or volume of the result."""
+    for index in np.ndindex(geometry.output.loops):
+        yield replace(geometry.output.extent, index=index)
 
 
 def _check_sizes(image: Source, labels: Source) -> None:

@@ -23,6 +23,7 @@ from gpuclassify.images.base.source import ReadOptions
 from gpuclassify.images.find import Found, find_inputs
 from gpuclassify.pipeline.tiles.scale.pixel_sizes import PixelSizes
 from gpuclassify.storage.atomic import Temporary, clear_leftovers
+from gpuclassify.storage.location import Location
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +45,14 @@ class Request:
     picture: bool
     overwrite: bool
     recursive: bool
+    stack: bool
     dataset: str | None
     series: int | None
     axes: str | None
+
+    @property
+    def read(self) -> ReadOptions:
+        return ReadOptions(dataset=self.dataset, series=self.series, axes=self.axes, stack=self.stack)
 
     def recorded(self) -> dict[str, Any]:
         """The settings that decide what an object is."""
@@ -58,7 +64,7 @@ def measure(labels: Sequence[Path], output: Path, request: Request) -> dict[str,
     if output.suffix.lower() != ".csv":
         raise UsageError(f"the last argument names the table to write, and must end in .csv, unlike {str(output)!r}")
     run = _Run(request, output)
-    inputs = _by_name(_label_files(labels, request.recursive))
+    inputs = _by_name(_label_files(labels, request))
     run.check_outputs(list(inputs.values()))
     kinds, images = {}, []
     for name, found in inputs.items():
@@ -94,16 +100,16 @@ def measure(labels: Sequence[Path], output: Path, request: Request) -> dict[str,
     }
 
 
-def _label_files(paths: Sequence[Path], recursive: bool) -> list[Found]:
+def _label_files(paths: Sequence[Path], request: Request) -> list[Found]:
     """Our other results are passed over, so that a folder of results can be measured as it is."""
-    found = find_inputs(paths, recursive=recursive)
+    found = find_inputs(paths, recursive=request.recursive, options=request.read)
     labels = [one for one in found if _may_hold_labels(one.path)]
     if labels and len(labels) < len(found):
         log.info("Passing over %d result(s) that hold no labels", len(found) - len(labels))
     return labels or found
 
 
-def _may_hold_labels(path: Path) -> bool:
+def _may_hold_labels(path: Location) -> bool:
     try:
         return holds_labels(result_document(path))
     except FileError:  # It is told when its turn comes.
@@ -112,14 +118,13 @@ def _may_hold_labels(path: Path) -> bool:
 
 def _by_name(inputs: list[Found]) -> dict[str, Found]:
     """By their names in the table: those in the folders given or, if two are the same, the paths."""
-    named = {found.name + found.path.suffix: found for found in inputs}
+    named = {found.name + Path(found.path.name).suffix: found for found in inputs}
     return named if len(named) == len(inputs) else {str(found.path): found for found in inputs}
 
 
 class _Run:
     def __init__(self, request: Request, output: Path) -> None:
         self._request, self._output, self._sizes = request, output, PixelSizes.parse(request.pixel_size)
-        self._read = ReadOptions(dataset=request.dataset, series=request.series, axes=request.axes)
         self._kinds = [Numbers] * request.numbers + [Picture] * request.picture
         self.failed: list[dict[str, str]] = []
 
@@ -141,7 +146,7 @@ class _Run:
             written.add(real.casefold())
 
     @contextmanager
-    def attempt(self, name: str, path: Path) -> Iterator[ExitStack]:
+    def attempt(self, name: str, path: Location) -> Iterator[ExitStack]:
         """One image's failure leaves the others to be measured."""
         try:
             with ExitStack() as opened:
@@ -151,10 +156,10 @@ class _Run:
             log.error("%s", message)
             self.failed.append({"name": name, "labels": str(path), "error": message})
 
-    def open(self, path: Path, opened: ExitStack) -> LabelImage:
+    def open(self, path: Location, opened: ExitStack) -> LabelImage:
         request = self._request
         classes = [word for word in (request.objects, request.sheath) if word is not None]
-        return LabelImage(path, classes, self._read, self._sizes, request.planes, opened)
+        return LabelImage(path, classes, request.read, self._sizes, request.planes, opened)
 
     def measure(self, found: Found, opened: ExitStack) -> Census:
         image = self.open(found.path, opened)

@@ -46,28 +46,28 @@ class Counts:
             {
                 "name": name,
                 "pixels": int(true[c]),
-                "dice": _ratio(2 * hits[c], true[c] + predicted[c]),
-                "iou": _ratio(hits[c], true[c] + predicted[c] - hits[c]),
-                "precision": _ratio(hits[c], predicted[c]),
-                "recall": _ratio(hits[c], true[c]),
+                "dice": ratio(2 * hits[c], true[c] + predicted[c]),
+                "iou": ratio(hits[c], true[c] + predicted[c] - hits[c]),
+                "precision": ratio(hits[c], predicted[c]),
+                "recall": ratio(hits[c], true[c]),
             }
             for c, name in enumerate(names)
         ]
         return {
             "pixels": int(true.sum()),
             "ignored_pixels": self.ignored,
-            "accuracy": _ratio(hits.sum(), true.sum()),
-            "log_loss": _ratio(self.loss, true.sum()),
+            "accuracy": ratio(hits.sum(), true.sum()),
+            "log_loss": ratio(self.loss, true.sum()),
             "mean_dice": _mean([entry["dice"] for entry in classes]),
             "mean_iou": _mean([entry["iou"] for entry in classes]),
             "classes": classes,
         }
 
 
-def _ratio(part: float, whole: float) -> float | None:
+def ratio(part: float, whole: float) -> float | None:
     return float(part / whole) if whole else None
 
 
 def _mean(scores: list[Any]) -> float | None:
     defined = [score for score in scores if score is not None]
-    return _ratio(sum(defined), len(defined))
+    return ratio(sum(defined), len(defined))

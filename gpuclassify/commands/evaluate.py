@@ -9,6 +9,7 @@ import click
 
 from gpuclassify.commands.common.table import table
 from gpuclassify.options.engine import ENGINE
+from gpuclassify.options.objects import CLEANING
 from gpuclassify.options.option import PATH
 from gpuclassify.options.products import COVERING
 from gpuclassify.options.reading import READING
@@ -31,6 +32,8 @@ _COVERING = [option for option in COVERING if option.name not in ("mask", "mask_
 @click.option("--ignore", multiple=True, metavar="VALUE,...", help="Label values that are not scored, or `other`.")
 @click.option("--label-suffix", metavar="TEXT", help="What the labels' names add to the images', such as _mask.")
 @click.option("--label-dataset", metavar="NAME", help="The labels' array in an HDF5 or Zarr file.")
+@click.option("--objects", metavar="CLASS", help="Also count this class's objects, and score how many match.")
+@with_options(*CLEANING)
 @click.option("--json", "as_json", is_flag=True, help="Print the scores as JSON.")
 @with_options("threshold", *_COVERING, *READING, *ENGINE)
 def command(images: Path, labels: Path, model: str, as_json: bool, **options: Any) -> None:
@@ -70,6 +73,12 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         ("True \\ predicted", *names),
         *((name, *(f"{count:,}" for count in row)) for name, row in zip(names, report["confusion"], strict=True)),
     )
+    if "objects" in report:
+        rows = [("All images", report["objects"]), *((i["name"], i["objects"]) for i in images if len(images) > 1)]
+        yield from _section(
+            (f"Objects of {report['objects']['name']}", "True", "Predicted", "Matched", "Precision", "Recall", "F1"),
+            *((name, *(f"{o[key]:,}" for key in ("true", "predicted", "matched")), *_scores(o, "precision", "recall", "f1")) for name, o in rows),
+        )
     if len(images) > 1:
         yield from _section(
             ("Image", "Pixels", "Accuracy", "Mean Dice", "Log loss"),

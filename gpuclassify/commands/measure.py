@@ -42,7 +42,7 @@ _COLUMNS = {
 @click.option("--picture", is_flag=True, help="Also draw the objects with their numbers, as NAME_objects.png.")
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
 @click.option("--overwrite", is_flag=True, help="Replace an existing table, and its images.")
-@with_options("recursive", "dataset", "series", "axes")
+@with_options("recursive", "stack", "dataset", "series", "axes")
 def command(labels: tuple[Path, ...], output: Path, as_json: bool, **options: Any) -> None:
     """Write a row for each object in LABELS to OUT.csv, and print a summary of each image.
 

@@ -1,4 +1,5 @@
 import json
+from contextlib import ExitStack
 from pathlib import Path
 
 import h5py
@@ -13,6 +14,11 @@ from gpuclassify.commands.common.table import table
 from gpuclassify.model import native
 from gpuclassify.model.layers import Conv
 from tests import reference
+from tests.analysis import whole
+from gpuclassify.box import Box
+from gpuclassify.analysis.objects.canvas import Canvas, Space
+from gpuclassify.analysis.objects.components import Cleaning
+from gpuclassify.analysis.objects.matching import match
 from tests.networks import Builder, noise, small_model
 from tests.pipeline.runs import write_stack
 from tests.pipeline.tiles.stand_in import StandIn, UNet
@@ -272,3 +278,43 @@ def test_a_3d_model(tmp_path, monkeypatch, run):
     report = scores(run("--json", on=(*files, "model")))
     assert_as_scikit_learn(report, [truth], [softmax(network(volume[None]))])
     assert "sigmoids are independent" in run("--activation=sigmoid", on=(*files, "model")).output
+
+
+def matches(true, predicted):
+    pairs = [(true == a, predicted == b) for a, b in set(zip(true.flat, predicted.flat, strict=True)) if a and b]
+    matched = sum(2 * (a & b).sum() >= (a | b).sum() for a, b in pairs)
+    return {"true": true.max(), "predicted": predicted.max(), "matched": matched}
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_objects_match_as_on_the_whole_image(monkeypatch, seed):
+    whole.small_blocks(monkeypatch, (5, 9, 11))
+    shape, cleaning = (12, 14, 20) if seed % 2 else (40, 50), Cleaning(seed // 2, seed % 3 == 0)
+    truth = whole.tissue(seed, shape) == 1
+    masks = truth, truth ^ (noise(shape, seed=seed) < 10)
+    space = Space(Box((0, 0, 0), (1, *shape)[-3:]), len(shape))
+    with ExitStack() as opened:
+        canvases = [Canvas(space, bool, opened) for _ in masks]
+        for canvas, mask in zip(canvases, masks, strict=True):
+            canvas[space.extent] = mask.reshape(space.extent.shape)
+        found = match(*canvases, cleaning)
+    assert vars(found) == matches(*(whole.objects(mask, **vars(cleaning))[0] for mask in masks))
+
+
+def test_objects_are_scored(scene, run, monkeypatch):
+    whole.small_blocks(monkeypatch, (1, 8, 8))
+    expected = []
+    for name, (image, _) in zip(("a.2", "a.10"), scene, strict=True):
+        predicted = answer(image).argmax(0)
+        truth = np.where(noise(image.shape, seed=5) < 40, 1, predicted)
+        truth[:3] = 9
+        save(Path(f"labels/{name}.png"), np.uint8(truth))
+        expected.append(matches(*(whole.objects((each == 1) & (truth != 9), 2)[0] for each in (truth, predicted))))
+    options = "--objects", "髄鞘", "--ignore", "9", "--min-size", "2", "--keep-holes"
+    report = scores(run(*options, "--json"))
+    assert [{key: image["objects"][key] for key in expected[0]} for image in report["images"]] == expected
+    true, predicted, matched = (sum(each[key] for each in expected) for key in expected[0])
+    assert 0 < matched < true
+    assert report["objects"]["f1"] == 2 * matched / (true + predicted)
+    assert f"All images {true} {predicted} {matched}" in " ".join(run(*options).stdout.split())
+    assert "objects" not in scores(run("--ignore", "9", "--json"))

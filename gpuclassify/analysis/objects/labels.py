@@ -18,6 +18,7 @@ from gpuclassify.images.write import read_document
 from gpuclassify.options.running import FORMATS
 from gpuclassify.pipeline.tiles.frame import Frame
 from gpuclassify.pipeline.tiles.scale.pixel_sizes import PixelSizes, Spacing
+from gpuclassify.storage.location import Location
 
 OBJECT, SHEATH = 1, 2
 """What `LabelImage.paint` gives the pixels of the two classes."""
@@ -25,8 +26,10 @@ OBJECT, SHEATH = 1, 2
 NAMED_VALUES = 8
 
 
-def result_document(path: Path) -> dict[str, Any]:
+def result_document(path: Location) -> dict[str, Any]:
     """What a result of ours says of itself. It is empty for any other image."""
+    if not isinstance(path, Path):
+        return {}
     suffix = {".tiff": ".tif", ".hdf5": ".h5"}.get(path.suffix.lower(), path.suffix.lower())
     return (read_document(path, suffix[1:]) if suffix[1:] in FORMATS else None) or {}
 
@@ -39,7 +42,7 @@ class LabelImage:
     """Open until `opened` is closed. `classes` are the words of `--objects` and, if it is given, `--sheath`."""
 
     def __init__(
-        self, path: Path, classes: Sequence[str], read: ReadOptions, sizes: PixelSizes, planes: bool, opened: ExitStack
+        self, path: Location, classes: Sequence[str], read: ReadOptions, sizes: PixelSizes, planes: bool, opened: ExitStack
     ) -> None:
         self.path, document = path, result_document(path)
         if not holds_labels(document):
@@ -120,11 +123,11 @@ class LabelImage:
         return notices
 
 
-def _given_size(path: Path, document: dict[str, Any], sizes: PixelSizes) -> Spacing:
+def _given_size(path: Location, document: dict[str, Any], sizes: PixelSizes) -> Spacing:
     """A table may list a result under the name of the image that it was made from."""
     try:
-        return sizes.of(path)
+        return sizes.of(Path(path))
     except UsageError:
         if not (made_from := document.get("record", {}).get("input", {}).get("name")):
             raise
-        return sizes.of(path.parent / made_from)
+        return sizes.of(Path(path).parent / made_from)
