@@ -114,7 +114,14 @@ def _check_model(model: AnyModel) -> None:
 
 
 class _Scorer:
-    def __init__(self, engine: Engine, settings: Settings, label_map: LabelMap, label_options: ReadOptions, objects: _Objects | None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        settings: Settings,
+        label_map: LabelMap,
+        label_options: ReadOptions,
+        objects: _Objects | None,
+    ) -> None:
         self._objects = objects
         self._engine, self._settings, self._label_map, self._label_options = engine, settings, label_map, label_options
 
@@ -139,7 +146,9 @@ class _Scorer:
             _check_sizes(image, labels)
             geometry = settings.geometry(image, model)
             loop = settings.loop(self._engine, image, geometry)
-            parts = (_labels_of(box, labels, geometry) for whole in _wholes(geometry) for box in loop.cut(whole, TILE_BYTES))
+            parts = (
+                _labels_of(box, labels, geometry) for whole in _wholes(geometry) for box in loop.cut(whole, TILE_BYTES)
+            )
             if unknown := self._label_map.describe_unknown(parts):
                 raise ImageError(
                     pair.labels,

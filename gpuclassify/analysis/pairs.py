@@ -9,9 +9,14 @@ from typing import NamedTuple
 from unicodedata import normalize
 
 from gpuclassify.errors import GpuClassifyError, UsageError
-from gpuclassify.images.find import Found, find_inputs
+from gpuclassify.images.find import find_inputs
 
 log = logging.getLogger(__name__)
+
+
+class _File(NamedTuple):
+    path: Path
+    name: str
 
 
 class Pair(NamedTuple):
@@ -29,7 +34,7 @@ class Pairing:
 
 def pair_files(images: Path, labels: Path, suffix: str, recursive: bool) -> Pairing:
     """Names are compared without their extensions, and those of labels without `suffix`. Two lone files are a pair."""
-    found_images, found_labels = (find_inputs([path], recursive=recursive) for path in (images, labels))
+    found_images, found_labels = _files(images, recursive), _files(labels, recursive)
     lone_image, lone_labels = found_images[0].path == images, found_labels[0].path == labels
     if lone_image and lone_labels:
         return Pairing([Pair(found_images[0].name, images, labels)], [], [])
@@ -54,7 +59,14 @@ def pair_files(images: Path, labels: Path, suffix: str, recursive: bool) -> Pair
     return Pairing(pairs, spare_images, spare_labels)
 
 
-def _by_name(files: Iterable[Found], suffix: str = "") -> dict[str, list[Path]]:
+def _files(path: Path, recursive: bool) -> list[_File]:
+    found = find_inputs([path], recursive=recursive)
+    if not all(isinstance(one.path, Path) for one in found):
+        raise UsageError("IMAGES and LABELS must be local files or folders, not URLs")
+    return [_File(Path(one.path), one.name) for one in found]
+
+
+def _by_name(files: Iterable[_File], suffix: str = "") -> dict[str, list[Path]]:
     """macOS spells accented names with other code points than the rest do."""
     paths = defaultdict(list)
     for found in files:
@@ -72,5 +84,5 @@ def _only(paths: list[Path]) -> Path:
     return paths[0]
 
 
-def _some(files: list[Found]) -> str:
+def _some(files: list[_File]) -> str:
     return ", ".join(found.path.name for found in files[:3]) + (f" and {len(files) - 3} more" if files[3:] else "")

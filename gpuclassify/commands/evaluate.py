@@ -77,7 +77,14 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         rows = [("All images", report["objects"]), *((i["name"], i["objects"]) for i in images if len(images) > 1)]
         yield from _section(
             (f"Objects of {report['objects']['name']}", "True", "Predicted", "Matched", "Precision", "Recall", "F1"),
-            *((name, *(f"{o[key]:,}" for key in ("true", "predicted", "matched")), *_scores(o, "precision", "recall", "f1")) for name, o in rows),
+            *(
+                (
+                    name,
+                    *(f"{o[key]:,}" for key in ("true", "predicted", "matched")),
+                    *_scores(o, "precision", "recall", "f1"),
+                )
+                for name, o in rows
+            ),
         )
     if len(images) > 1:
         yield from _section(

@@ -9,16 +9,16 @@ import tifffile
 from PIL import Image
 
 from gpuclassify.analysis import evaluate
+from gpuclassify.analysis.objects.canvas import Canvas, Space
+from gpuclassify.analysis.objects.components import Cleaning
+from gpuclassify.analysis.objects.matching import match
 from gpuclassify.analysis.scores import Counts
+from gpuclassify.box import Box
 from gpuclassify.commands.common.table import table
 from gpuclassify.model import native
 from gpuclassify.model.layers import Conv
 from tests import reference
 from tests.analysis import whole
-from gpuclassify.box import Box
-from gpuclassify.analysis.objects.canvas import Canvas, Space
-from gpuclassify.analysis.objects.components import Cleaning
-from gpuclassify.analysis.objects.matching import match
 from tests.networks import Builder, noise, small_model
 from tests.pipeline.runs import write_stack
 from tests.pipeline.tiles.stand_in import StandIn, UNet

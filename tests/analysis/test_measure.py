@@ -34,7 +34,7 @@ def measure(cli, tmp_path, monkeypatch):
 
 
 def rows(path="out.csv"):
-    with open(path, encoding="utf-8-sig", newline="") as file:
+    with Path(path).open(encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file))
 
 

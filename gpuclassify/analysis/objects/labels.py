@@ -1,5 +1,6 @@
 """A label image to measure: what its classes are called, how large its pixels are, and where the classes lie."""
 
+import json
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -14,7 +15,7 @@ from gpuclassify.box import triple
 from gpuclassify.errors import ImageError, UsageError
 from gpuclassify.images.base.source import ReadOptions, Source
 from gpuclassify.images.read import open_labels, open_source
-from gpuclassify.images.write import read_document
+from gpuclassify.images.write import _examine, _module, read_record
 from gpuclassify.options.running import FORMATS
 from gpuclassify.pipeline.tiles.frame import Frame
 from gpuclassify.pipeline.tiles.scale.pixel_sizes import PixelSizes, Spacing
@@ -31,7 +32,9 @@ def result_document(path: Location) -> dict[str, Any]:
     if not isinstance(path, Path):
         return {}
     suffix = {".tiff": ".tif", ".hdf5": ".h5"}.get(path.suffix.lower(), path.suffix.lower())
-    return (read_document(path, suffix[1:]) if suffix[1:] in FORMATS else None) or {}
+    if suffix[1:] not in FORMATS or read_record(path, suffix[1:]) is None:
+        return {}
+    return json.loads(str(_examine(path, _module(suffix[1:]).read_document)))
 
 
 def holds_labels(document: dict[str, Any]) -> bool:
@@ -42,7 +45,13 @@ class LabelImage:
     """Open until `opened` is closed. `classes` are the words of `--objects` and, if it is given, `--sheath`."""
 
     def __init__(
-        self, path: Location, classes: Sequence[str], read: ReadOptions, sizes: PixelSizes, planes: bool, opened: ExitStack
+        self,
+        path: Location,
+        classes: Sequence[str],
+        read: ReadOptions,
+        sizes: PixelSizes,
+        planes: bool,
+        opened: ExitStack,
     ) -> None:
         self.path, document = path, result_document(path)
         if not holds_labels(document):
