@@ -10,13 +10,15 @@ struct Output {
   float* totals;        // [class][pixel] of the votes so far.
   const float* weights[3];
   const int *wanted, *regions;
-  void *probabilities, *labels;  // [band][pixel]. The labels may be null.
+  const u64* keys;  // For each plane's random numbers.
+  void *probabilities, *labels, *top_classes, *top_probabilities, *sampled;  // [band][pixel], or null.
   State* state;
   View view;
   int shape[3], kept[2][3], corner[3];  // The pixels; the start and stop of those that count; the start of the weights.
   int first, count, across, rows, score_step, site_step, thin[2];  // Only every `thin` row and column is a result.
+  int drawn_at[3];                                                 // Top, left and step.
   int channels, activation, classes, vote, votes;
-  int bands, bytes, labelling, label_bytes, region_count;
+  int bands, bytes, labelling, label_bytes, region_count, ranks;
   float threshold;
 };
 
@@ -80,6 +82,48 @@ extern "C" __global__ void __launch_bounds__(256) divide(const Output out) {
   for (int c = 0; c < out.channels && pixel < pixels; c++) out.sums[c * pixels + pixel] /= out.sums[out.channels * pixels + pixel];
 }
 
+INLINE void store_number(void* array, int bytes, int i, int number) {
+  if (bytes == 1) ((unsigned char*)array)[i] = number;
+  else ((unsigned short*)array)[i] = number;
+}
+
+INLINE void store_share(void* array, int bytes, int i, float p) {
+  if (bytes == 4) ((float*)array)[i] = p;
+  else store_number(array, bytes, i, rintf(p * (bytes == 1 ? 255 : 65535)));
+}
+
+// Each rank is the best of the classes that come after the one before. Of equals, the lower class is first.
+template <class Probability> INLINE void store_ranks(const Output& out, int pixel, Probability probability) {
+  float above = 2;
+  for (int rank = 0, before = -1; rank < out.ranks; rank++) {
+    float best = -1;
+    int found = 0;
+    for (int c = 0; c < out.classes; c++)
+      if (const float p = probability(c); p > best && (p < above || (p == above && c > before))) best = p, found = c;
+    store_number(out.top_classes, 1 + (out.classes > 256), rank * pixels_of(out) + pixel, found);
+    store_share(out.top_probabilities, out.bytes, rank * pixels_of(out) + pixel, best);
+    above = best, before = found;
+  }
+}
+
+// SplitMix64, as in engines/base/ranks.py.
+INLINE u64 scramble(u64 key, u64 position) {
+  key += position * 0x9E3779B97F4A7C15;
+  key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9;
+  key = (key ^ key >> 27) * 0x94D049BB133111EB;
+  return key ^ key >> 31;
+}
+
+template <class Probability> INLINE void store_sample(const Output& out, int pixel, const int* at, Probability probability) {
+  const u64 step = out.drawn_at[2], row = scramble(out.keys[at[0]], out.drawn_at[0] + at[1] * step);
+  double total = 0, below = 0;
+  for (int c = 0; c < out.classes; c++) total += probability(c);
+  const double target = (scramble(row, out.drawn_at[1] + at[2] * step) >> 11) * 0x1p-53 * total;
+  int drawn = 0;
+  for (int c = 0; c < out.classes - 1; c++) drawn += (below += probability(c)) <= target;
+  store_number(out.sampled, 1 + (out.classes > 256), pixel, drawn);
+}
+
 template <class Probability> INLINE void store_labels(const Output& out, int pixel, Probability probability) {
   int label = out.labelling == THRESHOLD && probability(1) >= out.threshold;
   float best = -1;
@@ -90,29 +134,24 @@ template <class Probability> INLINE void store_labels(const Output& out, int pix
     if (out.labelling == EACH) ((unsigned char*)out.labels)[c * pixels_of(out) + pixel] = p >= out.threshold;
     if (out.labelling == REGIONS && region >= 0 && p > out.threshold) label = out.regions[region];
   }
-  if (out.labelling == EACH) return;
-  if (out.label_bytes == 1) ((unsigned char*)out.labels)[pixel] = label;
-  else ((unsigned short*)out.labels)[pixel] = label;
+  if (out.labelling != EACH) store_number(out.labels, out.label_bytes, pixel, label);
 }
 
-template <class Probability> INLINE void store(const Output& out, int pixel, Probability probability) {
-  for (int band = 0; band < out.bands; band++) {
-    const float p = probability(out.wanted[band]);
-    const int i = band * pixels_of(out) + pixel;
-    if (out.bytes == 1) ((unsigned char*)out.probabilities)[i] = rintf(p * 255);
-    else if (out.bytes == 2) ((unsigned short*)out.probabilities)[i] = rintf(p * 65535);
-    else ((float*)out.probabilities)[i] = p;
-  }
+template <class Probability> INLINE void store(const Output& out, int pixel, const int* at, Probability probability) {
+  for (int band = 0; band < out.bands; band++)
+    store_share(out.probabilities, out.bytes, band * pixels_of(out) + pixel, probability(out.wanted[band]));
   if (out.labels) store_labels(out, pixel, probability);
+  if (out.ranks) store_ranks(out, pixel, probability);
+  if (out.sampled) store_sample(out, pixel, at, probability);
 }
 
-// The activation, rounding and labels. Of several votes, each adds to the totals, and the last stores their mean.
+// The activation, rounding, labels, ranks and samples. Of several votes, each adds to the totals, and the last stores their mean.
 extern "C" __global__ void __launch_bounds__(256) encode(const Output out) {
   const Answer answer(out);
   if (!answer.counts) return;
-  if (out.votes == 1) return store(out, answer.pixel, answer);
+  if (out.votes == 1) return store(out, answer.pixel, answer.at, answer);
   const int pixels = pixels_of(out);
   float* totals = out.totals + answer.pixel;
   for (int c = 0; c < out.classes; c++) totals[c * pixels] = (out.vote ? totals[c * pixels] : 0) + answer(c);
-  if (out.vote == out.votes - 1) store(out, answer.pixel, [&](int c) { return totals[c * pixels] / out.votes; });
+  if (out.vote == out.votes - 1) store(out, answer.pixel, answer.at, [&](int c) { return totals[c * pixels] / out.votes; });
 }

@@ -20,14 +20,16 @@ def _fields(kind: Any, names: str, shape: tuple[int, ...] = ()) -> list[tuple[st
     return [(name, kind, shape) for name in names.split()]
 
 
-STATE = np.dtype(_fields("u4", "overflow not_finite low high"))
+STATE = np.dtype(
+    _fields("u4", "overflow not_finite") + _fields("u4", "found ranks", (2,)) + _fields("f8", "range", (2,))
+)
 VIEW = np.dtype(_fields("i4", "origin steps", (3,)) + _fields("i4", "swap"))
 INPUT = np.dtype(
     _fields("u8", "raw stretches views image bins state")
+    + _fields("f8", "shares", (2,))
     + _fields("i4", "shape", (3,))
     + _fields("i4", "inside", (2, 3))
-    + _fields("i4", "ranks", (2,))
-    + _fields("i4", "type channels pitch rows count blocks"),
+    + _fields("i4", "type channels pitch rows count blocks digit"),
     align=True,
 )
 AXIS = np.dtype(
@@ -36,11 +38,12 @@ AXIS = np.dtype(
 OUTPUT = np.dtype(
     _fields("u8", "scores sums totals")
     + _fields("u8", "weights", (3,))
-    + _fields("u8", "wanted regions probabilities labels state")
+    + _fields("u8", "wanted regions keys probabilities labels top_classes top_probabilities sampled state")
     + [("view", VIEW, ()), ("shape", "i4", (3,)), ("kept", "i4", (2, 3)), ("corner", "i4", (3,))]
     + _fields("i4", "first count across rows score_step site_step")
     + _fields("i4", "thin", (2,))
-    + _fields("i4", "channels activation classes vote votes bands bytes labelling label_bytes region_count")
+    + _fields("i4", "drawn_at", (3,))
+    + _fields("i4", "channels activation classes vote votes bands bytes labelling label_bytes region_count ranks")
     + _fields("f4", "threshold"),
     align=True,
 )
@@ -73,7 +76,7 @@ class PixelKernels:
         self._driver, self._stream = driver, stream
         codes = zip(_KERNELS.values(), compile_all(driver, sources()), strict=True)
         self._kernels = {name: driver.load(code, name, _SHARED_BYTES) for names, code in codes for name in names}
-        self._bins = driver.stage(np.zeros(1 << 16, np.uint32), stream)
+        self._bins = driver.stage(np.zeros(2 << 16, np.uint32), stream)
 
     def launch(self, name: str, threads: int, argument: np.ndarray) -> None:
         shape = ceil_div(threads, _THREADS), _THREADS, _SHARED_BYTES
@@ -86,7 +89,8 @@ class PixelKernels:
         self.launch("prepare", passes * blocks * _THREADS, argument)
 
     def measure(self, argument: np.ndarray) -> None:
-        """Find the percentiles of an `INPUT` of unsigned integers."""
+        """Find the percentiles of an `INPUT`."""
         argument["bins"], most = self._bins.address, 8 * _THREADS * self._driver.card.multiprocessors
-        self.launch("histogram", min(int(argument["shape"].prod()), most), argument)
-        self.launch("percentiles", _THREADS, argument)
+        for argument["digit"] in range(2 if TYPES[argument["type"]] is np.float32 else 1):
+            self.launch("histogram", min(int(argument["shape"].prod()), most), argument)
+            self.launch("percentiles", _THREADS, argument)

@@ -8,44 +8,63 @@ struct Input {
   const double* stretches;  // [channel][offset, scale, least, most], or null for the measured percentiles.
   const View* views;        // One for each pass.
   float* image;             // [pass][channel][count].
-  u32* bins;                // Zero between tiles.
+  u32* bins;                // [2][65536], zero between launches.
   State* state;
+  double shares[2];  // Of the values that lie below each percentile.
   int shape[3], inside[2][3];  // Outside this start and stop the image is 0.
-  int ranks[2], type, channels, pitch, rows, count;  // A row of the image has `pitch` sites, and a plane `rows` rows.
+  int type, channels, pitch, rows, count;  // A row of the image has `pitch` sites, and a plane `rows` rows.
   int blocks;                                        // For each pass.
+  int digit;                                         // Which 16 bits of a float are counted.
 };
 enum { UINT8, UINT16, INT16, FLOAT32 };
 
-// 8-bit values are counted in shared memory first: on so few bins, atomics in device memory would queue.
+// Percentiles are found by counting digits of 16 bits: one for integers, and two for floats, of which the second is
+// counted for each percentile apart. 8-bit values are counted in shared memory first, as atomics on so few bins would
+// queue in device memory.
 extern "C" __global__ void __launch_bounds__(256) histogram(const Input in) {
   u32* near = (u32*)shared_memory();
   near[threadIdx.x] = 0;
   __syncthreads();
   for (int i = blockIdx.x * 256 + threadIdx.x; i < in.channels * in.shape[0] * in.shape[1] * in.shape[2]; i += gridDim.x * 256) {
     if (in.type == UINT8) atomicAdd(near + ((const unsigned char*)in.raw)[i], 1u);
-    else atomicAdd(in.bins + ((const unsigned short*)in.raw)[i], 1u);
+    else if (in.type != FLOAT32) atomicAdd(in.bins + (((const unsigned short*)in.raw)[i] ^ (in.type == INT16) << 15), 1u);
+    else if (const u32 bits = ((const u32*)in.raw)[i]; is_finite(__int_as_float(bits))) {
+      const u32 key = bits >> 31 ? ~bits : bits | 1u << 31;  // Keys rise as the values do.
+      if (!in.digit) atomicAdd(in.bins + (key >> 16), 1u);
+      for (int end = 0; end < 2 * in.digit; end++)
+        if (key >> 16 == in.state->found[end]) atomicAdd(in.bins + (end << 16 | key & 0xffff), 1u);
+    }
   }
   __syncthreads();
   if (near[threadIdx.x]) atomicAdd(in.bins + threadIdx.x, near[threadIdx.x]);
 }
 
-// One block finds the values at two ranks, and clears the bins. Each thread owns a run of them.
+// One block finds the digits at two ranks, and clears the bins. Each thread owns a run of them.
 extern "C" __global__ void __launch_bounds__(256) percentiles(const Input in) {
-  const int run = in.type == UINT8 ? 1 : 256, first = threadIdx.x * run;
-  int* totals = (int*)shared_memory();
-  int total = 0, below = 0;
-  for (int i = first; i < first + run; i++) total += in.bins[i];
-  totals[threadIdx.x] = total;
-  __syncthreads();
-  for (int i = 0; i < threadIdx.x; i++) below += totals[i];
+  const int run = in.type == UINT8 ? 1 : 256;
+  u32* totals = (u32*)shared_memory();
+  State& state = *in.state;
+  for (int table = 0; table <= in.digit; table++) {
+    u32 *bins = in.bins + (table << 16) + threadIdx.x * run, total = 0, below = 0, all = 0;
+    const u32 ranks[] = {state.ranks[0], state.ranks[1]};
+#pragma unroll 16
+    for (int i = 0; i < run; i++) total += bins[i];
+    __syncthreads();
+    totals[threadIdx.x] = total;
+    __syncthreads();
+    for (int i = 0; i < 256; i++) below += i < threadIdx.x ? totals[i] : 0, all += totals[i];
 #pragma unroll
-  for (int end = 0; end < 2; end++) {
-    if (in.ranks[end] < below || in.ranks[end] >= below + total) continue;
-    int value = first;
-    for (int seen = below + in.bins[value]; seen <= in.ranks[end];) seen += in.bins[++value];
-    in.state->range[end] = value;
+    for (int end = 0; end < 2; end++) {
+      u32 rank = (in.digit ? ranks[end] : u32(in.shares[end] * all)) - below, key = 0;
+      if (rank >= total || (in.digit && end != table)) continue;
+      while (rank >= bins[key]) rank -= bins[key++];
+      key += threadIdx.x * run + (in.digit ? state.found[end] << 16 : 0);
+      state.found[end] = key, state.ranks[end] = rank;
+      if (in.type != FLOAT32) state.range[end] = int(key) - (in.type == INT16 ? 32768 : 0);
+      else if (in.digit) state.range[end] = __int_as_float(key >> 31 ? key ^ 1u << 31 : ~key);
+    }
+    for (int i = 0; i < run; i++) bins[i] = 0;
   }
-  for (int i = first; i < first + run; i++) in.bins[i] = 0;
 }
 
 INLINE int mirror(int i, int size) {
@@ -61,7 +80,7 @@ INLINE float stretched(const Input& in, int channel, int pixel) {
                     : in.type == INT16  ? ((const short*)in.raw)[i]
                                         : ((const float*)in.raw)[i];
   const double* own = in.stretches + 4 * channel;
-  const u32* range = in.state->range;
+  const double* range = in.state->range;
   const double value = (raw - (in.stretches ? own[0] : range[0])) / (in.stretches ? own[1] : range[1] - range[0]);
   const float clipped = fmin(fmax(value, in.stretches ? own[2] : 0), in.stretches ? own[3] : 1);
   return value == value && is_finite(clipped) ? clipped : 0;

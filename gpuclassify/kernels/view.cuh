@@ -4,7 +4,8 @@
 struct State {
   u32 overflow;    // Some value did not fit fp16.
   u32 not_finite;  // Some score is infinite or NaN.
-  u32 range[2];    // The measured percentiles.
+  u32 found[2], ranks[2];  // The digits of the two percentiles so far, and their ranks among the values that start so.
+  double range[2];         // The measured percentiles.
 };
 
 // A box as the network sees it. Along z, y and x it runs from `origin` by `steps` of 1 or -1.

@@ -27,6 +27,7 @@ PRODUCTS = (
     Option("top_k", "Also write the K most probable classes, and their probabilities.", click.IntRange(1), "K"),
     Option("sample", "Also write labels drawn at random from the probabilities.", click.IntRange(0), "SEED"),
     Option("overlay", "Also draw the labels in colour over the image, as a PNG.", FLAG),
+    Option("no_probabilities", "Write only the labels and the like.", FLAG),
 )
 
 COVERING = (

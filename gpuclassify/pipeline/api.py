@@ -26,6 +26,7 @@ from gpuclassify.pipeline.plan.settings import take_settings
 from gpuclassify.pipeline.progress import INTERRUPTED
 from gpuclassify.pipeline.report import succeeded
 from gpuclassify.pipeline.run import Run
+from gpuclassify.pipeline.tiles.classes import choose_classes
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +104,9 @@ class Classifier:
     @property
     def class_names(self) -> tuple[str, ...]:
         """In the order of a result's first axis."""
-        return tuple(self._model.names[number] for number in self._settings.products.request(self._model).classes)
+        return tuple(
+            self._model.names[number] for number in choose_classes(self._settings.products.classes, self._model)
+        )
 
     def predict(self, array: ArrayLike) -> np.ndarray:
         """Float32 (class, y, x) for a raw image: (y, x), or (channel, y, x) or (y, x, channel).

@@ -41,9 +41,9 @@ class HostEngine(Engine):
             total += self._vote(image, tile, vote)
         if len(tile.votes) > 1:
             total /= len(tile.votes)
-        probabilities, labels = encode(total, request, self.model)
+        arrays = encode(total, request, self.model)
         seconds = {"normalise": ready - start, "classify": time.perf_counter() - ready}
-        return Result(probabilities, labels, scaling, seconds)
+        return Result(arrays, scaling, seconds)
 
     def _vote(self, image: np.ndarray, tile: Tile, vote: Vote) -> np.ndarray:
         """One vote's probabilities for the tile's results."""

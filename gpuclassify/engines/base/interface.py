@@ -92,6 +92,17 @@ class Tile:
     resampling: Resampling | None = None
 
 
+class Draw(NamedTuple):
+    """What a tile's random numbers depend on."""
+
+    keys: tuple[int, ...]
+    """One for each plane of the results."""
+    top: int
+    left: int
+    step: int
+    """The first result's place in the input, and the pixels between results."""
+
+
 @dataclass(frozen=True)
 class Request:
     """Which results to bring back."""
@@ -103,18 +114,27 @@ class Request:
     """Also the most probable class (the first of equals), taken before rounding."""
     threshold: float | None = None
     """For two classes: the label is 1 where class 1 has at least this probability. For sigmoids, None is 0.5."""
+    ranks: int = 0
+    """Also so many of the most probable classes, and their probabilities."""
+    draw: Draw | None = None
+    """Also a class drawn at random."""
 
 
 @dataclass(frozen=True)
 class Result:
-    probabilities: np.ndarray
-    """(requested class, z, y, x)."""
-    labels: np.ndarray | None
-    """(band, z, y, x): uint8, or uint16 past 256 classes. Only several sigmoids give more than one band."""
+    arrays: dict[str, np.ndarray]
+    """(band, z, y, x) under `probabilities`, and if asked for `labels`, `top_classes`, `top_probabilities`, `sampled`.
+
+    Classes are uint8, or uint16 past 256. Only several sigmoids give more than one band of labels.
+    """
     scaling: Scaling
     """What was applied."""
     seconds: dict[str, float] = field(default_factory=dict)
     """Time by stage: `normalise` and `classify`, and on a GPU `upload` and `download`."""
+
+    @property
+    def probabilities(self) -> np.ndarray:
+        return self.arrays["probabilities"]
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import numpy as np
 
 from gpuclassify.box import Box, Halo, triple
 from gpuclassify.engines.base.interface import Pass, Request, Taps
+from gpuclassify.engines.base.ranks import label_type, sample, top_k
 from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.graph.network import GraphModel
 from gpuclassify.model.normalization import Scaling, percentile_ranks
@@ -89,10 +90,6 @@ def activate(scores: np.ndarray, activation: str) -> np.ndarray:
     return scores
 
 
-def label_type(classes: int) -> np.dtype:
-    return np.dtype(np.uint8 if classes <= 256 else np.uint16)
-
-
 def quantise(probabilities: np.ndarray, dtype: str) -> np.ndarray:
     """Float32 probabilities in the type that is stored."""
     if dtype == "float32":
@@ -137,8 +134,21 @@ def _most_probable(probabilities: np.ndarray) -> np.ndarray:
     return labels.reshape(probabilities.shape[1:])
 
 
-def encode(probabilities: np.ndarray, request: Request, model: AnyModel) -> tuple[np.ndarray, np.ndarray | None]:
-    """The requested classes and labels, from the float32 probabilities of all classes."""
-    is_all = request.classes == tuple(range(len(probabilities)))
-    chosen = quantise(probabilities if is_all else probabilities[list(request.classes)], request.dtype)
-    return chosen, label(probabilities, request.threshold, model) if request.labels else None
+def encode(probabilities: np.ndarray, request: Request, model: AnyModel) -> dict[str, np.ndarray]:
+    """A result's arrays, from the float32 probabilities of all classes."""
+    (count, *shape), is_all = probabilities.shape, request.classes == tuple(range(len(probabilities)))
+    arrays = {
+        "probabilities": quantise(probabilities if is_all else probabilities[list(request.classes)], request.dtype)
+    }
+    if request.labels:
+        arrays["labels"] = label(probabilities, request.threshold, model)
+    if request.ranks:
+        classes, best = (
+            x.reshape(-1, *shape) for x in top_k(probabilities.reshape(count, -1, shape[2]), request.ranks)
+        )
+        arrays |= {"top_classes": classes, "top_probabilities": quantise(best, request.dtype)}
+    if draw := request.draw:
+        arrays["sampled"] = np.stack([sample(probabilities[:, z], key, *draw[1:]) for z, key in enumerate(draw.keys)])[
+            None
+        ]
+    return arrays

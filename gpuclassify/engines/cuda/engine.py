@@ -91,11 +91,10 @@ class GpuEngine(Engine):
         )
 
     def run(self, tile: Tile, request: Request) -> Result:
-        if not tile.scaling and tile.pixels.dtype not in (np.uint8, np.uint16):
-            tile = replace(tile, scaling=between(*measure(tile.pixels)))
-        if tile.scaling and tile.pixels.dtype not in TYPES:
-            stretched = replace(tile, pixels=stretch(tile.pixels, tile.scaling), scaling=(Stretch(),))
-            return replace(self.run(stretched, request), scaling=tile.scaling)
+        if tile.pixels.dtype not in TYPES:
+            applied = tile.scaling or between(*measure(tile.pixels))
+            stretched = replace(tile, pixels=stretch(tile.pixels, applied), scaling=(Stretch(),))
+            return replace(self.run(stretched, request), scaling=applied)
         try:
             return self.run_plan(self.plan, tile, request)
         except Overflow:
@@ -110,8 +109,9 @@ class GpuEngine(Engine):
     def run_plan(self, plan: Plan, tile: Tile, request: Request, mark: Mark = _ignore) -> Result:
         """Run any plan of this model, on pixels of one of `TYPES`. Raises `Overflow`."""
         stages = Stages(plan, tile, request)
+        outputs = stages.outputs
         with self._lane() as lane:
-            parcel = lane.pack(stages.inputs(), stages.outputs())
+            parcel = lane.pack(stages.inputs(), outputs)
             lane.upload(parcel)
             with self._lock:
                 if mark is not _ignore:  # As in a real run, the card is then busy while the host launches.
@@ -122,9 +122,8 @@ class GpuEngine(Engine):
                 raise Overflow
             if found["state"]["not_finite"]:
                 raise GpuClassifyError(NOT_FINITE)
-            applied = tile.scaling or between(float(found["state"]["low"]), float(found["state"]["high"]))
-            labels = found["labels"].copy() if request.labels else None
-            return Result(found["probabilities"].copy(), labels, applied, seconds)
+            applied = tile.scaling or between(*found["state"]["range"].tolist())
+            return Result({name: found[name].copy() for name in outputs}, applied, seconds)
 
     @contextmanager
     def _lane(self) -> Iterator[Lane]:

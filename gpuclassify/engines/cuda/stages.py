@@ -2,20 +2,21 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate, groupby
-from typing import Any
 
 import numpy as np
 
 from gpuclassify.box import Box, Triple
 from gpuclassify.engines.base.interface import Pass, Request, Taps, Tile, Vote
-from gpuclassify.engines.base.pixels import is_independent, label_type, region_labels
+from gpuclassify.engines.base.pixels import is_independent, region_labels
+from gpuclassify.engines.base.ranks import label_type
 from gpuclassify.engines.cuda.plan import Mark, Plan, Program, Schedule, Scores
 from gpuclassify.kernels import pixels
 from gpuclassify.kernels.operands import struct
 from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.network import Model
-from gpuclassify.model.normalization import Stretch, percentile_ranks
+from gpuclassify.model.normalization import PERCENTILES, Stretch
 
 OWN_BUFFERS = ("totals", "sums", "resampled", "spare", "other spare")
 
@@ -50,6 +51,8 @@ class Stages:
         arrays["regions"] = np.array(region_labels(model), np.int32)
         views = [pixels.placed(one.source, self._image, *one.view) for vote in tile.votes for one in vote]
         arrays["views"] = np.array([pixels.placed(tile.box, tile.box), *views], pixels.VIEW)
+        if self._request.draw:
+            arrays["keys"] = np.array(self._request.draw.keys, np.uint64)
         if tile.scaling:
             arrays["stretches"] = np.broadcast_to(np.array(tile.scaling, np.float64), (model.channels, 4))
         arrays |= {f"weights {axis}": each.astype(np.float32) for axis, each in enumerate(tile.weights or ())}
@@ -70,26 +73,25 @@ class Stages:
         same = np.arange(self._tile.box.shape[2])[:, None]
         return *others, last or Taps(same, np.ones(same.shape))
 
-    def outputs(self) -> dict[str, tuple[tuple[int, ...], Any]]:
+    @cached_property
+    def outputs(self) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
         """The shapes and types of what comes down."""
-        model, request, shape = self._plan.model, self._request, self._tile.results.shape
-        parts = {"probabilities": ((len(request.classes), *shape), np.dtype(request.dtype))}
-        regions, each = region_labels(model), self._labelling == "each"
-        numbers = max(regions) + 1 if regions else 2 if each else model.classes
-        return parts | (
-            {"labels": ((model.classes if each else 1, *shape), label_type(numbers))} if request.labels else {}
-        )
+        model, request = self._plan.model, self._request
+        stored, classes, regions = np.dtype(request.dtype), label_type(model.classes), region_labels(model)
+        labels = (model.classes, label_type(2)) if self._labelling == "each" else (1, classes)
+        parts = {"labels": (1, label_type(max(regions) + 1)) if regions else labels} if request.labels else {}
+        if request.ranks:
+            parts |= {"top_classes": (request.ranks, classes), "top_probabilities": (request.ranks, stored)}
+        parts |= {"probabilities": (len(request.classes), stored)} | ({"sampled": (1, classes)} if request.draw else {})
+        return {name: ((bands, *self._tile.results.shape), dtype) for name, (bands, dtype) in parts.items()}
 
     @property
     def _labelling(self) -> str:
-        model, by_rank = self._plan.model, self._request.threshold is None
-        return (
-            "regions"
-            if region_labels(model)
-            else "each"
-            if is_independent(model)
-            else ("threshold", "likeliest")[by_rank]
-        )
+        if region_labels(self._plan.model):
+            return "regions"
+        if is_independent(self._plan.model):
+            return "each"
+        return "likeliest" if self._request.threshold is None else "threshold"
 
     def sizes(self) -> list[int]:
         """The bytes of `OWN_BUFFERS`, then of the plan's."""
@@ -144,7 +146,7 @@ class Stages:
             type=pixels.TYPES.index(tile.pixels.dtype), channels=len(tile.pixels), inside=[[-(2**31)], [2**31 - 1]],
         )  # fmt: skip
         if not tile.scaling:
-            source["ranks"] = percentile_ranks(tile.pixels.size)
+            source["shares"] = PERCENTILES
             self._kernels.measure(source)
         if tile.resampling:
             source["views"], source["image"] = at["views"], at["spare"]
@@ -176,14 +178,15 @@ class Stages:
         return address
 
     def _output(self) -> np.ndarray:
-        model, request, at, outputs = self._plan.model, self._request, self._at, self.outputs()
-        arrays = "sums", "totals", "wanted", "regions", "probabilities", "labels", "state"
+        model, request, at, outputs = self._plan.model, self._request, self._at, self.outputs
+        arrays = "sums", "totals", "wanted", "regions", "keys", "state", *outputs
         return struct(
             pixels.OUTPUT, **{name: at.get(name, 0) for name in arrays},
             weights=[at.get(f"weights {axis}", 0) for axis in range(3)], channels=score_count(model),
             classes=model.classes, votes=len(self._tile.votes), bands=len(request.classes),
             bytes=np.dtype(request.dtype).itemsize, labelling=pixels.LABELLINGS.index(self._labelling),
             label_bytes=outputs["labels"][1].itemsize if request.labels else 0, region_count=len(region_labels(model)),
+            ranks=request.ranks, drawn_at=request.draw[1:] if request.draw else 0,
             threshold=0.5 if request.threshold is None else request.threshold,
         )  # fmt: skip
 

@@ -7,6 +7,7 @@ integers, so memory does not grow with the plane and the order of tiles does not
 import threading
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 from PIL import Image, PngImagePlugin
 
@@ -19,6 +20,8 @@ from gpuclassify.images.writers.legend import with_legend
 LONGEST_SIDE = 2048
 OPACITY = 0.5
 PART_PIXELS = 2**18
+HEADER_BYTES = 33
+"""Of a PNG's signature and first chunk."""
 
 
 def shown_plane(grid: Grid) -> tuple[int, ...]:
@@ -56,28 +59,31 @@ class OverlaySink(Sink):
             self._add(top + first, left, *tile[:, first : first + step])
 
     def _add(self, top: int, left: int, brightness: np.ndarray, labels: np.ndarray) -> None:
-        sums = self._tints.take(labels.astype(np.intp) * 256 + brightness, 0)
+        rows = labels.astype(np.uint32) << 8 | brightness
+        sums = self._tints.take(rows, 0)
         if self._factor > 1:
             for axis, first in enumerate((top, left)):
                 starts = np.arange(-(first % self._factor), sums.shape[axis], self._factor).clip(0)
                 sums = np.add.reduceat(sums, starts, axis, self._sums.dtype)
-        counts = np.bincount(labels.ravel(), minlength=len(self._counts))
+        counts = _count(labels, len(self._counts))
         row, col = top // self._factor, left // self._factor
         with self._lock:
             self._sums[row : row + sums.shape[0], col : col + sums.shape[1]] += sums
             self._counts += counts
 
     def finish(self) -> None:
-        pixels = np.empty(self._sums.shape, np.uint8)
-        for row, cell_rows in enumerate(self._cell_rows):
+        pixels = self._sums.astype(np.uint8, copy=False)
+        for row, cell_rows in enumerate(self._cell_rows if self._factor > 1 else ()):
             pixels[row] = np.rint(self._sums[row] / (cell_rows * self._cell_cols[:, None]))
         unwritten = self._layout.grid.height * self._layout.grid.width - self._counts.sum()
         self._counts[0] += unwritten  # Tiles that a mask skips are 0, as in the label image.
         picture = with_legend(Image.fromarray(pixels), self._layout.class_names, self._counts, self._caption())
-        details = PngImagePlugin.PngInfo()
-        details.add_text(KEY, describe(self._layout))
-        with writing(self._path):
-            picture.save(self._path, "PNG", pnginfo=details, compress_level=2)
+        # With one fixed filter this takes 0.4 of the time that Pillow does, and gives the same size.
+        coded = imagecodecs.png_encode(np.asarray(picture), level=1, filter=imagecodecs.PNG.FILTER.SUB)
+        with writing(self._path), self._path.open("wb") as file:
+            file.write(coded[:HEADER_BYTES])
+            PngImagePlugin.putchunk(file, b"tEXt", f"{KEY}\0{describe(self._layout)}".encode())
+            file.write(coded[HEADER_BYTES:])
 
     def abandon(self) -> None:
         """Nothing is written before the end."""
@@ -89,6 +95,12 @@ class OverlaySink(Sink):
         if self._factor > 1:
             notes.append(f"reduced 1:{self._factor}")
         return ", ".join(notes)
+
+
+def _count(labels: np.ndarray, classes: int) -> np.ndarray:
+    if labels.dtype == np.uint8:  # Pillow does this several times faster than NumPy, and without the GIL.
+        return np.array(Image.fromarray(labels).histogram()[:classes])
+    return np.bincount(labels.ravel(), minlength=classes)
 
 
 def _tints(classes: int) -> np.ndarray:

@@ -43,7 +43,6 @@ class TileLoop:
     def __init__(self, engine: Engine, reader: TileReader, products: Products, mask: Mask | None = None) -> None:
         self._engine, self.reader, self._products, self._mask = engine, reader, products, mask
         self._geometry, self._model, self._footprint = reader.geometry, engine.model, engine.model.footprint
-        self._request = products.request(engine.model)
         if self._footprint.way == "blended":
             whole = self._geometry.scale.shape(self._geometry.input.extent.shape)
             _check_window(engine, self._footprint.window or whole, self._footprint)
@@ -66,7 +65,11 @@ class TileLoop:
         """Roughly the host memory for each result."""
         source, geometry, model = self.reader.source, self._geometry, self._model
         read = 2 * source.channels * source.dtype.itemsize
-        scores = 0 if self._engine.info.driver else 8 * model.classes * max(math.prod(geometry.scale.factors), 1)
+        scores = (
+            0
+            if self._engine.info.driver
+            else (16 if self._products.top_k else 8) * model.classes * max(math.prod(geometry.scale.factors), 1)
+        )
         return math.ceil((read + scores) * math.prod(geometry.steps) + self._products.bytes_per_pixel(model))
 
     def _map_pixels(self, share: int) -> float:
@@ -104,7 +107,7 @@ class TileLoop:
             tile, result = self._run(wanted, seen, seconds)
         if wanted != place or not result:
             result = self._surround(result, wanted, place)
-        arrays = self._products.derive(result, geometry, place, partial(self._under, place, tile))
+        arrays = self._products.derive(result, self._model, partial(self._under, place, tile))
         seconds.update(Counter(result.seconds))
         return [array * ~outside for array in arrays] if outside.any() else arrays, seconds
 
@@ -114,22 +117,17 @@ class TileLoop:
         scaling, measured = self.reader.scaling(tile.box), time.perf_counter()
         tile = replace(tile, pixels=self.reader.read(tile.box), scaling=scaling)
         seconds.update(Counter({"read": time.perf_counter() - measured, "normalise": measured - start}))
-        result = self._engine.run(tile, self._request)
+        result = self._engine.run(tile, self._products.request(self._geometry, place))
         self.reader.examine(tile.results, tile.pixels, result.scaling)
         return tile, result
 
     def _surround(self, result: Result | None, inner: Box, place: Box) -> Result:
         """A result for all of a place, with background around the part that the network has answered for."""
-        arrays = [
-            None if value is None else np.tile(value, (1, *place.shape))
-            for value in _background(self._model, self._request)
-        ]
-        for array, part in zip(arrays, (result.probabilities, result.labels) if result else (), strict=False):
-            if array is not None:
-                array[:, *inner.within(place)] = part
-        assert arrays[0] is not None
-        scaling = result.scaling if result else self.reader.measured(place)
-        return Result(arrays[0], arrays[1], scaling, result.seconds if result else {})
+        request = self._products.request(self._geometry, replace(place, shape=(1, 1, 1)))
+        arrays = {name: np.tile(one, (1, *place.shape)) for name, one in _background(self._model, request).items()}
+        for name, part in result.arrays.items() if result else ():
+            arrays[name][:, *inner.within(place)] = part
+        return replace(result, arrays=arrays) if result else Result(arrays, self.reader.measured(place))
 
     def _under(self, place: Box, tile: Tile | None) -> np.ndarray:
         """The pixels that get a result."""
@@ -167,7 +165,7 @@ def _bounds(inside: np.ndarray, place: Box) -> Box:
     )
 
 
-def _background(model: AnyModel, request: Request) -> tuple[np.ndarray, np.ndarray | None]:
+def _background(model: AnyModel, request: Request) -> dict[str, np.ndarray]:
     """One encoded pixel that is surely of class 0, or of no sigmoid's."""
     pixel = np.zeros((model.classes, 1, 1, 1), np.float32)
     pixel[0] = model.activation == "softmax" or (isinstance(model, GraphModel) and model.classes > model.scores)

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from gpuclassify.box import Box
-from gpuclassify.engines.base.interface import Request, Result
-from gpuclassify.engines.base.pixels import encode, is_independent, label_type, quantise, region_labels
+from gpuclassify.engines.base.interface import Draw, Request, Result
+from gpuclassify.engines.base.pixels import is_independent, region_labels
+from gpuclassify.engines.base.ranks import label_type, plane_key
 from gpuclassify.errors import UsageError
 from gpuclassify.images.base.sink import Layout
 from gpuclassify.images.base.source import Grid
 from gpuclassify.model.adaptation import AnyModel
-from gpuclassify.pipeline.tiles import derived
+from gpuclassify.pipeline.tiles.brightness import brightness
 from gpuclassify.pipeline.tiles.classes import choose_classes
 from gpuclassify.pipeline.tiles.geometry import Geometry
 
@@ -32,18 +33,21 @@ class Products:
     sample: int | None = None
     """The seed."""
     overlay: bool = False
+    no_probabilities: bool = False
 
     def check(self, model: AnyModel) -> None:
         """Raise `UsageError` unless all of this can be made with the model."""
         choose_classes(self.classes, model)
+        if not set(self.contents) - {"overlay"}:
+            raise UsageError("--no-probabilities leaves no result: add --labels, --top-k or --sample")
         if self.threshold is not None and math.isnan(self.threshold):
             raise UsageError("--threshold nan is not a probability, from 0 to 1")
-        if model.activation == "none" and (len(self.contents) > 1 or self.dtype != "float32"):
+        if model.activation == "none" and (self.contents != ("probabilities",) or self.dtype != "float32"):
             raise UsageError(
                 "with the activation `none` the network's values are no probabilities, so they are written as float32, "
                 "with no labels, overlay, top k or samples: for those, give --activation softmax or sigmoid"
             )
-        if is_independent(model) and self._needs_all_classes:
+        if is_independent(model) and self._chooses:
             raise UsageError("--top-k and --sample choose among classes, but this model's sigmoids are independent")
         if self.threshold is not None and model.classes != 2 and not is_independent(model):
             raise UsageError(f"--threshold is for two classes, and this model has {model.classes}: use --labels")
@@ -54,7 +58,7 @@ class Products:
     def contents(self) -> tuple[str, ...]:
         """The keys of `SUFFIXES` that are wanted."""
         wanted = {
-            "probabilities": True,
+            "probabilities": not self.no_probabilities,
             "labels": self.labels or self.threshold is not None,
             "top_classes": self.top_k is not None,
             "top_probabilities": self.top_k is not None,
@@ -65,11 +69,12 @@ class Products:
 
     def recorded(self, model: AnyModel) -> dict[str, Any]:
         """For the report."""
-        keys = "dtype", "labels", "threshold", "top_k", "sample", "overlay"
+        keys: tuple[str, ...] = "dtype", "labels", "threshold", "top_k", "sample", "overlay"
+        keys += ("no_probabilities",) * self.no_probabilities
         return {"classes": choose_classes(self.classes, model)} | {key: getattr(self, key) for key in keys}
 
     def outputs(self, model: AnyModel, grid: Grid, record: dict[str, Any]) -> list[Layout]:
-        """The files for a result on this grid, the probabilities first.
+        """The files for a result on this grid, any probabilities first.
 
         Each one's record gains, under `settings`, just the options that its own pixels depend on.
         """
@@ -104,58 +109,33 @@ class Products:
         return ("brightness", "labels"), numbers, {"threshold": self.threshold}
 
     @property
-    def _needs_all_classes(self) -> bool:
+    def _chooses(self) -> bool:
         return self.top_k is not None or self.sample is not None
 
     def bytes_per_pixel(self, model: AnyModel) -> int:
-        """Roughly the host memory that each result of a tile takes, beyond the engine's own."""
+        """The host memory that each result of a tile takes, beyond the engine's own."""
         details = [self._details(model, content) for content in self.contents]
-        stored = sum(len(bands) * np.dtype(dtype).itemsize for bands, dtype, _ in details)
-        return stored + (16 * model.classes + 8 if self._needs_all_classes else 0)
+        return sum(len(bands) * np.dtype(dtype).itemsize for bands, dtype, _ in details)
 
-    def _stored(self, model: AnyModel) -> Request:
-        labels = self.labels or self.overlay or self.threshold is not None
-        return Request(choose_classes(self.classes, model), self.dtype, labels, self.threshold)
+    def request(self, geometry: Geometry, place: Box) -> Request:
+        """What to ask of the engine for these input pixels."""
+        labels, draw = self.labels or self.overlay or self.threshold is not None, None
+        if self.sample is not None:
+            keys = tuple(plane_key(self.sample, plane) for plane in geometry.input.planes(place)[:: geometry.steps[0]])
+            draw = Draw(keys, *place.start[1:], geometry.covering.stride)
+        classes = () if self.no_probabilities else choose_classes(self.classes, geometry.model)
+        return Request(classes, self.dtype, labels, self.threshold, self.top_k or 0, draw)
 
-    def request(self, model: AnyModel) -> Request:
-        """What to ask of the engine."""
-        return Request(tuple(range(model.classes))) if self._needs_all_classes else self._stored(model)
-
-    def derive(
-        self, result: Result, geometry: Geometry, place: Box, under: Callable[[], np.ndarray]
-    ) -> list[np.ndarray]:
+    def derive(self, result: Result, model: AnyModel, under: Callable[[], np.ndarray]) -> list[np.ndarray]:
         """(band, z, y, x) for each of `outputs`, from the result for some input pixels, which `under` reads."""
-        model, start = geometry.model, time.perf_counter()
-        arrays = _encoded(result.probabilities, result.labels)
-        if self._needs_all_classes:
-            arrays = _encoded(*encode(result.probabilities, self._stored(model), model))
-            arrays |= self._ranked(result.probabilities) | self._sampled(result.probabilities, geometry, place)
+        arrays, start = dict(result.arrays), time.perf_counter()
         if self.overlay:
-            grey, labels = derived.brightness(under(), result.scaling, model.normalization), arrays["labels"]
+            grey, labels = brightness(under(), result.scaling, model.normalization), arrays["labels"]
             if len(labels) > 1:
                 labels = (labels * np.arange(1, len(labels) + 1).reshape(-1, 1, 1, 1)).max(0, keepdims=True)
-            arrays["overlay"] = np.stack([grey, labels[0]]).astype(label_type(len(label_names(model))))
-        if self._needs_all_classes or self.overlay:
+            arrays["overlay"] = np.stack([grey, labels[0]], dtype=label_type(len(label_names(model))), casting="unsafe")
             result.seconds["derive"] = time.perf_counter() - start
         return [arrays[content] for content in self.contents]
-
-    def _ranked(self, probabilities: np.ndarray) -> dict[str, np.ndarray]:
-        if self.top_k is None:
-            return {}
-        count, *shape = probabilities.shape
-        classes, best = derived.top_k(probabilities.reshape(count, -1, shape[2]), self.top_k)
-        ranked = {"top_classes": classes, "top_probabilities": quantise(best, self.dtype)}
-        return {content: array.reshape(-1, *shape) for content, array in ranked.items()}
-
-    def _sampled(self, probabilities: np.ndarray, geometry: Geometry, place: Box) -> dict[str, np.ndarray]:
-        if self.sample is None:
-            return {}
-        planes, step = geometry.input.planes(place)[:: geometry.steps[0]], geometry.covering.stride
-        drawn = [
-            derived.sample(probabilities[:, z], self.sample, plane, place.start[1], place.start[2], step)
-            for z, plane in enumerate(planes)
-        ]
-        return {"sampled": np.stack(drawn)[None]}
 
 
 def label_names(model: AnyModel) -> tuple[str, ...]:
@@ -164,9 +144,3 @@ def label_names(model: AnyModel) -> tuple[str, ...]:
         names = dict(zip(regions, model.names[-len(regions) :], strict=True))
         return tuple(names.get(value, str(value) if value else "background") for value in range(max(regions) + 1))
     return ("none", *model.names) if is_independent(model) else model.names
-
-
-def _encoded(probabilities: np.ndarray, labels: np.ndarray | None) -> dict[str, np.ndarray]:
-    return {"probabilities": probabilities} | (
-        {} if labels is None else {"labels": labels.reshape(-1, *probabilities.shape[1:])}
-    )

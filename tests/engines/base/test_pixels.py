@@ -72,10 +72,10 @@ def test_integers_are_rounded(dtype, expected):
 
 def test_labels_come_from_all_classes_before_rounding():
     probabilities = np.float32([[[0.4, 0.4999, 0.1]], [[0.4, 0.5001, 0.2]], [[0.2, 0, 0.7]]])
-    chosen, labels = encode(probabilities, Request((1, 0), "uint8", labels=True), CHAIN)
+    chosen, labels = encode(probabilities, Request((1, 0), "uint8", labels=True), CHAIN).values()
     assert chosen.tolist() == [[[102, 128, 51]], [[102, 127, 26]]]
     assert (labels.dtype, labels.tolist()) == (np.uint8, [[[0, 1, 2]]])
-    assert encode(probabilities, Request((0,)), CHAIN)[1] is None
+    assert "labels" not in encode(probabilities, Request((0,)), CHAIN)
 
 
 def test_a_threshold_includes_its_own_value():

@@ -9,7 +9,7 @@ import pytest
 
 from gpuclassify import Classifier
 from gpuclassify.engines.base import pixels
-from gpuclassify.engines.base.interface import EngineOptions, Request
+from gpuclassify.engines.base.interface import Draw, EngineOptions, Request
 from gpuclassify.engines.cpu.sgemm import CpuSgemm
 from gpuclassify.engines.cuda import fp16_probe
 from gpuclassify.engines.cuda.choose import make_engine, open_on_gpu
@@ -56,13 +56,26 @@ def test_stretch_border_rounding_and_labels_are_those_of_the_cpu(driver):
                 result, right = (each.run(tile, every_class(model)) for each in (engine, cpu))
                 assert result.scaling == right.scaling
                 assert reference.worst_error(result.probabilities, right.probabilities) <= 2e-6
-            for request in (Request((2, 0), "uint8", True), Request((1,), "uint16"), Request((), labels=True)):
-                encoded = engine.run(replace(tile, scaling=None), request)
+            chosen = Request((), "uint16", True, ranks=2, draw=Draw((2**63 + 5,), 2**30, 7, 3))
+            for request in (Request((2, 0), "uint8", True), Request((1,), "uint16"), chosen):
+                encoded = engine.run(replace(tile, scaling=None), request).arrays
                 exact = engine.run(replace(tile, scaling=None), every_class(model)).probabilities
-                for actual, expected in zip(
-                    (encoded.probabilities, encoded.labels), pixels.encode(exact, request, model), strict=True
-                ):
-                    np.testing.assert_array_equal(actual, expected, strict=True)
+                for name, right in pixels.encode(exact, request, model).items():
+                    np.testing.assert_array_equal(encoded[name], right, strict=True)
+
+
+@everywhere
+def test_percentiles_are_those_of_the_cpu(driver):
+    rng, model = np.random.default_rng(0), two_layers()
+    spread = rng.normal(size=(1, 40, 50)) * 10.0 ** rng.integers(-30, 30, (1, 40, 50))
+    odd = np.where(rng.random(spread.shape) < 0.3, rng.choice([np.nan, np.inf, -np.inf], spread.shape), spread)
+    close, nothing = -1 - noise(spread.shape) * 2.0**-23, np.full((1, 3, 3), np.nan)
+    images = [image.astype("f4") for image in (spread, odd, close, nothing, 0 * close)] + [noise(odd.shape, "i2")]
+    with make_engine(model, driver, "sgemm", "fp32") as engine, CpuSgemm(model) as cpu:
+        for image in images:
+            result, right = (each.run(plane_tile(model, image), every_class(model)) for each in (engine, cpu))
+            assert result.scaling == right.scaling
+            assert reference.worst_error(result.probabilities, right.probabilities) <= 2e-6
 
 
 @everywhere
@@ -72,9 +85,9 @@ def test_threshold_and_many_classes(driver):
             request = every_class(model, labels=True, threshold=threshold)
             result = engine.run(valid_tile(model, (9, 11)), request)
         np.testing.assert_array_equal(
-            result.labels, pixels.encode(result.probabilities, request, model)[1], strict=True
+            result.arrays["labels"], pixels.encode(result.probabilities, request, model)["labels"], strict=True
         )
-        assert len(np.unique(result.labels)) > 1
+        assert len(np.unique(result.arrays["labels"])) > 1
 
 
 @everywhere

@@ -5,10 +5,10 @@ import pytest
 import tifffile
 from numpy.testing import assert_array_equal
 
+from gpuclassify.engines.base import ranks
 from gpuclassify.images.base.source import ReadOptions
 from gpuclassify.images.read import open_source
 from gpuclassify.model import native
-from gpuclassify.pipeline.tiles import derived
 from tests import reference
 from tests.images.writers.files import document, read, write
 from tests.networks import noise, small_model
@@ -57,7 +57,9 @@ def test_every_output_from_one_pass_in_tiles(classify, format, device):
     assert_array_equal(result("labels"), probabilities.argmax(1))
     assert_array_equal(result("top_classes"), np.argsort(-probabilities, 1, kind="stable")[:, :2])
     assert_array_equal(result("top_probabilities"), np.sort(probabilities, 1)[:, :0:-1])
-    assert_array_equal(result("sampled"), [derived.sample(probabilities[z], 5, (z,), 0, 0) for z in range(3)])
+    assert_array_equal(
+        result("sampled"), [ranks.sample(probabilities[z], ranks.plane_key(5, (z,)), 0, 0) for z in range(3)]
+    )
     picture = read(folder / "in_classified_overlay.png")[:24, :30]
     assert_array_equal(picture[..., 0] != picture[..., 2], result("labels")[1] > 0)
     assert len(list(folder.iterdir())) == 6

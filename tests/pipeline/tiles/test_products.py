@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from gpuclassify.engines.base import ranks
 from gpuclassify.engines.base.interface import EngineOptions
 from gpuclassify.engines.choose import open_engine
 from gpuclassify.errors import UsageError
@@ -13,11 +14,12 @@ from gpuclassify.model.normalization import Normalization, Stretch
 from gpuclassify.options.table import Options
 from gpuclassify.pipeline.api import _Array
 from gpuclassify.pipeline.plan.settings import take_settings
-from gpuclassify.pipeline.tiles import derived
+from gpuclassify.pipeline.tiles.brightness import brightness
 from gpuclassify.pipeline.tiles.classes import choose_classes
 from gpuclassify.pipeline.tiles.products import Products
 from tests import reference
 from tests.networks import noise, small_model
+from tests.pipeline.runs import write_images
 
 IMAGE = noise((1, 21, 26))
 NAMED = small_model(classes=3, class_names=("2", "a, b", "軸索"))
@@ -88,20 +90,22 @@ def test_symmetries_of_an_image_smaller_than_the_window():
 
 def test_samples_come_from_the_engines_probabilities(options):
     with open_engine(small_model(classes=4), options) as engine:
-        assert_array_equal(compute(engine, sample=0)["sampled"][0], derived.sample(exact(engine), 0, (), 0, 0))
+        assert_array_equal(
+            compute(engine, sample=0)["sampled"][0], ranks.sample(exact(engine), ranks.plane_key(0, ()), 0, 0)
+        )
 
 
 def test_top_k_puts_the_lower_of_equals_first(monkeypatch):
-    monkeypatch.setattr(derived, "STRIP_PIXELS", 50)
+    monkeypatch.setattr(ranks, "STRIP_PIXELS", 50)
     probabilities = (noise((6, 20, 21)) % 3 / 8).astype(np.float32)
-    classes, best = derived.top_k(probabilities, 6)
+    classes, best = ranks.top_k(probabilities, 6)
     assert_array_equal(classes, np.argsort(-probabilities, 0, kind="stable"))
     assert_array_equal(best, np.sort(probabilities, 0)[::-1])
 
 
 def test_sampled_frequencies_fit_the_probabilities():
     shares = np.float32([[0, 0.6, 0.001, 0.399, 0], [0.25, 0, 0.25, 0.1, 0.4]])
-    drawn = derived.sample(np.tile(shares.T[:, None], (1, 500, 400)), 7, (), 0, 0)
+    drawn = ranks.sample(np.tile(shares.T[:, None], (1, 500, 400)), ranks.plane_key(7, ()), 0, 0)
     for column, expected in enumerate(shares):
         counts, total = np.bincount(drawn[:, column::2].ravel(), minlength=5), drawn.size / 2
         assert (abs(counts - total * expected) <= 4 * np.sqrt(total * expected * (1 - expected))).all()
@@ -109,7 +113,7 @@ def test_sampled_frequencies_fit_the_probabilities():
 
 def test_samples_are_independent_across_pixels_planes_and_seeds():
     def coins(seed=1, plane=(0, 0), top=0, left=0):
-        return derived.sample(np.full((2, 200, 200), 0.5, np.float32), seed, plane, top, left)
+        return ranks.sample(np.full((2, 200, 200), 0.5, np.float32), ranks.plane_key(seed, plane), top, left)
 
     moved = [coins(top=1), coins(left=1), coins(top=1, left=1), coins(left=2**32), coins().T]
     for other in (*moved, coins(seed=2), coins(plane=(0, 1)), coins(plane=(1, 0))):
@@ -118,26 +122,26 @@ def test_samples_are_independent_across_pixels_planes_and_seeds():
 
 def test_samples_do_not_depend_on_tiles_or_versions():
     probabilities = np.full((4, 300, 300), 0.25, np.float32)
-    whole = derived.sample(probabilities, 5, (2,), 0, 0)
-    assert_array_equal(derived.sample(probabilities[:, 200:, 7:90], 5, (2,), 200, 7), whole[200:, 7:90])
+    whole = ranks.sample(probabilities, ranks.plane_key(5, (2,)), 0, 0)
+    assert_array_equal(ranks.sample(probabilities[:, 200:, 7:90], ranks.plane_key(5, (2,)), 200, 7), whole[200:, 7:90])
     assert whole[0, :12].tolist() == [2, 3, 1, 2, 1, 2, 0, 2, 3, 2, 2, 0]
 
 
 def test_the_overlay_gets_the_pixels_that_the_network_saw():
     with open_engine(small_model(window=(8, 5)), EngineOptions("cpu")) as engine:
-        brightness, labels = compute(engine, overlay=True)["overlay"]
+        grey, labels = compute(engine, overlay=True)["overlay"]
         assert_array_equal(labels, exact(engine).argmax(0))
-    assert reference.worst_error(brightness, 255 * reference.percentile_stretch(IMAGE[0])) < 0.501
+    assert reference.worst_error(grey, 255 * reference.percentile_stretch(IMAGE[0])) < 0.501
 
 
 @pytest.mark.parametrize("pixels", [IMAGE, IMAGE * np.uint16(257), IMAGE / 255])
 def test_unscaled_pixels_are_shown_over_their_types_range(pixels):
-    assert_array_equal(derived.brightness(pixels[None], (Stretch(),), None), IMAGE)
+    assert_array_equal(brightness(pixels[None], (Stretch(),), None), IMAGE)
 
 
 def test_z_scores_are_shown_around_middle_grey():
     pixels, scaling = np.uint8([[[[0, 75, 104, 125, 255]]]]), (Stretch(100, 10),)
-    assert derived.brightness(pixels, scaling, Normalization.parse("zscore")).tolist() == [[[0, 0, 148, 255, 255]]]
+    assert brightness(pixels, scaling, Normalization.parse("zscore")).tolist() == [[[0, 0, 148, 255, 255]]]
 
 
 def test_each_output_records_only_the_settings_of_its_own_pixels():
@@ -183,3 +187,24 @@ def test_classes_by_name_before_number(choice, chosen):
 def test_wrong_wishes(wishes, message):
     with pytest.raises(UsageError, match=message):
         take_settings(Options(wishes), NAMED, "auto")
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+def test_a_large_tile_has_the_brightness_of_its_parts(dtype):
+    pixels, scaling = noise((1, 2, 200, 200), dtype), (Stretch(20, np.iinfo(dtype).max / 2, 0, 1),)
+    rows = [brightness(pixels[:, :, y : y + 1, :100], scaling, None) for y in range(200)]
+    assert_array_equal(brightness(pixels, scaling, None)[..., :100], np.concatenate(rows, 1), strict=True)
+
+
+def test_no_probabilities_leaves_the_other_products_as_they_are(classify, tmp_path):
+    write_images(tmp_path / "in", 1)
+    classify("--labels", "--sample=1", output="all")
+    classify("--labels", "--sample=1", "--no-probabilities")
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
+        "0_classified_labels.tif",
+        "0_classified_sampled.tif",
+    ]
+    assert all(
+        path.read_bytes() == (tmp_path / "all" / path.name).read_bytes() for path in (tmp_path / "out").iterdir()
+    )
+    assert "leaves no result" in classify("--no-probabilities", status=2).stderr
