@@ -91,6 +91,7 @@ class PixelKernels:
     def measure(self, argument: np.ndarray) -> None:
         """Find the percentiles of an `INPUT`."""
         argument["bins"], most = self._bins.address, 8 * _THREADS * self._driver.card.multiprocessors
-        for argument["digit"] in range(2 if TYPES[argument["type"]] is np.float32 else 1):
+        for digit in range(2 if TYPES[argument["type"]] is np.float32 else 1):
+            argument["digit"] = digit
             self.launch("histogram", min(int(argument["shape"].prod()), most), argument)
             self.launch("percentiles", _THREADS, argument)

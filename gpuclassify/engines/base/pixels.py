@@ -136,19 +136,16 @@ def _most_probable(probabilities: np.ndarray) -> np.ndarray:
 
 def encode(probabilities: np.ndarray, request: Request, model: AnyModel) -> dict[str, np.ndarray]:
     """A result's arrays, from the float32 probabilities of all classes."""
-    (count, *shape), is_all = probabilities.shape, request.classes == tuple(range(len(probabilities)))
-    arrays = {
-        "probabilities": quantise(probabilities if is_all else probabilities[list(request.classes)], request.dtype)
-    }
+    count, *shape = probabilities.shape
+    chosen = probabilities if request.classes == tuple(range(count)) else probabilities[list(request.classes)]
+    arrays = {"probabilities": quantise(chosen, request.dtype)}
     if request.labels:
         arrays["labels"] = label(probabilities, request.threshold, model)
     if request.ranks:
-        classes, best = (
-            x.reshape(-1, *shape) for x in top_k(probabilities.reshape(count, -1, shape[2]), request.ranks)
-        )
-        arrays |= {"top_classes": classes, "top_probabilities": quantise(best, request.dtype)}
+        classes, best = top_k(probabilities.reshape(count, -1, shape[2]), request.ranks)
+        arrays["top_classes"] = classes.reshape(-1, *shape)
+        arrays["top_probabilities"] = quantise(best, request.dtype).reshape(-1, *shape)
     if draw := request.draw:
-        arrays["sampled"] = np.stack([sample(probabilities[:, z], key, *draw[1:]) for z, key in enumerate(draw.keys)])[
-            None
-        ]
+        planes = [sample(probabilities[:, z], key, *draw[1:]) for z, key in enumerate(draw.keys)]
+        arrays["sampled"] = np.stack(planes)[None]
     return arrays

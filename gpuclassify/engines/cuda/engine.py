@@ -29,8 +29,8 @@ from gpuclassify.model.normalization import Stretch, between
 
 log = logging.getLogger(__name__)
 
-MOST_PATCH_LANE_BYTES, MOST_LANE_BYTES = 96 << 20, 768 << 20
-"""An image model's halo is wide, so its tiles are larger."""
+MOST_PATCH_LANE_BYTES, MOST_LANE_BYTES = 96 << 20, 6 << 30
+"""If all were floats. An image model's halo is wide, so its tiles are as large as the host has room for."""
 SIDES = (2048, 1536, 1024, 768, 512, 384, 256, 128, 64, 32, 16, 8)
 LANES = 4
 
@@ -61,7 +61,7 @@ class GpuEngine(Engine):
                 self._lanes.put(Lane(driver))
             free = driver.free_bytes()
         is_patch = self.model.footprint.way == "windows"
-        self._lane_room = min(free // (8 * LANES), MOST_PATCH_LANE_BYTES if is_patch else MOST_LANE_BYTES)
+        self._lane_room = min(free // (4 * LANES), MOST_PATCH_LANE_BYTES if is_patch else MOST_LANE_BYTES)
         plan.suit(driver.card, min(free // 2, plan.most_bytes))  # The rest is for cuBLAS, and for others on the card.
         self.tile_side = self._largest_side() if is_patch else SIDES[0]
 
@@ -73,11 +73,12 @@ class GpuEngine(Engine):
         return plan
 
     def fits(self, shape: Triple) -> bool:
-        model, results = self.model, math.prod(shape)
-        read = math.prod(np.add(shape, np.sum(model.footprint.halo, 0)).tolist())
-        carried = 4 * model.channels * read + (4 * model.classes + 2) * results
-        # A redo in fp32 takes twice the bytes, which the other half of the free memory must have.
-        needed = self.plan.bytes_for(shape) * (1 if model.footprint.way == "windows" else 1.5)
+        model, footprint, results = self.model, self.model.footprint, math.prod(shape)
+        margin = footprint.window if footprint.way == "blended" and footprint.window else np.sum(footprint.halo, 0)
+        carried = 4 * model.channels * math.prod(np.add(shape, margin).tolist()) + (4 * model.classes + 2) * results
+        needed = self.plan.bytes_for(shape)
+        if footprint.way != "windows":  # A redo in fp32 takes twice the maps, and there are sums and totals.
+            needed = 2 * needed + 4 * (2 * model.classes + 1) * results
         return needed <= self.plan.room and carried <= self._lane_room
 
     def _largest_side(self) -> int:

@@ -27,7 +27,7 @@ class GraphPlan(Plan):
     """Making one raises `Unsupported` if the network has an operator outside the vocabulary."""
 
     model: GraphModel
-    most_bytes = 24 << 30
+    most_bytes = 30 << 30
 
     def __init__(self, model: GraphModel, format: Format, target: Target | None = None) -> None:
         self.model, self._format, self._target = model, format, target

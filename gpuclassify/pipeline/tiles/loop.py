@@ -29,8 +29,8 @@ ROWS_PER_WINDOW = 16
 """A patch model's tiles are at least this many windows tall, where memory allows, so that little of them is halo."""
 MASKED_SIDE = 512
 """Under a mask a patch model's tiles are small, so that many are empty."""
-MOST_PIXELS = 2**24
-"""In an image model's tile, as the network sees it."""
+MOST_PIXELS, MOST_LARGE_PIXELS = 2**24, 2**27
+"""In an image model's tile, as the network sees it; and in one of an engine that `wants_large_tiles`."""
 MOST_WINDOWS = 4096
 """Side by side in a tile. Each has its passes listed."""
 SURE_VALUES = 2**26
@@ -65,18 +65,16 @@ class TileLoop:
         """Roughly the host memory for each result."""
         source, geometry, model = self.reader.source, self._geometry, self._model
         read = 2 * source.channels * source.dtype.itemsize
-        scores = (
-            0
-            if self._engine.info.driver
-            else (16 if self._products.top_k else 8) * model.classes * max(math.prod(geometry.scale.factors), 1)
-        )
+        on_host = 0 if self._engine.info.driver else 16 if self._products.top_k else 8
+        scores = on_host * model.classes * max(math.prod(geometry.scale.factors), 1)
         return math.ceil((read + scores) * math.prod(geometry.steps) + self._products.bytes_per_pixel(model))
 
     def _map_pixels(self, share: int) -> float:
         """The most results in an image model's tile, given those that its share of the host's memory holds."""
         footprint, growth = self._footprint, max(math.prod(self._geometry.scale.factors), 1)
         sure = min(ONE_WINDOW[footprint.axes], SURE_VALUES // self._model.classes)
-        most = min(MOST_PIXELS, MOST_WINDOWS * math.prod(footprint.window)) if footprint.window else MOST_PIXELS
+        most = MOST_LARGE_PIXELS if wants_large_tiles(self._engine) else MOST_PIXELS
+        most = min(most, MOST_WINDOWS * math.prod(footprint.window)) if footprint.window else most
         return min(max(share, sure / growth), most / growth)
 
     def _patch_shape(self, shape: Triple, pixels: int) -> Triple:
@@ -141,6 +139,12 @@ class TileLoop:
             while batch := list(islice(boxes, 4 * self._engine.concurrency)):
                 for box, (arrays, _) in zip(batch, threads.map(self.classify, batch), strict=True):
                     yield box, arrays or []
+
+
+def wants_large_tiles(engine: Engine) -> bool:
+    """Whether few, large tiles suit it: in a volume, many blended windows cross a tile's edge and so run twice."""
+    footprint = engine.model.footprint
+    return bool(engine.info.driver) and (footprint.way, footprint.axes) == ("blended", 3)
 
 
 def crops_zeros(model: AnyModel) -> bool:

@@ -157,13 +157,13 @@ def test_an_old_card_gets_sgemm_and_refuses_the_rest(driver):
 
 @drivers("emulator")
 def test_little_memory_means_smaller_tiles_then_an_error(driver):
-    driver.memory = 600_000
+    driver.memory = 862_000
     with make_engine(two_layers(), driver, "sgemm", "fp32") as engine:
         assert engine.tile_side < 50
         assert not engine.fits((1, 70, 101))
         assert error_on(engine, fitting((1, 70, 101), engine.fits)[1:], 7070) <= 1e-5
     assert driver.free_bytes() == driver.memory
-    driver.memory = 270_000
+    driver.memory = 532_000
     with pytest.raises(DeviceError, match="too little free memory"):
         make_engine(two_layers(), driver, "sgemm", "fp32")
 

@@ -130,7 +130,7 @@ def test_little_memory_means_smaller_tiles_and_batches_with_the_same_pixels(clas
     for model, options in ((tiny(3).model(), {}), (tiny(normed=True).model(), {"window": 4})):
         driver.memory = 1 << 30
         roomy = classify(model, "cuda", overwrite=True, **options)[1][0]
-        driver.memory = 900_000
+        driver.memory = 1_162_000
         np.testing.assert_array_equal(classify(model, "cuda", overwrite=True, **options)[1][0], roomy)
     with pytest.raises(GpuClassifyError, match="would fit"):
         classify(tiny(normed=True).model(), "cuda", overwrite=True, window=512)
