@@ -13,7 +13,7 @@ from gpuclassify.errors import ImageError, OutputError, UsageError
 from gpuclassify.images.base import formats, listing
 from gpuclassify.images.base.sink import SUFFIXES
 from gpuclassify.images.base.source import ReadOptions
-from gpuclassify.images.base.stored import explain, list_choices
+from gpuclassify.images.base.stored import Unreadable, explain, list_choices
 from gpuclassify.images.readers import ome_xml
 from gpuclassify.images.readers.stores import zarr
 from gpuclassify.images.readers.stores.node import Node
@@ -83,10 +83,8 @@ def _fields(image: Found) -> list[Found]:
         fields = zarr.fields(Node(image.path))
     except (PermissionError, ValueError, TypeError, KeyError, AttributeError):  # It is told when its turn comes.
         return [image]
-    except OSError as error:  # Shards must not plan differently because a request failed.
+    except (OSError, Unreadable) as error:  # Shards must not plan differently because a request failed.
         raise ImageError(image.path, explain(error)) from None
-    if odd := next((field for field in fields if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)*", field)), None):
-        raise ImageError(image.path, f"its plate lists {odd!r}, which is no path of a well or a field in it")
     return [Found(image.path / field, f"{image.name}/{field}") for field in fields] if len(fields) > 1 else [image]
 
 

@@ -13,6 +13,8 @@ from gpuclassify.errors import UsageError, require
 
 RETRIES = {"max_retries": 8, "initial_delay": "0.25s", "max_delay": "8s"}
 """Of each request that fails in a way that may pass: about half a minute of waiting in all."""
+REQUESTS = 128
+"""How many of one store's requests may be under way. The rate is at most this many chunks for each round trip."""
 TIMEOUTS = {"TENSORSTORE_CURL_CONNECT_TIMEOUT_SECONDS": "20", "TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS": "30"}
 """The defaults of the variables that limit how long a silent server is waited for."""
 
@@ -88,7 +90,8 @@ def kvstore(folder: Location) -> dict[str, Any]:
     for variable, seconds in TIMEOUTS.items():
         os.environ.setdefault(variable, seconds)
     driver = _DRIVERS[folder.scheme]
-    spec = {"driver": driver, "context": {f"{driver}_request_retries": RETRIES}}
+    limits = {f"{driver}_request_retries": RETRIES, f"{driver}_request_concurrency": {"limit": REQUESTS}}
+    spec = {"driver": driver, "context": limits}
     path = f"{folder.key}/".lstrip("/")
     if driver == "http":
         user, query = folder.user and f"{folder.user}@", folder.query and f"?{folder.query}"
@@ -96,11 +99,15 @@ def kvstore(folder: Location) -> dict[str, Any]:
     return spec | {"bucket": folder.host, "path": path} | (_s3_settings() if driver == "s3" else {})
 
 
-def _s3_settings() -> dict[str, str]:
-    """The server and region that the environment names. tensorstore finds the credentials, and Amazon's regions."""
-    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
-    return {"endpoint": endpoint.rstrip("/"), "aws_region": region} if endpoint else {}
+def _s3_settings() -> dict[str, Any]:
+    """What the environment says. Without it, tensorstore searches for credentials, and asks Amazon for the region."""
+    settings: dict[str, Any] = {}
+    if os.environ.get("AWS_ACCESS_KEY_ID"):
+        settings["aws_credentials"] = {"type": "environment"}
+    if endpoint := os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"):
+        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
+        settings |= {"endpoint": endpoint.rstrip("/"), "aws_region": region}
+    return settings
 
 
 def request(file: Url) -> Callable[[], bytes | None]:

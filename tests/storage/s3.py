@@ -1,4 +1,7 @@
-"""A real S3 server on loopback: SeaweedFS. A test module imports both fixtures, and its tests take `s3`."""
+"""A real S3 server on loopback: SeaweedFS. Tests take the fixture `s3`.
+
+Each module that imports the fixtures starts a server of its own, whose first write waits about 15 s.
+"""
 
 import json
 import os
@@ -8,6 +11,7 @@ import subprocess
 import time
 import urllib.request
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import pytest
 import tensorstore
@@ -52,7 +56,7 @@ class Seaweed:
         command = [shutil.which("weed"), "server", *(f"-{name}={value}" for name, value in options.items())]
         with (self.folder / "log").open("ab") as log:
             environment = {"HOME": str(self.folder), "TMPDIR": str(self.folder)}
-            environment["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"  # For a second volume it would wait 15 s.
+            environment["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"
             self.process = subprocess.Popen(command, cwd=self.folder, env=environment, stdout=log, stderr=log)
         deadline = time.monotonic() + START_SECONDS
         while not self._is_ready():
@@ -74,6 +78,9 @@ class Seaweed:
     def stop(self):
         self.process.kill()
         self.process.wait()
+        for port in self.ports.values():  # These have no option.
+            for socket_file in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                socket_file.unlink()
 
     def upload(self, folder, name):
         """Copy a folder into the bucket, and return its URL."""

@@ -81,7 +81,8 @@ class Slices(Stored):
     def _read_slice(self, at: tuple[int, ...], part: Index) -> np.ndarray:
         file = self._files[at[0]]
         with self._lock:
-            one = self._open[at[0]] = self._open.pop(at[0], None) or _Slice()
+            one = self._open.setdefault(at[0], _Slice())
+            self._open.move_to_end(at[0])
             one.readers += 1
         try:
             with _naming(file):

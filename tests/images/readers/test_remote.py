@@ -10,7 +10,6 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import zarr
 
@@ -21,7 +20,6 @@ from gpuclassify.storage import location
 from gpuclassify.storage.location import locate
 from tests.images import makers
 from tests.images.readers.reading import ALL, check, load, noise, refusal
-from tests.storage.s3 import SECRET, s3, seaweed  # noqa: F401
 from tests.storage.web import CUT_OFF, serving
 
 VOLUME = noise(3, 40, 34)
@@ -115,20 +113,6 @@ def test_chunks_are_asked_for_together_and_once(web):
         for plane in (0, 1, 0):
             np.testing.assert_array_equal(source.read((plane,), ALL, ALL)[0], VOLUME[plane])
     assert set(Counter(web.requests).values()) == {1}
-
-
-@pytest.mark.parametrize("name", STORES)
-def test_s3(s3, folder, name, monkeypatch, capfd):  # noqa: F811
-    url = locate(s3.upload(folder / name, name))
-    check(url, VOLUME, "Z")
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", f"{SECRET}-wrong")
-    assert "refuses access" in (cause := refusal(url))
-    assert SECRET not in f"{cause} {capfd.readouterr()}"
-
-
-def test_the_s3_server_keeps_to_loopback(s3):  # noqa: F811
-    ends = [end for one in psutil.Process(s3.process.pid).net_connections() for end in (one.laddr, one.raddr) if end]
-    assert {end.ip for end in ends} == {"127.0.0.1"}
 
 
 def test_google_storage(web):

@@ -33,7 +33,7 @@ class Node:
         return os.path.realpath(self.place) if isinstance(self.place, Path) else posixpath.normpath(str(self.place))
 
     def parents(self) -> Iterator["Node"]:
-        place = self.place.resolve() if isinstance(self.place, Path) else self.place
+        place: Any = self.place.resolve() if isinstance(self.place, Path) else self.place
         while place.at if isinstance(place, zipfile.Path) else place.parent != place:
             place = place.parent
             yield Node(place, self._asked)

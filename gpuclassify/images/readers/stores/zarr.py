@@ -1,5 +1,6 @@
 """Zarr 2 and 3, and OME-Zarr, whose attributes say which array is the image and what its axes are."""
 
+import re
 from itertools import count, takewhile
 from typing import Any
 
@@ -42,10 +43,16 @@ def fields(node: Node) -> list[str]:
     """The paths of a plate's images, well by well. A well that has lost its list stands for itself."""
     paths = [str(well["path"]) for well in _attributes(node).get("plate", {}).get("wells", ())] if holds(node) else []
     found = []
-    for path, well in [(path, node / path) for path in paths]:
+    for path, well in [(path, node / _inside(path)) for path in paths]:
         images = _attributes(well).get("well", {}).get("images")
         found += [path] if images is None else [f"{path}/{image['path']}" for image in images]
-    return found
+    return list(map(_inside, found))
+
+
+def _inside(path: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)*", path):
+        raise Unreadable(f"its plate lists {path!r}, which is no path of a well or a field in it")
+    return path
 
 
 def open_array(node: Node) -> Array:
