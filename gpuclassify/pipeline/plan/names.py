@@ -12,11 +12,13 @@ from pathlib import Path
 from gpuclassify.errors import GpuClassifyError, ImageError, OutputError, UsageError, printable
 from gpuclassify.images.base.formats import ZARR_MARKERS
 from gpuclassify.images.base.sink import SUFFIXES, writing
+from gpuclassify.images.base.source import ReadOptions
 from gpuclassify.images.find import find_inputs
 from gpuclassify.images.write import read_record
 from gpuclassify.options.running import FORMATS
 from gpuclassify.pipeline.plan.shards import weights
 from gpuclassify.pipeline.plan.work import Item
+from gpuclassify.storage.location import Location, Url
 
 _SPELLINGS = {"tiff": "tif", "hdf5": "h5"}
 _MAIN = SUFFIXES["probabilities"]
@@ -26,7 +28,13 @@ STORE_BYTES = 2**30
 
 
 def into_folder(
-    inputs: Sequence[Path], folder: Path, format: str, contents: Sequence[str], recursive: bool, overwrite: bool
+    inputs: Sequence[Location],
+    folder: Path,
+    format: str,
+    contents: Sequence[str],
+    recursive: bool,
+    overwrite: bool,
+    read: ReadOptions | None = None,
 ) -> list[Item]:
     """`folder/<name>_classified.<format>` for each image among some files and folders."""
     with writing(folder):
@@ -35,14 +43,16 @@ def into_folder(
         if any((folder / name).exists() for name in ZARR_MARKERS):
             order = "the order is INPUT... OUTPUT MODEL"
             raise OutputError(folder, f"is a Zarr store, but OUTPUT is a plain folder; {order}")
-    found = find_inputs(inputs, recursive, folder, overwrite)
+    found = find_inputs(inputs, recursive, folder, overwrite, read)
     # A pattern such as *.tif takes in the last run's results.
-    found = [one for one in found if not _is_result(one.path, folder)] or found
+    found = [one for one in found if isinstance(one.path, Url) or not _is_result(one.path, folder)] or found
     named = [(one.path, folder / f"{one.name}{_MAIN}.{format}", format) for one in found]
     return _items(named, contents)
 
 
-def to_names(images: Sequence[Path], names: Sequence[Path], format: str | None, contents: Sequence[str]) -> list[Item]:
+def to_names(
+    images: Sequence[Location], names: Sequence[Path], format: str | None, contents: Sequence[str]
+) -> list[Item]:
     """The probabilities of each image go to the name beside it."""
     if len(images) != len(names) or not images:
         raise UsageError(f"{len(images)} images for {len(names)} output names: give one for each, or one folder")
@@ -60,7 +70,7 @@ def format_of(name: Path) -> str | None:
     return suffix if suffix in FORMATS else _SPELLINGS.get(suffix)
 
 
-def _items(named: Sequence[tuple[Path, Path, str]], contents: Sequence[str]) -> list[Item]:
+def _items(named: Sequence[tuple[Location, Path, str]], contents: Sequence[str]) -> list[Item]:
     planned = [(path.absolute(), _outputs(main.absolute(), contents), format) for path, main, format in named]
     work = weights([_size(path) for path, _, _ in planned])
     return [Item(number, *entry, work[number]) for number, entry in enumerate(planned)]
@@ -77,17 +87,17 @@ def _is_result(path: Path, folder: Path) -> bool:
 
 
 def _outputs(main: Path, contents: Sequence[str]) -> tuple[Path, ...]:
-    """The other products' names add to that of the probabilities, which are the first."""
-    others = [
-        main.stem + SUFFIXES[content].removeprefix(_MAIN) + (".png" if content == "overlay" else main.suffix)
-        for content in contents[1:]
-    ]
-    return main, *map(main.with_name, others)
+    """The other products' names add to that of the probabilities."""
+
+    def name(content: str) -> str:
+        return main.stem + SUFFIXES[content].removeprefix(_MAIN) + (".png" if content == "overlay" else main.suffix)
+
+    return tuple(main.with_name(name(content)) for content in contents)
 
 
-def _size(path: Path) -> int:
+def _size(path: Location) -> int:
     with suppress(OSError):  # It is named when its turn comes.
-        return STORE_BYTES if path.is_dir() else path.stat().st_size
+        return STORE_BYTES if isinstance(path, Url) or path.is_dir() else path.stat().st_size
     return 0
 
 
@@ -105,13 +115,13 @@ def check_names(items: Sequence[Item], also_read: Sequence[Path], report: Path |
         folder, name = os.path.split(path)
         return _as_compared(os.path.join(real_folder(folder), name))  # noqa: PTH118 (a fifth of the time)
 
-    read = {place(path): path for path in (*(item.path for item in items), *also_read)}
+    read = {place(path): path for path in (*(item.path for item in items), *also_read) if isinstance(path, Path)}
     read |= {_as_compared(os.path.realpath(path)): path for path in read.values() if os.path.islink(path)}  # noqa: PTH114
     holders = {parent: path for name, path in read.items() for parent in _folders_above(name)}
     written = [(output, item.path) for item in items for output in item.outputs]
     if report:
         written.append((Path(os.path.realpath(report)), Path("--report")))
-    makers: dict[str, Path] = {}
+    makers: dict[str, Location] = {}
     for output, maker in written:
         name = place(output)
         if name in makers:
