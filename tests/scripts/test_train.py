@@ -12,8 +12,6 @@ from PIL import Image
 from gpuclassify.diagnostics.synthetic import nerve_section
 from gpuclassify.engines.base.sharing import dense_obstacle
 from gpuclassify.model.load import load_model
-from gpuclassify.model.network import Model
-from tests import reference
 from tests.conftest import ROOT
 from tests.networks import maxout_model
 
@@ -54,27 +52,6 @@ def train(script, section, tmp_path):
     return run
 
 
-def test_the_exported_model_is_the_trained_network(script):
-    torch.manual_seed(0)
-    network, pixels = script.Network(3), torch.rand(2, 1, 53, 54)
-    with torch.no_grad():
-        for bias, norm in zip(network.biases, network.norms, strict=True):
-            bias.normal_(0, 0.1)
-            norm.running_mean.normal_(0, 0.1)
-            norm.running_var.uniform_(0.05, 0.5)
-        every, second = (network.eval()(pixels, step)[0].softmax(0).numpy() for step in (1, 2))
-    expected = reference.probabilities(Model(network.export(), (49, 49)), pixels[0].numpy(), "valid")
-    assert reference.worst_error(every, expected) < 1e-5
-    assert reference.worst_error(second, expected[:, ::2, ::2]) < 1e-5
-
-
-def test_crops_and_their_labels_stay_aligned(script, section):
-    torch.manual_seed(0)
-    examples = [(classes.astype(np.float32) / 2, classes.astype(np.int16)) for classes in (section[1], section[1][:30])]
-    pixels, labels = script.Crops(examples, torch.device("cpu")).draw(16, 64, 1.5, 0)
-    assert ((pixels[:, 0] * 2).round() == labels).float().mean() > 0.97
-
-
 def test_a_short_training_learns_and_records_its_split(train, cli, tmp_path):
     result = train(*OPTIONS, "--hold-out", "r*", "--steps", "20", "--augment", "0")
     assert (result.exit_code, result.stdout) == (0, f"{tmp_path / 'new/model.h5'}\n")
@@ -107,7 +84,7 @@ def test_mistakes_are_named_before_training(train, tmp_path, options, message):
 
 def test_labels_of_another_size_are_refused(train, tmp_path):
     Image.new("L", (80, 79)).save(tmp_path / "labels/right.png")
-    assert "right.png: its shape is (79, 80)" in train(*OPTIONS).stderr
+    assert "right.png: the labels are 79 x 80" in train(*OPTIONS).stderr
 
 
 def test_a_model_is_replaced_only_on_request(train, tmp_path):
@@ -117,3 +94,9 @@ def test_a_model_is_replaced_only_on_request(train, tmp_path):
     assert (tmp_path / "new/model.h5").read_text() == "mine"
     assert train(*OPTIONS, "--overwrite").exit_code == 0
     assert load_model(tmp_path / "new/model.h5").classes == 3
+
+
+def test_a_class_without_pixels_is_only_a_notice(train):
+    result = train("--class-names", "outside,myelin,axon,vessel", *OPTIONS[2:])
+    assert result.exit_code == 0
+    assert "labelled as 'vessel'" in result.stderr

@@ -1,0 +1,125 @@
+"""`gpuclassify train`."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gpuclassify.commands.common.signals import stop_on_signals
+from gpuclassify.commands.common.table import table
+from gpuclassify.errors import printable, require
+from gpuclassify.options.option import PATH
+from gpuclassify.options.reading import READING
+from gpuclassify.options.table import TABLE, Grouped, with_options
+
+log = logging.getLogger(__name__)
+
+MOST_LEVELS, MOST_WIDTH = 6, 512
+_DEVICE = TABLE["device"]._replace(help="auto takes a GPU if PyTorch finds one.", metavar="[auto|cpu|cuda|cuda:N]")
+
+
+def _widths(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[int, ...] | None:
+    if text is None:
+        return None
+    widths = tuple(int(part) if re.fullmatch(" *[0-9]{1,9} *", part) else 0 for part in text.split(","))
+    if not 2 <= len(widths) <= MOST_LEVELS or not 0 < min(widths) <= max(widths) <= MOST_WIDTH:
+        raise click.BadParameter(f"{text!r} is not 2 to {MOST_LEVELS} numbers from 1 to {MOST_WIDTH}, as in 16,32,64.")
+    return widths
+
+
+@click.command("train", cls=Grouped, short_help="Train a model on images and their labels.")
+@click.argument("images", type=PATH)
+@click.argument("labels", type=PATH)
+@click.argument("output", type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--class-names", required=True, metavar="A,B,...", help="The classes, in order.")
+@click.option(
+    "--label-map",
+    multiple=True,
+    metavar="VALUE=CLASS,...",
+    help="The class of each label value, as for evaluate. [default: values are class numbers]",
+)
+@click.option("--ignore", multiple=True, metavar="VALUE,...", help="Label values not to learn from, or `other`.")
+@click.option(
+    "--instances",
+    is_flag=True,
+    help="Label values are objects' ids. The classes are then background, inside and boundary, or the last two.",
+)
+@click.option("--label-suffix", default="", metavar="TEXT", help="What the labels' names add, such as _mask.")
+@click.option("--label-dataset", metavar="NAME", help="The labels' array in an HDF5 or Zarr file.")
+@click.option("--hold-out", multiple=True, metavar="PATTERN", help="Names not to train on, such as 'rat4*'.")
+@click.option(
+    "--seconds", type=click.FloatRange(1), metavar="S", help="Train for this long. [default: 120, without --steps]"
+)
+@click.option("--steps", type=click.IntRange(1), metavar="N", help="Train for at most this many steps.")
+@click.option(
+    "--network", type=click.Choice(("unet", "patch")), default="unet", show_default=True, help="What to train."
+)
+@click.option(
+    "--dimensions", type=click.Choice((2, 3)), default=2, show_default=True, help="3 trains a U-Net on volumes."
+)
+@click.option(
+    "--working-size",
+    default="auto",
+    show_default=True,
+    metavar="auto|off|SIZE",
+    help="The micrometres a pixel that the model works at. auto is the median of the images', where they are known.",
+)
+@click.option("--widths", callback=_widths, metavar="LIST", help="The U-Net's channels by level. [default: to suit]")
+@click.option("--batch", type=click.IntRange(1), metavar="N", help="Crops in a step. [default: to suit]")
+@click.option(
+    "--rate", default=4e-3, show_default=True, type=click.FloatRange(0, 1, min_open=True), help="Peak learning rate."
+)
+@click.option(
+    "--zoom", default=1.5, show_default=True, type=click.FloatRange(1, 8), help="Scale crops by up to this factor."
+)
+@click.option(
+    "--augment", default=1.0, show_default=True, type=click.FloatRange(0, 4), help="Strength of shading, blur, noise."
+)
+@click.option("--seed", default=0, type=click.IntRange(0, 2**32), metavar="N", help="For the weights and the crops.")
+@click.option("--overwrite", is_flag=True, help="Replace OUTPUT if it exists.")
+@with_options(*(option for option in READING if option.name != "stack"), "pixel_size", _DEVICE)
+def command(images: Path, labels: Path, output: Path, **options: Any) -> None:
+    """Train on IMAGES and LABELS, and write the model to OUTPUT. It needs PyTorch.
+
+    IMAGES and LABELS are folders, whose files are paired by name, or single files. Ctrl-C saves the model as it is.
+
+    \b
+    Example:
+      gpuclassify train images/ labels/ mine.h5 --class-names background,myelin,axon --hold-out 'rat4*'
+    """
+    for module in ("torch", "onnx", "scipy"):
+        require(module, "train", "Training")
+    train(images, labels, output, options)
+
+
+def train(images: Path, labels: Path, output: Path, options: dict[str, Any], is_lenient: bool = False) -> None:
+    """Train, save, print the model's name, and tell the held-out score. After a signal it saves, and aborts."""
+    from gpuclassify.training.run import Training
+
+    training, was_stopped = Training(images, labels, output, options, is_lenient), False
+    with stop_on_signals() as check:
+
+        def is_stopped() -> bool:
+            nonlocal was_stopped
+            try:
+                check()
+            except KeyboardInterrupt:
+                was_stopped = True
+            return was_stopped
+
+        model = training.run(is_stopped)
+    click.echo(printable(str(output)))
+    if was_stopped:
+        log.warning("Stopped early. The model is saved as it was after %s steps.", model.provenance["steps taken"])
+        raise click.Abort
+    if scores := training.score(model):
+        rows = [
+            ("Held-out accuracy", scores["accuracy"]),
+            *((f"Dice of {c['name']}", c["dice"]) for c in scores["classes"]),
+        ]
+        for line in table([(name, "-" if value is None else f"{value:.4f}") for name, value in rows]):
+            log.info("%s", line)
+    elif not is_lenient:
+        log.info("No labelled image was held out, so there is no score: see --hold-out.")

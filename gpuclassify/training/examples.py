@@ -1,0 +1,107 @@
+"""Reads the images and labels to learn from, as `classify` and `evaluate` would read them."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gpuclassify.analysis.evaluate import _check_sizes as check_sizes
+from gpuclassify.analysis.label_map import UNKNOWN, LabelMap
+from gpuclassify.analysis.pairs import Pair
+from gpuclassify.analysis.scores import IGNORED
+from gpuclassify.box import Triple
+from gpuclassify.engines.base.pixels import resample, stretch
+from gpuclassify.errors import ImageError, UsageError
+from gpuclassify.images.base.source import ReadOptions
+from gpuclassify.images.read import open_labels, open_source
+from gpuclassify.model.adaptation import AnyModel
+from gpuclassify.pipeline.plan.settings import Settings
+from gpuclassify.pipeline.tiles.reader import TileReader
+from gpuclassify.pipeline.tiles.scale.factors import Sizes
+from gpuclassify.pipeline.tiles.scale.taps import taps
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Example:
+    """A plane, or for a 3-D model a volume, with at least one labelled pixel."""
+
+    pair: Pair
+    pixels: np.ndarray
+    """Float32 (channel, z, y, x), normalised."""
+    classes: np.ndarray
+    """(z, y, x): a class, or `IGNORED`."""
+    pixel_size: Sizes = (None, None, None)
+    seen_shape: Triple | None = None
+    """Its shape at the model's pixel size."""
+
+    def seen(self) -> np.ndarray:
+        """The pixels as `classify` would resample them for the network."""
+        sides = zip(self.classes.shape, self.seen_shape or self.classes.shape, strict=True)
+        return resample(
+            self.pixels, [None if old == new else taps(np.arange(new), old, new, None) for old, new in sides]
+        )
+
+
+@dataclass(frozen=True)
+class ExampleReader:
+    model: AnyModel
+    """Any with the channels, classes and axes of the one to be trained."""
+    settings: Settings
+    label_map: LabelMap
+    label_dataset: str | None
+    has_instances: bool
+
+    def read(self, pair: Pair) -> Iterator[Example]:
+        read = self.settings.read
+        label_axes = read.axes and "".join(axis for axis in read.axes if axis not in "CS")
+        label_options = ReadOptions(dataset=self.label_dataset, axes=label_axes)
+        with (
+            open_source(pair.image, read, self.model.channels) as image,
+            open_labels(pair.labels, label_options, image.grid) as labels,
+        ):
+            check_sizes(image, labels)
+            try:
+                geometry = self.settings.geometry(image, self.model)
+            except UsageError as error:
+                raise ImageError(pair.image, str(error)) from None
+            frame, reader = geometry.input, TileReader(image, geometry, self.settings.adaptation.normalization)
+            size = tuple(frame.grid.spacing.get(axis) for axis in "ZYX")
+            for index in np.ndindex(frame.loops):
+                box = replace(frame.extent, index=index)
+                classes = self._classes(pair, frame.read(labels, box)[0])
+                if (classes != IGNORED).any():
+                    yield Example(pair, stretch(reader.read(box), reader.measured(box)), classes, size)
+            for path, notices in ((pair.image, [*image.notices, *reader.notices()]), (pair.labels, labels.notices)):
+                for notice in notices:
+                    log.warning("%s: %s", path, notice)
+
+    def _classes(self, pair: Pair, values: np.ndarray) -> np.ndarray:
+        if self.has_instances:
+            if values.dtype.kind == "f" and (values != np.round(values)).any():
+                raise ImageError(pair.labels, "with --instances its values are ids, but some are not whole numbers")
+            return outline(values, self.label_map.apply(values) == IGNORED, self.model.classes)
+        classes = self.label_map.apply(values).astype(np.int16)
+        if (classes == UNKNOWN).any():
+            raise ImageError(
+                pair.labels,
+                f"some values stand for no class: {self.label_map.describe_unknown([values])}. "
+                "Use --label-map or --ignore",
+            )
+        return classes
+
+
+def outline(ids: np.ndarray, is_ignored: np.ndarray, classes: int) -> np.ndarray:
+    """Background, inside and boundary as 0, 1 and 2. With two classes, inside is 0 and all the rest is 1.
+
+    The id 0 is background. A boundary is a pixel beside another id, even by a corner, so insides never touch.
+    """
+    from scipy import ndimage  # The patch script needs PyTorch alone.
+
+    ranks = np.searchsorted(np.unique(ids), ids)
+    highest = ndimage.maximum_filter(np.where(is_ignored, -1, ranks), 3)
+    lowest = ndimage.minimum_filter(np.where(is_ignored, ranks.size, ranks), 3)
+    meanings = (IGNORED, 0, 2, 1) if classes == 3 else (IGNORED, 1, 1, 0)
+    return np.select([is_ignored, ids == 0, highest != lowest], meanings[:3], meanings[3]).astype(np.int16)

@@ -1,0 +1,89 @@
+"""The training loop."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from gpuclassify.analysis.scores import IGNORED
+from gpuclassify.errors import GpuClassifyError
+from gpuclassify.training.crops import Crops
+from gpuclassify.training.network import Network
+from gpuclassify.training.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+BATCHES_AT_ONCE = 4
+"""Augmentation is many small operations, which a GPU does no slower for several batches than for one."""
+AVERAGED_STEPS = 50
+"""For the normalisations' statistics. Early on it is fewer, or a short run would save stale ones."""
+WARM_UP = 0.03
+WEIGHT_DECAY = 0.05
+LONGEST_PAUSE_SECONDS = 60
+
+Batch = tuple[Tensor, Tensor]
+
+
+def fit(network: Network, crops: Crops, held_out: Crops | None, recipe: Recipe, is_stopped: Callable[[], bool]) -> int:
+    """Train in place, with a rate that warms up and then falls to zero. Returns the number of steps taken."""
+    optimisers, shown, spoken = _optimisers(network), 0, 0.0
+    checks = [held_out.draw(recipe.batch, 1, 0) for _ in range(BATCHES_AT_ONCE)] if held_out else []
+    for step, (pixels, classes) in enumerate(_batches(crops, recipe)):
+        now = time.monotonic()
+        if step <= 1:  # The first step tunes the convolutions, which takes seconds.
+            start = now
+        progress = max((step + 0.5) / recipe.steps, (now - start) / recipe.seconds)
+        if progress >= 1 or (step and is_stopped()):
+            break
+        network.average_over(min(1 + step / 3, AVERAGED_STEPS))
+        scores, classes = _scores(network, pixels), classes[:, *network.scored]
+        # Unlike a mean, this stays finite when no pixel of a batch has a label.
+        losses = functional.cross_entropy(scores, classes, ignore_index=IGNORED, reduction="none")
+        loss = losses.sum() / (classes != IGNORED).sum().clamp(min=1)
+        network.zero_grad()
+        loss.backward()
+        for optimiser in optimisers:
+            optimiser.param_groups[0]["lr"] = recipe.rate * min(progress / WARM_UP, 1 - progress)
+            optimiser.step()
+        if progress * 10 >= shown or now - spoken > LONGEST_PAUSE_SECONDS:
+            shown, spoken = int(progress * 10) + 1, now
+            if not math.isfinite(loss.item()):
+                raise GpuClassifyError(f"the training diverged by step {step}: lower --rate")
+            score = f"  held-out crops {_accuracy(network, checks):.1%}" if checks else ""
+            log.info("%3.0f%%  step %d  %.0f s  loss %.3f%s", 100 * progress, step, now - start, loss.item(), score)
+    return step
+
+
+def _batches(crops: Crops, recipe: Recipe) -> Iterator[Batch]:
+    while True:
+        pixels, classes = crops.draw(recipe.batch * BATCHES_AT_ONCE, recipe.zoom, recipe.augment)
+        yield from zip(pixels.split(recipe.batch), classes.split(recipe.batch), strict=True)
+
+
+def _optimisers(network: Network) -> list[torch.optim.Optimizer]:
+    """Muon for the large convolutions, which it fits in fewer steps, and AdamW for the rest."""
+    large = network.inner_matrices()
+    rest = [tensor for tensor in network.parameters() if not any(tensor is other for other in large)]
+    return [
+        torch.optim.Muon(large, weight_decay=WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(rest, weight_decay=WEIGHT_DECAY),
+    ]
+
+
+def _scores(network: Network, pixels: Tensor) -> Tensor:
+    is_halved = pixels.is_cuda and torch.cuda.get_device_capability(pixels.device)[0] >= 8
+    with torch.autocast(pixels.device.type, torch.bfloat16, enabled=is_halved):
+        return network(pixels).float()
+
+
+@torch.no_grad()
+def _accuracy(network: Network, batches: list[Batch]) -> float:
+    network.eval()
+    predicted = torch.cat([_scores(network, pixels).max(1).indices for pixels, _ in batches])
+    network.train()
+    truth = torch.cat([classes[:, *network.scored] for _, classes in batches])
+    return float((predicted == truth).sum() / (truth != IGNORED).sum().clamp(min=1))

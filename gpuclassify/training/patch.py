@@ -1,0 +1,71 @@
+"""The patch network: three maxout layers on a 49 x 49 window, with tied biases."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from gpuclassify.model.layers import Conv, Layer, Maxout, Pool, Softmax
+from gpuclassify.model.network import Model
+from gpuclassify.training.network import EPSILON, Filters, Network
+
+WINDOW, CROP = 49, 112
+STEP = 2
+"""Next-door windows teach nearly the same thing, so training takes every second one, for a third of the work."""
+UNITS = 32
+STAGES = ((4, 2), (4, 2), (5, 4))
+"""Kernel size and maxout pieces. A 2 x 2 max pool follows each; 3 x 3 cells are left for the last layer."""
+INPUT_MEAN = 0.5
+"""Taken off the input, so that half precision spends its digits on contrast."""
+
+
+class PatchNetwork(Network):
+    """Classifies all the windows of a crop in one pass: dilated taps stand in for the pools' strides."""
+
+    crop = (CROP, CROP)
+    scored = (slice(WINDOW // 2, CROP - WINDOW // 2, STEP),) * 2
+
+    def __init__(self, channels: int, classes: int) -> None:
+        super().__init__()
+        self.channels = channels
+        self.filters = nn.ModuleList(
+            Filters(UNITS if index else channels, UNITS * pieces, (size, size))
+            for index, (size, pieces) in enumerate(STAGES)
+        )
+        self.biases = nn.ParameterList(torch.zeros(UNITS * pieces, 1, 1) for _, pieces in STAGES)
+        # Without a learnt scale, which might turn negative, a normalisation can be moved in front of a maximum.
+        self.norms = nn.ModuleList(nn.BatchNorm2d(UNITS, EPSILON, affine=False) for _ in STAGES)
+        self.scores = nn.Conv2d(UNITS, classes, 3)
+
+    def forward(self, pixels: Tensor, step: int = STEP) -> Tensor:
+        """Class scores for every second window in each direction, or with `step` 1 for every one."""
+        maps, dilation = pixels - INPUT_MEAN, 1
+        for index, (filters, bias, norm) in enumerate(zip(self.filters, self.biases, self.norms, strict=True)):
+            stride = 1 if index else step
+            maps = functional.conv2d(maps, filters(), dilation=dilation)
+            maps = functional.max_pool2d(
+                maps.contiguous(memory_format=torch.channels_last), 2, stride, dilation=dilation
+            )
+            pieces = (maps + bias.to(maps.dtype)).permute(0, 2, 3, 1).unflatten(3, (UNITS, -1))
+            maps = norm(pieces.max(4).values.permute(0, 3, 1, 2))
+            dilation = dilation * 2 // stride
+        return functional.conv2d(maps, self.scores.weight, self.scores.bias, dilation=dilation)
+
+    @torch.no_grad()
+    def export(self, **description: Any) -> Model:
+        layers: list[Layer] = []
+        for index, (filters, bias, norm) in enumerate(zip(self.filters, self.biases, self.norms, strict=True)):
+            pieces, learnt = STAGES[index][1], norm.state_dict()
+            scale = (learnt["running_var"] + EPSILON).rsqrt().repeat_interleave(pieces)
+            shift = bias.flatten() - learnt["running_mean"].repeat_interleave(pieces)
+            if index == 0:
+                shift -= INPUT_MEAN * filters().sum((1, 2, 3))
+            weights = filters() * scale[:, None, None, None]
+            layers += [_conv(weights, shift * scale), Maxout(pieces), Pool("max", (2, 2), (2, 2))]
+        layers += [_conv(*self.scores.parameters()), Softmax()]
+        return Model(tuple(layers), (WINDOW, WINDOW), self.channels, **description)
+
+
+def _conv(weights: Tensor, bias: Tensor) -> Conv:
+    return Conv(weights.detach().cpu().numpy().copy(), bias.detach().cpu().numpy().copy())

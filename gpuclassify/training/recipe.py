@@ -1,0 +1,69 @@
+"""How long and how hard to train, and the sizes of network and batch that suit the device and the time."""
+
+import math
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+import torch
+
+from gpuclassify.errors import DeviceError, UsageError
+
+DEFAULT_SECONDS = 120.0
+CORE_FLOPS, GPU_FLOPS = 3e10, 2e13
+"""Roughly what these small networks reach. Nothing is measured, so that a command always gives the same network."""
+SIZES: tuple[tuple[float, tuple[int, ...], int], ...] = (
+    (2e12, (16, 32, 64), 8),
+    (3e13, (16, 32, 48, 64), 4),
+    (2e14, (16, 32, 64, 96, 128), 8),
+    (1e16, (16, 32, 64, 96, 128), 16),
+    (math.inf, (32, 64, 128, 192, 256), 32),
+)
+"""Up to so many operations in all: the widths of a 2-D U-Net, and its batch. In 3-D, a level and half the batch go."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Each field is the option of the same name. Training ends at the first of `steps` and `seconds`."""
+
+    steps: float
+    seconds: float
+    batch: int
+    rate: float
+    zoom: float
+    augment: float
+    seed: int
+    widths: tuple[int, ...]
+    """Empty for the patch network."""
+
+    @classmethod
+    def choose(cls, options: dict[str, Any], device: torch.device) -> "Recipe":
+        """With what the options leave open sized to the device and the time."""
+        given = {item.name: options[item.name] for item in fields(cls) if options.get(item.name) is not None}
+        if not_numbers := [name for name, value in given.items() if isinstance(value, float) and math.isnan(value)]:
+            raise UsageError(f"--{not_numbers[0]} needs a number")
+        seconds = given.get("seconds", math.inf if "steps" in given else DEFAULT_SECONDS)
+        speed = GPU_FLOPS if device.type == "cuda" else CORE_FLOPS * torch.get_num_threads()
+        budget = speed * (seconds if seconds < math.inf else DEFAULT_SECONDS)
+        widths, batch = next((widths, batch) for most, widths, batch in SIZES if budget <= most)
+        if options["dimensions"] == 3:
+            widths, batch = widths[: max(len(widths) - 1, 3)], batch // 2
+        if options["network"] == "patch":
+            widths, batch = (), 32 if device.type == "cuda" else 4
+        return cls(**{"steps": math.inf, "seconds": seconds, "batch": batch, "widths": widths} | given)
+
+    def __str__(self) -> str:
+        values = asdict(self) | {"widths": ",".join(map(str, self.widths))}
+        return " ".join(f"--{name} {value}" for name, value in values.items() if value not in ("", math.inf))
+
+
+def choose_device(wish: str) -> torch.device:
+    """From `--device`."""
+    if wish == "all":
+        raise UsageError("--device all: training uses one GPU; give cuda or cuda:N")
+    if wish == "auto":
+        wish = "cuda" if torch.cuda.is_available() else "cpu"
+    if wish == "cpu":
+        return torch.device("cpu")
+    if (index := int(wish.partition(":")[2] or 0)) >= (count := torch.cuda.device_count()):
+        raise DeviceError(f"--device {wish}: PyTorch {torch.__version__} finds {count} GPU{'s' * (count != 1)}")
+    return torch.device("cuda", index)

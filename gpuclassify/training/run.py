@@ -1,0 +1,212 @@
+"""One training, from the files to the saved model and its held-out score."""
+
+import logging
+import statistics
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpuclassify import __version__
+from gpuclassify.analysis.label_map import LabelMap
+from gpuclassify.analysis.pairs import Pair, pair_files
+from gpuclassify.analysis.scores import IGNORED, Counts
+from gpuclassify.errors import DeviceError, ImageError, OutputError, UsageError
+from gpuclassify.model import limits, native
+from gpuclassify.model.adaptation import AnyModel
+from gpuclassify.model.layers import InvalidModel
+from gpuclassify.model.normalization import Normalization
+from gpuclassify.options.table import Options
+from gpuclassify.pipeline.api import Classifier
+from gpuclassify.pipeline.plan.settings import take_settings
+from gpuclassify.pipeline.tiles.scale.factors import MOST_FACTOR, Sizes, choose_scale, spell_size
+from gpuclassify.pipeline.tiles.scale.pixel_sizes import parse_size
+from gpuclassify.training.crops import Crops
+from gpuclassify.training.examples import Example, ExampleReader
+from gpuclassify.training.fit import fit
+from gpuclassify.training.network import Network
+from gpuclassify.training.patch import PatchNetwork
+from gpuclassify.training.recipe import Recipe, choose_device
+
+log = logging.getLogger(__name__)
+
+EACH_CHANNEL = "0.25%:99.75%, clip=0:1"
+"""The percentile stretch, for channels that may differ widely in brightness."""
+
+
+class Training:
+    """Reads and checks everything, so that a mistake shows before the work. `options` are all of `gpuclassify train`.
+
+    If `is_lenient`, a class may lack pixels, and held-out files are not read.
+    """
+
+    def __init__(self, images: Path, labels: Path, output: Path, options: dict[str, Any], is_lenient: bool = False):
+        self._output, self._options = output, options
+        _check_output(output, options["overwrite"])
+        self._device = choose_device(options["device"])
+        self._recipe = Recipe.choose(options, self._device)
+        self._names = tuple(name.strip() for name in options["class_names"].split(","))
+        self._channels = len((options["channel"] or "").split(","))
+        self._check_options()
+        normalization = Normalization.parse(EACH_CHANNEL) if self._channels > 1 else Normalization()
+        self._description = {"class_names": self._names, "normalization": normalization}
+        untrained = self._network((None, None, None)).export(**self._description)
+        wanted_size = _parse_working_size(options["working_size"])
+        reader = self._reader(untrained)
+        pairs = pair_files(images, labels, options["label_suffix"], options["recursive"]).pairs
+        self._trained, self._held = _split(pairs, options["hold_out"])
+        examples = [example for pair in self._trained for example in reader.read(pair)]
+        _check_classes(examples, self._names, is_lenient)
+        held = [] if is_lenient else [example for pair in self._held for example in reader.read(pair)]
+        self._size = _working_size(examples) if wanted_size is None else wanted_size
+        self._size = self._size if options["dimensions"] == 3 else (None, *self._size[1:])
+        sized = replace(untrained, pixel_size=self._size)  # type: ignore[arg-type]
+        self._examples, self._held_examples = _at_size(examples, sized), _at_size(held, sized)
+
+    def _check_options(self) -> None:
+        options = self._options
+        if len(self._names) < 2:
+            raise UsageError("--class-names needs two or more classes, with commas between")
+        try:
+            limits.check("the number of classes", len(self._names), limits.MAX_CLASSES)
+            limits.check("the number of channels", self._channels, limits.MAX_INPUT_CHANNELS)
+            limits.check_class_names(self._names)
+        except InvalidModel as error:
+            raise UsageError(f"no usable model: {error}") from None
+        if options["instances"] and (len(self._names) > 3 or options["label_map"]):
+            raise UsageError(
+                "--instances makes its own classes, so give no --label-map, and name three, as in "
+                "--class-names background,inside,boundary, or two, as in inside,boundary"
+            )
+        if options["instances"] and "other" in map(str.strip, ",".join(options["ignore"]).split(",")):
+            raise UsageError("--ignore other would leave no id for --instances: name the values to ignore")
+        if options["network"] == "patch" and (options["dimensions"] == 3 or options["widths"]):
+            raise UsageError("--dimensions 3 and --widths are for the U-Net, not for --network patch")
+
+    def _reader(self, model: AnyModel) -> ExampleReader:
+        options = self._options
+        reading = ("dataset", "series", "channel", "axes", "invert", "pixel_size")
+        settings = take_settings(Options({name: options[name] for name in reading}), model, "auto")
+        label_map = LabelMap.parse(options["label_map"], options["ignore"], model)
+        return ExampleReader(model, settings, label_map, options["label_dataset"], options["instances"])
+
+    def _network(self, size: Sizes) -> Network:
+        if self._options["network"] == "patch":
+            return PatchNetwork(self._channels, len(self._names))
+        from gpuclassify.training.unet import UNet  # The patch network needs no ONNX.
+
+        anisotropy = None if self._options["dimensions"] == 2 else size[0] / size[2] if size[0] and size[2] else 1
+        return UNet(self._channels, len(self._names), self._recipe.widths, anisotropy)
+
+    def run(self, is_stopped: Callable[[], bool]) -> AnyModel:
+        """Train until the recipe's end, or until stopped, and save the model."""
+        recipe, device = self._recipe, self._device
+        torch.manual_seed(recipe.seed)
+        torch.backends.cudnn.benchmark = True
+        network, noun = self._network(self._size), "Volumes" if self._options["dimensions"] == 3 else "Planes"
+        where = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+        log.info("Training on the %s, with %s. %s: %d", where, recipe, noun, len(self._examples))
+        if any(self._size):
+            log.info("The model works at %s um a pixel.", spell_size(self._size))
+        try:
+            crops = Crops(self._examples, network.crop, device, recipe.seed)
+            held = Crops(self._held_examples, network.crop, device, recipe.seed) if self._held_examples else None
+            steps = fit(network.to(device), crops, held, recipe, is_stopped)
+        except torch.OutOfMemoryError:
+            raise DeviceError("the GPU's memory is full: lower --batch, or train on fewer or smaller images") from None
+        provenance = {
+            "trained on": ", ".join(pair.name for pair in self._trained),
+            "held out": ", ".join(pair.name for pair in self._held),
+            "recipe": str(recipe),
+            "steps taken": str(steps),
+            "trainer": f"gpuclassify {__version__}, PyTorch {torch.__version__}",
+        }
+        provenance |= {
+            f"read with --{key}": str(value) for key in ("channel", "invert") if (value := self._options[key])
+        }
+        model = network.export(**self._description, pixel_size=self._size, provenance=provenance)
+        native.write(model, self._output)
+        return model
+
+    def score(self, model: AnyModel) -> dict[str, Any] | None:
+        """The scores of `evaluate` over all that was held out, as `classify` would label it. None if nothing was."""
+        by_size: dict[Sizes, list[Example]] = {}
+        for example in self._held_examples:
+            by_size.setdefault(example.pixel_size, []).append(example)
+        counts, kept = Counts.empty(model.classes), slice(None) if model.footprint.axes == 3 else 0
+        for size, examples in by_size.items():
+            factors = choose_scale(size, model, "auto").factors[-model.footprint.axes :]
+            with Classifier(model, device=self._scoring_device(), normalize="none", rescale=factors) as classifier:
+                for example in examples:
+                    found = classifier.predict(example.pixels[:, kept])
+                    counts.add(Counts.count(example.classes[kept].astype(np.int32), found.argmax(0), found))
+        return counts.scores(model.names) if by_size else None
+
+    def _scoring_device(self) -> str:
+        """PyTorch may have a GPU where gpuclassify has no driver for it."""
+        return "cpu" if self._device.type == "cpu" else "auto"
+
+
+def _check_output(output: Path, overwrite: bool) -> None:
+    if output.exists() and not overwrite:
+        raise OutputError(output, "it exists; give --overwrite to replace it")
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=output.parent).close()
+    except OSError as error:
+        raise OutputError(output, f"cannot write there ({error.strerror})") from None
+
+
+def _split(pairs: list[Pair], patterns: Sequence[str]) -> tuple[list[Pair], list[Pair]]:
+    """Those to train on, and those held out. A mistyped pattern must not let a test image into training."""
+    for pattern in patterns:
+        if not any(fnmatchcase(pair.name, pattern) for pair in pairs):
+            raise UsageError(f"--hold-out {pattern!r} matches no name; names have no extension, as {pairs[0].name!r}")
+    held = [pair for pair in pairs if any(fnmatchcase(pair.name, pattern) for pattern in patterns)]
+    return [pair for pair in pairs if pair not in held], held
+
+
+def _check_classes(examples: list[Example], names: tuple[str, ...], is_lenient: bool) -> None:
+    if not examples:
+        raise UsageError("no labelled pixel is left to train on")
+    counts = sum(np.bincount(each.classes[each.classes != IGNORED], minlength=len(names)) for each in examples)
+    for number in np.flatnonzero(counts == 0):
+        message = f"no pixel to train on is labelled as {names[number]!r}: check --class-names and --label-map"
+        if not is_lenient:
+            raise UsageError(message)
+        log.warning("%s", message)
+
+
+def _parse_working_size(text: str) -> Sizes | None:
+    if text == "auto":
+        return None
+    if (spacing := {} if text == "off" else parse_size(text)) is None:
+        raise UsageError(f"--working-size {text!r} is not auto, off, or micrometres as N, YxX or ZxYxX")
+    return tuple(spacing.get(axis) for axis in "ZYX")
+
+
+def _working_size(examples: list[Example]) -> Sizes:
+    """The median of the files' sizes, with square pixels, since crops are turned."""
+    sizes = {example.pair: example.pixel_size for example in examples}.values()
+    depths, widths = [size[0] for size in sizes if size[0]], [side for size in sizes for side in size[1:] if side]
+    depth, width = (statistics.median_high(known) if known else None for known in (depths, widths))
+    return depth, width, width
+
+
+def _at_size(examples: list[Example], model: AnyModel) -> list[Example]:
+    """With the shapes that they have at the model's pixel size."""
+    scales = {}
+    for path, size in {example.pair.image: example.pixel_size for example in examples}.items():
+        try:
+            scales[path] = choose_scale(size, model, "auto")
+        except UsageError:
+            sizes = f"{spell_size(size)} um differ over {MOST_FACTOR}-fold from {spell_size(model.pixel_size)} um"
+            raise ImageError(path, f"its pixels of {sizes}: check --pixel-size and --working-size") from None
+        if any(aim and not own for own, aim in zip(size, model.pixel_size, strict=True)):
+            log.warning("%s: its pixel size is not fully known, and is taken to be the model's: see --pixel-size", path)
+    return [replace(each, seen_shape=scales[each.pair.image].shape(each.classes.shape)) for each in examples]

@@ -1,0 +1,123 @@
+"""The U-Net, in 2-D or 3-D. Its normalisations are batch norms, so it is local and tiles exactly."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper, numpy_helper
+from torch import Tensor, nn
+from torch.nn import functional
+
+from gpuclassify.model.graph.build import graph_model
+from gpuclassify.model.graph.network import GraphModel
+from gpuclassify.training.network import EPSILON, Filters, Network
+
+OPSET, IR_VERSION = 17, 8
+
+
+class _Graph:
+    """An ONNX graph in the writing."""
+
+    def __init__(self) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.weights: list[onnx.TensorProto] = []
+
+    def add(self, operator: str, *inputs: str | Tensor, **attributes: Any) -> str:
+        """Append a node that takes maps, by name, and weights. Returns the name of its result."""
+        name = f"{operator}{len(self.nodes)}"
+        names = [each if isinstance(each, str) else self._keep(each) for each in inputs]
+        self.nodes.append(helper.make_node(operator, names, [name], name, **attributes))
+        return name
+
+    def _keep(self, values: Tensor) -> str:
+        self.weights.append(numpy_helper.from_array(values.detach().cpu().numpy(), f"weights{len(self.weights)}"))
+        return self.weights[-1].name
+
+
+class _Layer(nn.Module):
+    """A padded convolution of side 3, a batch norm and a ReLU."""
+
+    def __init__(self, inputs: int, outputs: int, axes: int) -> None:
+        super().__init__()
+        self.axes, self.filters = axes, Filters(inputs, outputs, (3,) * axes)
+        self.norm = (nn.BatchNorm2d if axes == 2 else nn.BatchNorm3d)(outputs, EPSILON)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        convolve = functional.conv2d if self.axes == 2 else functional.conv3d
+        layout = torch.channels_last if self.axes == 2 else torch.channels_last_3d
+        return self.norm(convolve(maps, self.filters(), padding=1).contiguous(memory_format=layout)).relu_()
+
+    def write(self, graph: _Graph, maps: str) -> str:
+        learnt = self.norm.state_dict()
+        scale = learnt["weight"] * (learnt["running_var"] + EPSILON).rsqrt()
+        weights = self.filters() * scale.reshape(-1, *[1] * (self.axes + 1))
+        bias = learnt["bias"] - learnt["running_mean"] * scale
+        return graph.add("Relu", graph.add("Conv", maps, weights, bias, pads=[1] * 2 * self.axes))
+
+
+class _Level(nn.Module):
+    """Two layers; then, above the lowest level, a pool, the levels below, the way back up and two more layers."""
+
+    def __init__(self, inputs: int, widths: Sequence[int], pools: Sequence[tuple[int, ...]], axes: int) -> None:
+        super().__init__()
+        width, self.pool = widths[0], pools[0] if pools else None
+        self.before = [_Layer(*sides, axes) for sides in pairwise((inputs, width, width))]
+        self.layers = nn.ModuleList(self.before)
+        if self.pool:
+            self.below = _Level(width, widths[1:], pools[1:], axes)
+            transposed: Any = nn.ConvTranspose2d if axes == 2 else nn.ConvTranspose3d
+            self.up = transposed(widths[1], width, self.pool, self.pool, bias=False)
+            self.after = [_Layer(*sides, axes) for sides in pairwise((2 * width, width, width))]
+            self.layers += self.after
+
+    def forward(self, maps: Tensor) -> Tensor:
+        maps = self.before[1](self.before[0](maps))
+        if not self.pool:
+            return maps
+        pooled = (functional.max_pool2d if len(self.pool) == 2 else functional.max_pool3d)(maps, self.pool)
+        return self.after[1](self.after[0](torch.cat([self.up(self.below(pooled)), maps], 1)))
+
+    def write(self, graph: _Graph, maps: str) -> str:
+        maps = self.before[1].write(graph, self.before[0].write(graph, maps))
+        if not self.pool:
+            return maps
+        box = {"kernel_shape": self.pool, "strides": self.pool}
+        below = self.below.write(graph, graph.add("MaxPool", maps, **box))
+        both = graph.add("Concat", graph.add("ConvTranspose", below, self.up.weight, **box), maps, axis=1)
+        return self.after[1].write(graph, self.after[0].write(graph, both))
+
+
+class UNet(Network):
+    """`widths` are the channels of each level. `anisotropy` is a voxel's depth over its width, and None in 2-D."""
+
+    def __init__(self, channels: int, classes: int, widths: Sequence[int], anisotropy: float | None = None) -> None:
+        super().__init__()
+        self.channels, self.classes, levels = channels, classes, range(len(widths) - 1)
+        if anisotropy is None:
+            pools: list[tuple[int, ...]] = [(2, 2) for _ in levels]
+            self.crop = (max(12 * 2 ** len(levels), 64),) * 2
+        else:
+            # Depth is pooled only once the voxels are about as wide as they are deep.
+            pools = [(2 if anisotropy < 2 ** (level + 0.5) else 1, 2, 2) for level in levels]
+            side = max(8 * 2 ** len(levels), 32)
+            self.crop = (max(4 * int(np.prod([pool[0] for pool in pools])), 16), side, side)
+        self.top = _Level(channels, widths, pools, len(self.crop))
+        self.head = (nn.Conv2d if anisotropy is None else nn.Conv3d)(widths[0], classes, 1)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.head(self.top(pixels))
+
+    @torch.no_grad()
+    def export(self, **description: Any) -> GraphModel:
+        graph, axes = _Graph(), "zyx"[-len(self.crop) :]
+        scores = graph.add("Conv", self.top.write(graph, "image"), *self.head.parameters())
+        source, result = (
+            helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", channels, *axes])
+            for name, channels in (("image", self.channels), (scores, self.classes))
+        )
+        whole = helper.make_graph(graph.nodes, "U-Net", [source], [result], graph.weights)
+        file = helper.make_model(whole, ir_version=IR_VERSION, opset_imports=[helper.make_opsetid("", OPSET)])
+        return graph_model({"0": file}, axes=f"bc{axes}", ending="softmax", **description)
