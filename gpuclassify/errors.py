@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 from types import ModuleType
 
 
@@ -41,7 +42,8 @@ class OutputError(FileError):
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out."""
+    """With control characters spelled out, and without a URL's user part and query, which may be secret."""
+    text = re.sub(r"(?i)(\b(?:https?|s3|gs)://?)(?:[^\s/]*@)?([^\s?]*)\S*", r"\1\2", text)
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 

@@ -10,19 +10,20 @@ from gpuclassify.commands.common.signals import stop_on_signals
 from gpuclassify.errors import GpuClassifyError, printable
 from gpuclassify.options.option import PATH
 from gpuclassify.options.table import TABLE, Grouped, with_options
+from gpuclassify.storage.location import locate
 
 
 @click.command("classify", cls=Grouped, short_help="Classify every pixel of images, stacks and volumes.")
-@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=PATH)
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=click.Path(readable=False))
 @click.argument("output", type=PATH)
 @click.argument("model", type=click.Path(readable=False))
 @with_options(*TABLE)
 @click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing.")
-def command(inputs: tuple[Path, ...], output: Path, model: str, dry_run: bool, **options: Any) -> None:
+def command(inputs: tuple[str, ...], output: Path, model: str, dry_run: bool, **options: Any) -> None:
     """Classify every pixel of each INPUT, and write OUTPUT/<stem>_classified.tif.
 
-    An INPUT is an image, a stack, a volume or a folder of them. MODEL is a model file, or a bundled model's name.
-    If a run is cut short, the same command finishes it.
+    An INPUT is an image, a stack, a volume, a folder of them, or a store's URL. MODEL is a model file, or a bundled
+    model's name. If a run is cut short, the same command finishes it.
 
     \b
     Examples:
@@ -34,7 +35,7 @@ def command(inputs: tuple[Path, ...], output: Path, model: str, dry_run: bool, *
         from gpuclassify.pipeline.run import Run
 
         run = Run(model, options)
-        run.plan_folder(inputs, output)
+        run.plan_folder(list(map(locate, inputs)), output)
         if dry_run:
             raise click.exceptions.Exit(0 if run_display.print_plan(run.preview(), check) else 1)
         with run_display.progress() as show:

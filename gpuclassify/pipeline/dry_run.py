@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from gpuclassify.pipeline.plan.identity import UNREAD
 from gpuclassify.pipeline.plan.shards import own_blocks
 from gpuclassify.pipeline.plan.work import Unit
 from gpuclassify.pipeline.workers.task import failure
+from gpuclassify.storage.location import Location
 
 THREADS = 4
 
@@ -23,7 +23,7 @@ THREADS = 4
 class Preview:
     """What a run would do with one input. Where shards share its blocks, the amounts are this shard's."""
 
-    path: Path
+    path: Location
     shape: tuple[int, ...] = ()
     pixels: int = 0
     pixels_done: int = 0

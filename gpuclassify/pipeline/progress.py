@@ -5,11 +5,11 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from gpuclassify.engines.base.interface import EngineInfo
 from gpuclassify.errors import GpuClassifyError
 from gpuclassify.pipeline.plan.work import Advance, Breakdown, Event, Item, Message, Notice, Outcome, Ready
+from gpuclassify.storage.location import Location
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Notices:
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
 
-    def tell(self, path: Path, notice: str) -> None:
+    def tell(self, path: Location, notice: str) -> None:
         self._counts[notice] += 1
         if self._counts[notice] <= REPEATS:
             log.warning("%s: %s", path, notice)

@@ -31,6 +31,7 @@ from gpuclassify.pipeline.tiles.mask import mask_files
 from gpuclassify.pipeline.workers.pool import LocalPool, Pool, Staging
 from gpuclassify.pipeline.workers.task import failure
 from gpuclassify.storage.atomic import Temporary, clear_leftovers
+from gpuclassify.storage.location import Location
 
 log = logging.getLogger(__name__)
 
@@ -59,11 +60,15 @@ class Run:
             raise UsageError("--device all is for one machine's GPUs; with --dask, start a worker for each GPU")
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
 
-    def plan_folder(self, inputs: Sequence[Path], output: Path) -> None:
+    def plan_folder(self, inputs: Sequence[Location], output: Path) -> None:
         format, contents = self._format or "tif", self._settings.products.contents
-        self._adopt(names.into_folder(inputs, output, format, contents, self._recursive, self._settings.overwrite))
+        self._adopt(
+            names.into_folder(
+                inputs, output, format, contents, self._recursive, self._settings.overwrite, self._settings.read
+            )
+        )
 
-    def plan_names(self, images: Sequence[Path], outputs: Sequence[Path]) -> None:
+    def plan_names(self, images: Sequence[Location], outputs: Sequence[Path]) -> None:
         self._adopt(names.to_names(images, outputs, self._format, self._settings.products.contents))
 
     def _adopt(self, items: Sequence[Item]) -> None:

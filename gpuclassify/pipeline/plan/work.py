@@ -10,6 +10,7 @@ from gpuclassify.engines.base.interface import EngineInfo
 from gpuclassify.pipeline.plan.identity import Identity
 from gpuclassify.pipeline.plan.settings import Settings
 from gpuclassify.pipeline.plan.shards import ALONE, Shard
+from gpuclassify.storage.location import Location
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Item:
     """One input and where its results go."""
 
     number: int
-    path: Path
+    path: Location
     outputs: tuple[Path, ...]
     """A path for each of `Products.outputs`."""
     format: str
