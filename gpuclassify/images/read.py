@@ -47,10 +47,8 @@ RAW_RUN = 4096
 """How many unencoded pixels in a row cost about as much to read as one."""
 
 
-def open_source(path: Location, options: ReadOptions, channels: int, labels: bool = False) -> Source:
+def open_source(path: Location, options: ReadOptions, channels: int) -> Source:
     """Open an image for a model that takes `channels`. It reads no pixels. Raises `ImageError`."""
-    if labels:
-        return open_labels(path, options)
     with _reading(path), ExitStack() as opened:
         stored = _open_stored(path, options, opened)
         axes = choose_axes(stored.header, options.axes, channels)

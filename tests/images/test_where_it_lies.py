@@ -111,3 +111,13 @@ def test_a_plates_wells_are_mirrored(run, tmp_path, expected, web, is_remote):
     np.testing.assert_array_equal(tifffile.imread(tmp_path / "out/plate_classified.tif"), expected[2:4])
     plate.attrs["plate"] = {"wells": [{"path": "../elsewhere"}, {"path": "A/1"}]}
     assert "no path of a well" in run(where, status=1)
+
+
+def test_shards_read_a_url(run, tmp_path, expected, web):
+    makers.ome_zarr(tmp_path / "a.zarr", VOLUME)
+    web.fault = lambda request: None if request.path.endswith("?key=hunter2") else 403
+    for shard in ("0/2", "1/2"):
+        run(f"{web.url}/a.zarr?key=hunter2", options=["--format", "zarr", "--shard", shard])
+    result = tmp_path / "out/a_classified.zarr"
+    np.testing.assert_array_equal(np.squeeze(zarr.open_array(result / "0")[:]), np.squeeze(expected))
+    assert not any(b"hunter2" in file.read_bytes() for file in result.rglob("*") if file.is_file())

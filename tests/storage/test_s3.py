@@ -2,14 +2,11 @@
 
 # ruff: noqa: F811
 
-import json
-
 import numpy as np
 import psutil
 import pytest
 import tifffile
 
-import gpuclassify
 from gpuclassify.storage.location import locate
 from tests.images import makers
 from tests.images.readers.reading import check, noise, refusal
@@ -29,12 +26,12 @@ def test_stores_are_read_with_the_right_key_alone(s3, tmp_path, make, monkeypatc
     assert capfd.readouterr() == ("", "")
 
 
-def test_a_run_gives_the_local_pixels(s3, tmp_path, model_file):
-    store = makers.ome_zarr(tmp_path / "a.zarr", VOLUME, version=3)
-    url, results = s3.upload(store, "run/a.zarr"), [tmp_path / "local.tif", tmp_path / "remote.tif"]
-    report = gpuclassify.classify([store, url], model_file, results, device="cpu", dtype="float32")
-    np.testing.assert_array_equal(*map(tifffile.imread, results))
-    assert report["images"][1]["input"] == url and SECRET not in json.dumps(report)
+def test_a_run_gives_the_local_pixels(s3, cli, tmp_path, model_file):
+    store, report = makers.ome_zarr(tmp_path / "a.zarr", VOLUME, version=3), tmp_path / "report.json"
+    url, options = s3.upload(store, "run/b.zarr"), ("--device", "cpu", "--dtype", "float32", "--report", report)
+    assert cli("classify", store, url, tmp_path, model_file, *options).exit_code == 0
+    np.testing.assert_array_equal(*(tifffile.imread(tmp_path / f"{name}_classified.tif") for name in "ab"))
+    assert url in report.read_text() and SECRET not in report.read_text()
 
 
 def test_the_server_keeps_to_loopback(s3):
