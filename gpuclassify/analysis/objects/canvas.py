@@ -2,14 +2,16 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
 from gpuclassify.box import Box, Halo, Triple, triple
+from gpuclassify.images.base.sink import writing
 
 BLOCKS: dict[int, Triple] = {2: (1, 2048, 2048), 3: (64, 256, 256)}
 """What is worked on at once, by the number of axes."""
@@ -53,7 +55,10 @@ class Canvas:
         if space.extent.pixels <= np.prod(space.block):
             self._values = np.zeros(shape, dtype)
         else:
-            file = opened.enter_context(h5py.File(opened.enter_context(tempfile.TemporaryFile()), "w"))  # noqa: SIM115
+            with _spilling():
+                spool = opened.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+                # Without a cache, a full disk shows at the write and not as the file closes.
+                file = opened.enter_context(h5py.File(spool, "w", rdcc_nbytes=0))
             chunks = triple(map(min, CHUNKS[space.axes], shape))
             self._values = file.create_dataset("values", shape, dtype, chunks=chunks, compression="lzf")
 
@@ -61,4 +66,9 @@ class Canvas:
         return np.array(self._values[box.within(self.space.extent)])
 
     def __setitem__(self, box: Box, values: np.ndarray) -> None:
-        self._values[box.within(self.space.extent)] = values
+        with _spilling():
+            self._values[box.within(self.space.extent)] = values
+
+
+def _spilling() -> AbstractContextManager[None]:
+    return writing(Path(tempfile.gettempdir()), doing="used for working files (TMPDIR names another folder)")

@@ -1,6 +1,7 @@
 """The two images by which rows are checked: each pixel's object number, and a picture with the numbers written in."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from gpuclassify.storage.atomic import Temporary
 LEGEND = ("other", "object", "its sheath", "left out")
 DARK, BRIGHT = 0, 255
 FONT_SIZE = 12
+MOST_ZOOM = 4
+"""A small image is enlarged, to make room for its numbers."""
 
 
 class _Output:
@@ -52,7 +55,10 @@ class Picture(_Output):
     """An overlay of objects and sheaths, with a dark line around each fibre. Of a stack, it shows the middle plane."""
 
     def __init__(self, path: Path, frame: Frame, record: dict[str, Any], opened: ExitStack) -> None:
-        layout = Layout(frame.grid, ("brightness", "class"), "uint8", record, "overlay", LEGEND)
+        grid = frame.grid
+        self._zoom = min(max(LONGEST_SIDE // max(grid.height, grid.width), 1), MOST_ZOOM)
+        self._grid = replace(grid, height=grid.height * self._zoom, width=grid.width * self._zoom, spacing={})
+        layout = Layout(self._grid, ("brightness", "class"), "uint8", record, "overlay", LEGEND)
         super().__init__(path, frame, layout, opened)
         self._sums: dict[int, np.ndarray] = {}
         """Each shown object's pixels, and the sums of their x and y."""
@@ -62,13 +68,17 @@ class Picture(_Output):
         planes, shown = self._frame.planes(block), shown_plane(self._frame.grid)
         if shown not in planes:
             return
-        numbers, owners, is_labelled = (values[planes.index(shown)] for values in (numbers, owners, is_labelled))
+        numbers, owners, is_labelled = (
+            values[planes.index(shown)].repeat(self._zoom, 0).repeat(self._zoom, 1)
+            for values in (numbers, owners, is_labelled)
+        )
+        top, left = (at * self._zoom for at in block.start[1:])
         classes = np.select([numbers > 0, owners > 0, is_labelled], [1, 2, 3])
         brightness = np.where(find_boundaries(numbers + owners, mode="inner"), DARK, BRIGHT)
-        self._sink.write(shown, *block.start[1:], np.array([brightness, classes], np.uint8))
+        self._sink.write(shown, top, left, np.array([brightness, classes], np.uint8))
         y, x = np.nonzero(numbers)
         present, which = np.unique(numbers[y, x], return_inverse=True)
-        sums = np.transpose([np.bincount(which, at) for at in (None, x + block.start[2], y + block.start[1])])
+        sums = np.transpose([np.bincount(which, at) for at in (None, x + left, y + top)])
         for number, more in zip(present.tolist(), sums, strict=True):
             self._sums[number] = self._sums.get(number, 0) + more
 
@@ -85,7 +95,7 @@ class Picture(_Output):
 
     def _write_numbers(self, picture: Image.Image) -> int:
         """Larger objects go first. Returns how many numbers are left out, as they would cover others."""
-        grid, draw, font = self._frame.grid, ImageDraw.Draw(picture), ImageFont.load_default(FONT_SIZE)
+        grid, draw, font = self._grid, ImageDraw.Draw(picture), ImageFont.load_default(FONT_SIZE)
         factor = -(-max(grid.height, grid.width) // LONGEST_SIDE)
         taken, crowded = np.zeros((picture.height, picture.width), bool), 0
         for number, (pixels, x, y) in sorted(self._sums.items(), key=lambda entry: -entry[1][0]):
