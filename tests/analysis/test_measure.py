@@ -204,6 +204,13 @@ def test_a_fibre_past_the_limit_is_refused(measure, monkeypatch):
     assert [path.name for path in Path().iterdir()] == ["a.tif"]
 
 
+def test_a_temporary_folder_that_cannot_be_used(measure, monkeypatch):
+    whole.small_blocks(monkeypatch, (1, 4, 4))
+    monkeypatch.setattr("tempfile.tempdir", "missing")
+    save(fibre())
+    assert "missing: cannot be used for working files" in measure(*NERVE, status=1).stderr
+
+
 def test_names_stay_text():
     for name in ("=1+1.tif", "+a.png", "-a.png", "@a.png", " =a.png", "'a.png", "001", "1.5", "1.e5", "MAR1", "TRUE"):
         assert as_text(name) == f"./{name}"

@@ -1,21 +1,22 @@
-"""A plane or volume of working values, kept on disk if it is larger than a block."""
+"""A plane or volume of working values, kept on disk if they are many."""
 
+import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import h5py
 import numpy as np
+from imagecodecs import zstd_decode, zstd_encode
 
-from gpuclassify.box import Box, Halo, Triple, triple
+from gpuclassify.box import Box, Halo, Triple
 from gpuclassify.images.base.sink import writing
 
 BLOCKS: dict[int, Triple] = {2: (1, 2048, 2048), 3: (64, 256, 256)}
 """What is worked on at once, by the number of axes."""
 CHUNKS: dict[int, Triple] = {2: (1, 256, 256), 3: (16, 64, 64)}
+MOST_BYTES_IN_MEMORY = 2**23
 
 
 @dataclass(frozen=True)
@@ -47,28 +48,45 @@ class Space:
 
 
 class Canvas:
-    """Values that start as 0, read and written by box. It lasts until `opened` is closed."""
+    """Values that start as 0, read and written by box. It lasts until `opened` is closed.
+
+    Compressed chunks are appended to a nameless file. HDF5 would do the same, but it cannot recover from a full disk.
+    """
 
     def __init__(self, space: Space, dtype: type, opened: ExitStack) -> None:
-        self.space, shape = space, space.extent.shape
-        self._values: Any
-        if space.extent.pixels <= np.prod(space.block):
-            self._values = np.zeros(shape, dtype)
-        else:
-            with _spilling():
-                spool = opened.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
-                # Without a cache, a full disk shows at the write and not as the file closes.
-                file = opened.enter_context(h5py.File(spool, "w", rdcc_nbytes=0))
-            chunks = triple(map(min, CHUNKS[space.axes], shape))
-            self._values = file.create_dataset("values", shape, dtype, chunks=chunks, compression="lzf")
+        self.space, self._dtype = space, dtype
+        self._file = tempfile.SpooledTemporaryFile(MOST_BYTES_IN_MEMORY)  # noqa: SIM115
+        opened.callback(self._close)
+        self._places: dict[Triple, tuple[int, int]] = {}
+        """The offset and length of each chunk that was written, by its start."""
 
     def __getitem__(self, box: Box) -> np.ndarray:
-        return np.array(self._values[box.within(self.space.extent)])
+        values = np.zeros(box.shape, self._dtype)
+        for chunk, part in self._parts(box):
+            if chunk.start in self._places:
+                offset, length = self._places[chunk.start]
+                self._file.seek(offset)
+                stored = np.frombuffer(zstd_decode(self._file.read(length)), self._dtype).reshape(chunk.shape)
+                values[part.within(box)] = stored[part.within(chunk)]
+        return values
 
     def __setitem__(self, box: Box, values: np.ndarray) -> None:
-        with _spilling():
-            self._values[box.within(self.space.extent)] = values
+        for chunk, part in self._parts(box):
+            stored = self[chunk]
+            stored[part.within(chunk)] = values[part.within(box)]
+            data = zstd_encode(stored, 1)
+            with writing(Path(tempfile.gettempdir()), doing="used for working files (TMPDIR names another folder)"):
+                self._places[chunk.start] = self._file.seek(0, os.SEEK_END), len(data)
+                self._file.write(data)
+                self._file.flush()
 
+    def _close(self) -> None:
+        with suppress(OSError):  # After a failed write, closing tries it again.
+            self._file.close()
 
-def _spilling() -> AbstractContextManager[None]:
-    return writing(Path(tempfile.gettempdir()), doing="used for working files (TMPDIR names another folder)")
+    def _parts(self, box: Box) -> Iterator[tuple[Box, Box]]:
+        """Each chunk that a box meets, and what the two share."""
+        shape = CHUNKS[self.space.axes]
+        start, stop = np.array(box.start), np.array(box.stop)
+        for chunk in box.between(start - start % shape, stop + -stop % shape).intersect(self.space.extent).split(shape):
+            yield chunk, chunk.intersect(box)

@@ -1,6 +1,5 @@
 """A label image to measure: what its classes are called, how large its pixels are, and where the classes lie."""
 
-import json
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -15,7 +14,7 @@ from gpuclassify.box import triple
 from gpuclassify.errors import ImageError, UsageError
 from gpuclassify.images.base.source import ReadOptions, Source
 from gpuclassify.images.read import open_labels, open_source
-from gpuclassify.images.write import _examine, _module, read_record
+from gpuclassify.images.write import read_document
 from gpuclassify.options.running import FORMATS
 from gpuclassify.pipeline.tiles.frame import Frame
 from gpuclassify.pipeline.tiles.scale.pixel_sizes import PixelSizes, Spacing
@@ -32,9 +31,7 @@ def result_document(path: Location) -> dict[str, Any]:
     if not isinstance(path, Path):
         return {}
     suffix = {".tiff": ".tif", ".hdf5": ".h5"}.get(path.suffix.lower(), path.suffix.lower())
-    if suffix[1:] not in FORMATS or read_record(path, suffix[1:]) is None:
-        return {}
-    return json.loads(str(_examine(path, _module(suffix[1:]).read_document)))
+    return (read_document(path, suffix[1:]) if suffix[1:] in FORMATS else None) or {}
 
 
 def holds_labels(document: dict[str, Any]) -> bool:
