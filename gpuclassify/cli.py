@@ -13,7 +13,18 @@ from gpuclassify.commands.common.messages import harmless, show_messages
 from gpuclassify.commands.common.streams import guarded_streams
 from gpuclassify.errors import GpuClassifyError, UsageError, system_cause
 
-COMMANDS = ("classify", "demo", "evaluate", "measure", "inspect", "convert", "merge-reports", "bench", "doctor")
+COMMANDS = (
+    "classify",
+    "demo",
+    "train",
+    "evaluate",
+    "measure",
+    "inspect",
+    "convert",
+    "merge-reports",
+    "bench",
+    "doctor",
+)
 
 
 class Commands(click.Group):

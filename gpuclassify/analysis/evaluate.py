@@ -14,7 +14,7 @@ from gpuclassify.analysis.label_map import LabelMap
 from gpuclassify.analysis.objects.canvas import Canvas, Space
 from gpuclassify.analysis.objects.components import Cleaning
 from gpuclassify.analysis.objects.matching import Matches, match
-from gpuclassify.analysis.pairs import Pair, pair_files
+from gpuclassify.analysis.pairs import Pair, check_sizes, label_options, pair_files
 from gpuclassify.analysis.scores import IGNORED, Counts
 from gpuclassify.box import Box
 from gpuclassify.engines.base.interface import Engine, EngineOptions
@@ -22,7 +22,6 @@ from gpuclassify.engines.base.pixels import is_independent
 from gpuclassify.engines.choose import open_engine
 from gpuclassify.errors import DeviceError, GpuClassifyError, ImageError, UsageError
 from gpuclassify.images.base.source import ReadOptions, Source
-from gpuclassify.images.base.stored import spell
 from gpuclassify.images.read import open_labels, open_source
 from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.load import load_model
@@ -62,13 +61,10 @@ def evaluate(images: Path, labels: Path, model_name: str, **given: Any) -> dict[
     if given.get("objects") is not None:
         cleaning = Cleaning(given["min_size"], given["keep_holes"])
         objects = _Objects(find_class(given["objects"], model, "--objects"), cleaning)
-    # Labels have the axes of their images, but for the channels.
-    label_axes = settings.read.axes and "".join(axis for axis in settings.read.axes if axis not in "CS")
-    label_options = ReadOptions(dataset=given.get("label_dataset"), axes=label_axes)
-    pairing = pair_files(images, labels, given.get("label_suffix") or "", options.take("recursive"))
+    pairing = pair_files(images, labels, given.get("label_suffix") or "", options.take("recursive"), settings.read)
     total, all_matches, scored, failed = Counts.empty(model.classes), Matches(), [], []
     with open_engine(model, engine_options) as engine:
-        scorer = _Scorer(engine, settings, label_map, label_options, objects)
+        scorer = _Scorer(engine, settings, label_map, label_options(settings.read, given.get("label_dataset")), objects)
         for number, pair in enumerate(pairing.pairs, 1):
             log.info("Scoring %s (%d of %d)", pair.image, number, len(pairing.pairs))
             files = {"name": pair.name, "image": str(pair.image), "labels": str(pair.labels)}
@@ -143,7 +139,7 @@ class _Scorer:
             open_source(pair.image, settings.read, model.channels) as image,
             open_labels(pair.labels, self._label_options, image.grid) as labels,
         ):
-            _check_sizes(image, labels)
+            check_sizes(image, labels)
             geometry = settings.geometry(image, model)
             loop = settings.loop(self._engine, image, geometry)
             parts = (
@@ -188,12 +184,3 @@ def _wholes(geometry: Geometry) -> Iterator[Box]:
     """Each plane or volume of the result."""
     for index in np.ndindex(geometry.output.loops):
         yield replace(geometry.output.extent, index=index)
-
-
-def _check_sizes(image: Source, labels: Source) -> None:
-    if image.grid.shape != labels.grid.shape:
-        raise ImageError(
-            labels.path, f"the labels are {spell(labels.grid.shape)}, but {image.path} is {spell(image.grid.shape)}"
-        )
-    if image.grid.axes != labels.grid.axes and sorted(image.grid.axes) == sorted(labels.grid.axes):
-        raise ImageError(labels.path, f"its stack axes are {labels.grid.axes}, but {image.path} has {image.grid.axes}")

@@ -1,4 +1,4 @@
-"""Finds each image's labels by name."""
+"""Finds each image's labels by name, and checks that they fit it."""
 
 import logging
 from collections import defaultdict
@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 from unicodedata import normalize
 
-from gpuclassify.errors import GpuClassifyError, UsageError
+from gpuclassify.errors import GpuClassifyError, ImageError, UsageError
+from gpuclassify.images.base.source import ReadOptions, Source
+from gpuclassify.images.base.stored import spell
 from gpuclassify.images.find import find_inputs
 
 log = logging.getLogger(__name__)
@@ -32,9 +34,9 @@ class Pairing:
     unpaired_labels: list[Path]
 
 
-def pair_files(images: Path, labels: Path, suffix: str, recursive: bool) -> Pairing:
+def pair_files(images: Path, labels: Path, suffix: str, recursive: bool, read: ReadOptions | None = None) -> Pairing:
     """Names are compared without their extensions, and those of labels without `suffix`. Two lone files are a pair."""
-    found_images, found_labels = _files(images, recursive), _files(labels, recursive)
+    found_images, found_labels = _files(images, recursive, read), _files(labels, recursive, read)
     lone_image, lone_labels = found_images[0].path == images, found_labels[0].path == labels
     if lone_image and lone_labels:
         return Pairing([Pair(found_images[0].name, images, labels)], [], [])
@@ -59,8 +61,23 @@ def pair_files(images: Path, labels: Path, suffix: str, recursive: bool) -> Pair
     return Pairing(pairs, spare_images, spare_labels)
 
 
-def _files(path: Path, recursive: bool) -> list[_File]:
-    found = find_inputs([path], recursive=recursive)
+def label_options(read: ReadOptions, dataset: str | None) -> ReadOptions:
+    """Labels have the axes of their images, but for the channels."""
+    axes = read.axes and "".join(axis for axis in read.axes if axis not in "CS")
+    return ReadOptions(dataset=dataset, axes=axes, stack=read.stack)
+
+
+def check_sizes(image: Source, labels: Source) -> None:
+    if image.grid.shape != labels.grid.shape:
+        raise ImageError(
+            labels.path, f"the labels are {spell(labels.grid.shape)}, but {image.path} is {spell(image.grid.shape)}"
+        )
+    if image.grid.axes != labels.grid.axes and sorted(image.grid.axes) == sorted(labels.grid.axes):
+        raise ImageError(labels.path, f"its stack axes are {labels.grid.axes}, but {image.path} has {image.grid.axes}")
+
+
+def _files(path: Path, recursive: bool, read: ReadOptions | None) -> list[_File]:
+    found = find_inputs([path], recursive=recursive, options=read)
     if not all(isinstance(one.path, Path) for one in found):
         raise UsageError("IMAGES and LABELS must be local files or folders, not URLs")
     return [_File(Path(one.path), one.name) for one in found]

@@ -6,14 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpuclassify.analysis.evaluate import _check_sizes as check_sizes
 from gpuclassify.analysis.label_map import UNKNOWN, LabelMap
-from gpuclassify.analysis.pairs import Pair
+from gpuclassify.analysis.pairs import Pair, check_sizes, label_options
 from gpuclassify.analysis.scores import IGNORED
 from gpuclassify.box import Triple
 from gpuclassify.engines.base.pixels import resample, stretch
 from gpuclassify.errors import ImageError, UsageError
-from gpuclassify.images.base.source import ReadOptions
 from gpuclassify.images.read import open_labels, open_source
 from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.pipeline.plan.settings import Settings
@@ -56,11 +54,9 @@ class ExampleReader:
 
     def read(self, pair: Pair) -> Iterator[Example]:
         read = self.settings.read
-        label_axes = read.axes and "".join(axis for axis in read.axes if axis not in "CS")
-        label_options = ReadOptions(dataset=self.label_dataset, axes=label_axes)
         with (
             open_source(pair.image, read, self.model.channels) as image,
-            open_labels(pair.labels, label_options, image.grid) as labels,
+            open_labels(pair.labels, label_options(read, self.label_dataset), image.grid) as labels,
         ):
             check_sizes(image, labels)
             try:

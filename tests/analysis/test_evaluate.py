@@ -318,3 +318,12 @@ def test_objects_are_scored(scene, run, monkeypatch):
     assert report["objects"]["f1"] == 2 * matched / (true + predicted)
     assert f"All images {true} {predicted} {matched}" in " ".join(run(*options).stdout.split())
     assert "objects" not in scores(run("--ignore", "9", "--json"))
+
+
+def test_folders_of_slices_are_one_pair(scene, run):
+    image, truth = scene[0]
+    for z in range(2):
+        save(Path(f"slices/{z}.png"), image)
+        save(Path(f"drawn/{z}.png"), GREYS[truth])
+    report = scores(run(*MAP, "--stack", "--json", on=("slices", "drawn", "model.h5")))
+    assert [(one["name"], one["pixels"]) for one in report["images"]] == [("slices", 2 * image.size)]

@@ -217,3 +217,10 @@ def test_names_stay_text():
     for name in ("001.tif", 'a,"b";髄.png', "/data/1", "rat 4/a.h5"):
         assert as_text(name) == name
     assert as_text("a\n=b\udcff.tif") == r"a\n=b\udcff.tif"
+
+
+def test_a_folder_of_slices_is_a_volume(measure):
+    for z in range(3):
+        save(fibre(), f"slices/{z}.tif")
+    measure(*NERVE, "--stack", on=["slices"])
+    assert [(row["image"], row["volume"]) for row in rows()] == [("./slices", "108")]
