@@ -27,6 +27,7 @@ from gpuclassify.pipeline.progress import INTERRUPTED
 from gpuclassify.pipeline.report import succeeded
 from gpuclassify.pipeline.run import Run
 from gpuclassify.pipeline.tiles.classes import choose_classes
+from gpuclassify.storage.location import Location, locate
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ def classify(
     `output_names` is a name for each image, whose suffix gives the format, or one folder for all.
     If an image fails, the others are finished before `GpuClassifyError` is raised.
     """
-    images, outputs = _paths(image_names, "image_names"), _paths(output_names, "output_names")
+    images, outputs = _paths(image_names, "image_names"), list(map(Path, _paths(output_names, "output_names")))
     run = Run(_model_name(model_file_name), _plain(options))
     if isinstance(output_names, str | os.PathLike) and not format_of(outputs[0]):
         run.plan_folder(images, outputs[0])
@@ -58,9 +59,9 @@ def classify(
     return report
 
 
-def _paths(names: Name | Iterable[Name], what: str) -> list[Path]:
+def _paths(names: Name | Iterable[Name], what: str) -> list[Location]:
     try:
-        paths = [Path(names)] if isinstance(names, str | os.PathLike) else [Path(name) for name in names]
+        paths = [locate(names)] if isinstance(names, str | os.PathLike) else [locate(name) for name in names]
     except TypeError:
         raise UsageError(f"{what} takes names of files, not {reprlib.repr(names)}") from None
     if not paths:

@@ -8,6 +8,7 @@ import pytest
 import tifffile
 import zarr
 
+import gpuclassify
 from tests.images import makers
 from tests.images.readers.reading import noise
 from tests.storage.web import serving
@@ -121,3 +122,11 @@ def test_shards_read_a_url(run, tmp_path, expected, web):
     result = tmp_path / "out/a_classified.zarr"
     np.testing.assert_array_equal(np.squeeze(zarr.open_array(result / "0")[:]), np.squeeze(expected))
     assert not any(b"hunter2" in file.read_bytes() for file in result.rglob("*") if file.is_file())
+
+
+def test_a_url_in_python(tmp_path, expected, web, model_file):
+    makers.n5(tmp_path / "a.n5", VOLUME)
+    (table := tmp_path / "sizes.csv").write_text("name,pixel size\na,0.5\n")
+    options = {"device": "cpu", "dtype": "float32", "pixel_size": table}
+    gpuclassify.classify(f"{web.url}/a.n5", model_file, tmp_path / "a.tif", **options)
+    np.testing.assert_array_equal(tifffile.imread(tmp_path / "a.tif"), expected)

@@ -21,6 +21,7 @@ from gpuclassify.pipeline.tiles.mask import Mask
 from gpuclassify.pipeline.tiles.products import Products
 from gpuclassify.pipeline.tiles.reader import TileReader
 from gpuclassify.pipeline.tiles.scale.pixel_sizes import PixelSizes
+from gpuclassify.storage.location import Location
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Settings:
         reader = TileReader(source, geometry, recipe, kept, is_stopped, mask=mask, crops_zeros=crops)
         return TileLoop(engine, reader, self.products, mask)
 
-    def recorded(self, image: Path | None = None) -> dict[str, Any]:
+    def recorded(self, image: Location | None = None) -> dict[str, Any]:
         """Those that change every output, of one input or of all, by their options' names.
 
         A new one is listed only where it differs from its default, or it would disown finished work.

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from gpuclassify.errors import FileError, UsageError
 from gpuclassify.images.base.spacing import calibration
+from gpuclassify.storage.location import Location
 
 MOST_TABLE_BYTES = 16 * 2**20
 _NUMBER = r"(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:e[-+]?[0-9]+)?"
@@ -65,11 +66,11 @@ class PixelSizes:
                 f"--pixel-size {text!r} is neither micrometres, as N, YxX or ZxYxX, nor a readable table ({cause})"
             ) from None
 
-    def of(self, image: Path) -> Spacing:
+    def of(self, image: Location) -> Spacing:
         """The longest end of its path that the table has counts, and else its name without the suffix."""
         if self.by_name is None:
             return self.every
-        parts = image.absolute().parts
+        parts = Path(image.absolute()).parts
         names = [Path(*parts[at:]).as_posix() for at in range(len(parts))] + [image.stem]
         for name in [*names, image.stem.removesuffix(".ome")]:
             if found := self.by_name.get(unicodedata.normalize("NFKC", name)):
