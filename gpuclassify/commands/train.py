@@ -79,7 +79,7 @@ def _widths(ctx: click.Context, param: click.Parameter, text: str | None) -> tup
 )
 @click.option("--seed", default=0, type=click.IntRange(0, 2**32), metavar="N", help="For the weights and the crops.")
 @click.option("--overwrite", is_flag=True, help="Replace OUTPUT if it exists.")
-@with_options(*(option for option in READING if option.name != "stack"), "pixel_size", _DEVICE)
+@with_options(*READING, "pixel_size", _DEVICE)
 def command(images: Path, labels: Path, output: Path, **options: Any) -> None:
     """Train on IMAGES and LABELS, and write the model to OUTPUT. It needs PyTorch.
 

@@ -58,7 +58,7 @@ class Training:
         untrained = self._network((None, None, None)).export(**self._description)
         wanted_size = _parse_working_size(options["working_size"])
         reader = self._reader(untrained)
-        pairs = pair_files(images, labels, options["label_suffix"], options["recursive"]).pairs
+        pairs = pair_files(images, labels, options["label_suffix"], options["recursive"], reader.settings.read).pairs
         self._trained, self._held = _split(pairs, options["hold_out"])
         examples = [example for pair in self._trained for example in reader.read(pair)]
         _check_classes(examples, self._names, is_lenient)
@@ -90,7 +90,7 @@ class Training:
 
     def _reader(self, model: AnyModel) -> ExampleReader:
         options = self._options
-        reading = ("dataset", "series", "channel", "axes", "invert", "pixel_size")
+        reading = ("dataset", "series", "channel", "axes", "invert", "stack", "pixel_size")
         settings = take_settings(Options({name: options[name] for name in reading}), model, "auto")
         label_map = LabelMap.parse(options["label_map"], options["ignore"], model)
         return ExampleReader(model, settings, label_map, options["label_dataset"], options["instances"])
@@ -141,7 +141,7 @@ class Training:
         counts, kept = Counts.empty(model.classes), slice(None) if model.footprint.axes == 3 else 0
         for size, examples in by_size.items():
             factors = choose_scale(size, model, "auto").factors[-model.footprint.axes :]
-            with Classifier(model, device=self._scoring_device(), normalize="none", rescale=factors) as classifier:
+            with Classifier(model, device=self._scoring_device(), normalize="0:1", rescale=factors) as classifier:
                 for example in examples:
                     found = classifier.predict(example.pixels[:, kept])
                     counts.add(Counts.count(example.classes[kept].astype(np.int32), found.argmax(0), found))
