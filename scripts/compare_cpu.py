@@ -20,8 +20,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from gpuclassify.engines.base.sharing import dense_obstacle, dilated_layers
-from gpuclassify.engines.cpu.blocks import usable_cores
 from gpuclassify.engines.cpu.dense import CpuDense
+from gpuclassify.engines.cpu.machine import usable_cores
 from gpuclassify.engines.cpu.sgemm import CpuSgemm
 from gpuclassify.model.layers import Conv, Layer, Maxout, Pair, Pool
 from gpuclassify.model.load import load_model

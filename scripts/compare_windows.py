@@ -23,7 +23,7 @@ from monai.inferers import sliding_window_inference
 from monai.networks.nets import BasicUNet
 
 from gpuclassify.cli import main as gpuclassify
-from gpuclassify.engines.cpu.blocks import usable_cores
+from gpuclassify.engines.cpu.machine import usable_cores
 
 WIDTHS = (16, 32, 64, 128, 256, 16)
 

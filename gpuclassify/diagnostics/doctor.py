@@ -9,7 +9,7 @@ import numpy as np
 from gpuclassify import __version__
 from gpuclassify.diagnostics.accuracy import sample, worst_error
 from gpuclassify.engines.base.interface import Request
-from gpuclassify.engines.cpu.blocks import usable_cores
+from gpuclassify.engines.cpu.machine import usable_cores
 from gpuclassify.engines.cuda.choose import make_engine, target_of
 from gpuclassify.engines.cuda.fp16_probe import bounds
 from gpuclassify.errors import DeviceError, install_command

@@ -5,7 +5,6 @@ makes the results the same, bit for bit, on any number of cores.
 """
 
 import math
-import os
 from abc import abstractmethod
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise, product
@@ -16,6 +15,7 @@ from gpuclassify.engines.base.host import HostEngine
 from gpuclassify.engines.base.interface import EngineInfo
 from gpuclassify.engines.base.pixels import NOT_FINITE
 from gpuclassify.engines.cpu.blas import blas, one_thread
+from gpuclassify.engines.cpu.machine import usable_cores
 from gpuclassify.errors import GpuClassifyError
 from gpuclassify.model.layers import Pair
 from gpuclassify.model.network import Model
@@ -24,13 +24,6 @@ TILE_FLOPS = 6e10
 """About a second's work for one core."""
 TILE_VALUES = 1 << 23
 """The most probabilities in a tile of the suggested size."""
-
-
-def usable_cores() -> int:
-    """The cores that this process is bound to, or fewer if OMP_NUM_THREADS says so."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    wanted = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    return min(cores, int(wanted) or cores) if wanted.isdecimal() else cores
 
 
 def _split(length: int, most: int) -> list[Pair]:

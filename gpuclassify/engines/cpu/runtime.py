@@ -1,11 +1,9 @@
 """The `onnxruntime` engine, which runs any `GraphModel`."""
 
 import math
-import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +12,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from gpuclassify.box import Triple
 from gpuclassify.engines.base.host import HostEngine
 from gpuclassify.engines.base.interface import EngineInfo
-from gpuclassify.engines.cpu.blocks import TILE_FLOPS, TILE_VALUES, usable_cores
+from gpuclassify.engines.cpu.blocks import TILE_FLOPS, TILE_VALUES
+from gpuclassify.engines.cpu.machine import host_memory, usable_cores
 from gpuclassify.errors import DeviceError, GpuClassifyError, printable, require
 from gpuclassify.gpu.cards import Card
 from gpuclassify.model.graph.network import GraphModel
@@ -32,17 +31,6 @@ TILE_BYTES = 6 << 30
 
 def runtime() -> Any:
     return require("onnxruntime", "onnx", "Running this network on ONNX Runtime")
-
-
-def host_memory() -> int:
-    """The machine's bytes, or those of this process's control group if they are fewer."""
-    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    with suppress(OSError):
-        group = Path("/sys/fs/cgroup", Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
-        for folder in (group, *group.parents):
-            with suppress(OSError, ValueError):  # No such file, or "max".
-                sizes.append(int((folder / "memory.max").read_text()))
-    return min(sizes)
 
 
 @contextmanager

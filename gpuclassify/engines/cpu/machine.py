@@ -1,0 +1,36 @@
+"""The cores and the memory that this process may use."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+MEMBERSHIP, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    """The cores that this process is bound to, or fewer if its control group's quota or OMP_NUM_THREADS says so."""
+    counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for quota, period in (*_limits("", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")):
+        counts.append(math.ceil(quota / period))
+    wanted = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    return min(count for count in (*counts, int(wanted) if wanted.isdecimal() else 0) if count > 0)
+
+
+def host_memory() -> float:
+    """The machine's bytes, or those of this process's control group if they are fewer. Windows does not tell."""
+    whole = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
+    limits = *_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes")
+    return min([whole, *(size for (size,) in limits)])
+
+
+def _limits(controller: str, *names: str) -> Iterator[list[int]]:
+    """The numbers in some files of each control group from this process's up. Version 2 names no controller."""
+    with suppress(OSError):
+        for line in MEMBERSHIP.read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            for folder in (Path(group), *Path(group).parents) if controller in controllers.split(",") else ():
+                with suppress(OSError, ValueError):  # No such file, or "max".
+                    files = (Path(GROUPS, controller, *folder.parts[1:], name) for name in names)
+                    yield [int(word) for file in files for word in file.read_text().split()]
