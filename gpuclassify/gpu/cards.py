@@ -21,6 +21,7 @@ class Card:
     multiprocessors: int
     shared_bytes: int
     """The most shared memory that a block may ask for."""
+    memory: int = 0
 
     def __str__(self) -> str:
         return f"cuda:{self.index} ({self.name})"
@@ -71,7 +72,8 @@ def find_cards() -> list[Card]:
             _number("cuDeviceGetAttribute", attribute, device)
             for attribute in (_MAJOR, _MINOR, _MULTIPROCESSORS, _SHARED_BYTES)
         )
-        cards.append(Card(index, name.value.decode(), 10 * major + minor, multiprocessors, shared_bytes))
+        _call("cuDeviceTotalMem_v2", ctypes.byref(memory := ctypes.c_size_t()), device)
+        cards.append(Card(index, name.value.decode(), 10 * major + minor, multiprocessors, shared_bytes, memory.value))
     if not cards:
         raise DeviceError("the NVIDIA driver sees no GPU")
     return cards

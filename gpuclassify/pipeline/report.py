@@ -14,6 +14,7 @@ from gpuclassify.errors import FileError, printable
 from gpuclassify.images.base.sink import writing
 from gpuclassify.pipeline.progress import INTERRUPTED, Tally
 from gpuclassify.pipeline.report_shape import STATUSES, misfit
+from gpuclassify.pipeline.workers.staffing import BUSY
 from gpuclassify.storage.atomic import write_whole
 
 FORMAT = "gpuclassify-report"
@@ -72,6 +73,19 @@ def _assemble(about: Report, workers: list[Report], seconds: dict[str, float], i
         "stages": dict(stages),
         "images": images,
     }
+
+
+def limit(report: Report) -> tuple[str, float | None]:
+    """What held a run up: `card`, `cpu`, `reading` or `writing`. With it, the share of the time that cards worked."""
+    stages = Counter[str](report["stages"])
+    cards = {(str(one.get("name")).rpartition(":")[0], one["device"]) for one in report["workers"] if one["driver"]}
+    spent = {"reading": stages["open"] + stages["read"] + stages["normalise"]}
+    spent["writing"] = stages["derive"] + stages["write"]
+    if not cards:
+        spent["cpu" if "cuda" not in str(report["device"]) else "card"] = stages["classify"]
+        return max(spent, key=spent.__getitem__), None
+    busy = min(stages["classify"] / max(len(cards) * report["seconds"]["work"], 1e-9), 1)
+    return "card" if busy >= BUSY else max(spent, key=spent.__getitem__), busy
 
 
 def succeeded(report: Report) -> bool:

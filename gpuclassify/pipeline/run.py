@@ -2,12 +2,14 @@
 
 import json
 import logging
+import math
 import os
 import queue
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +30,9 @@ from gpuclassify.pipeline.plan.work import Advance, Event, Item, Outcome, Unit
 from gpuclassify.pipeline.progress import Progress, Tally
 from gpuclassify.pipeline.report import Report, make_report, write_report
 from gpuclassify.pipeline.tiles.mask import mask_files
-from gpuclassify.pipeline.workers.pool import LocalPool, Pool, Staging
+from gpuclassify.pipeline.workers.pool import Pool, Staging
+from gpuclassify.pipeline.workers.process_pool import ProcessPool
+from gpuclassify.pipeline.workers.staffing import Staffing, parse_workers, process_bytes, staff
 from gpuclassify.pipeline.workers.task import failure
 from gpuclassify.storage.atomic import Temporary, clear_leftovers
 from gpuclassify.storage.location import Location
@@ -36,6 +40,8 @@ from gpuclassify.storage.location import Location
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.2
+GATHER_SECONDS = 0.005
+"""To wake for each event would take the interpreter from this process's worker."""
 
 
 class Run:
@@ -51,13 +57,19 @@ class Run:
         self._model = self._settings.adaptation.apply(self._model)
         self._format = options.take("format")
         self._recursive, self._dask = options.take("recursive"), options.take("dask")
+        workers, self._memory = options.take("workers"), 1e9 * options.take("memory")
+        self._workers = 1 if given.get("workers") is None else parse_workers(workers)  # Spawning needs a main guard.
         shard = options.take("shard")
         self._shard = ALONE if shard is None else parse_shard(str(shard), os.environ)
         report = options.take("report")
         self._report_path = report and Path(str(report.absolute()).replace("{shard}", str(self._shard.number)))
         options.refuse_others()
+        if math.isnan(self._memory):
+            raise UsageError("--memory nan is not a number of gigabytes")
         if self._dask and self._engine.device == "all":
             raise UsageError("--device all is for one machine's GPUs; with --dask, start a worker for each GPU")
+        if self._dask and (self._workers or 1) > 1:
+            raise UsageError("--workers is for this machine's processes; with --dask, start more Dask workers")
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
 
     def plan_folder(self, inputs: Sequence[Location], output: Path) -> None:
@@ -118,7 +130,7 @@ class Run:
                 check()
                 if units and not tally.error:
                     pool.submit(units)
-                    self._follow(len(units), tally, show, check)
+                    self._follow(pool, len(units), tally, show, check)
             show(tally.progress())
         finally:
             pool.close()
@@ -128,17 +140,15 @@ class Run:
     def _open_pool(self) -> Pool:
         bundled = self._model_path == bundled_models().get(self._model_path.stem)  # Installations differ in place.
         name = self._model_path.stem if bundled else str(self._model_path)
-        staging = Staging(name, self._model.digest, self._settings.adaptation, self._engine)
+        staging = partial(Staging, name, self._model.digest, self._settings.adaptation, self._engine)
         if self._dask:
             from gpuclassify.pipeline.workers.dask_pool import DaskPool
 
-            return DaskPool(str(self._dask), staging, self._events.put)
+            room = Staffing(self._memory, process_bytes(self._model)).room(1)
+            return DaskPool(str(self._dask), staging(room), self._events.put)
         devices = choose_devices(self._engine.device, self._shard.local_rank)
-        if len(devices) == 1:
-            return LocalPool(self._model, replace(self._engine, device=devices[0]), self._events.put)
-        from gpuclassify.pipeline.workers.process_pool import ProcessPool
-
-        return ProcessPool(staging, devices, self._events.put)
+        staffing = staff(self._units, self._model, self._engine, devices, self._workers, self._memory)
+        return ProcessPool(self._model, staging(staffing.room(1)), devices, staffing, self._events.put)
 
     def _prepare(self, folders: set[Path]) -> None:
         """Find out before the work whether its results can be kept."""
@@ -174,17 +184,22 @@ class Run:
             last.append(closing)
         return parts, last
 
-    def _follow(self, units: int, tally: Tally, show: Callable[[Progress], None], check: Callable[[], None]) -> None:
+    def _follow(
+        self, pool: Pool, units: int, tally: Tally, show: Callable[[Progress], None], check: Callable[[], None]
+    ) -> None:
         shown = 0.0
         while units and not tally.error:
             check()
+            if self._events.empty():
+                time.sleep(GATHER_SECONDS)
             with suppress(queue.Empty):
                 event = self._events.get(timeout=TICK_SECONDS)
                 tally.take(event)
                 if isinstance(event, Outcome):
                     units -= 1
             if time.monotonic() - shown > TICK_SECONDS:
-                show(tally.progress())
+                show(progress := tally.progress())
+                pool.review(progress.seconds_left)
                 shown = time.monotonic()
 
     def _describe(self) -> Report:

@@ -1,6 +1,7 @@
 """A run's progress, plan and summary, as text."""
 
 import logging
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -32,7 +33,7 @@ def amount(value: float, unit: str) -> str:
     return f"{value:.3g} {prefix}{unit}"
 
 
-def _shown(path: Path) -> str:
+def _shown(path: os.PathLike[str]) -> str:
     return printable(str(path))
 
 
@@ -89,7 +90,25 @@ def summary(report: dict[str, Any], folder: Path | None = None) -> str:
         )
         stages = ", ".join(f"{stage} {report['stages'][stage]:.2f}" for stage in STAGES if stage in report["stages"])
         lines.append(f"Seconds by stage, summed over threads: {stages}.")
+        lines.append(_limit(report))
     return "\n".join(map(printable, lines))
+
+
+def _limit(report: dict[str, Any]) -> str:
+    """What held the run up, and what would help."""
+    from gpuclassify.pipeline.report import limit
+
+    cause, busy = limit(report)
+    fewer = ", or --symmetries 1" if str(report["settings"].get("symmetries", 1)) != "1" else ""
+    if cause == "cpu":
+        return f"Limited by the network on the CPU. A GPU would help, or a --mask or --region{fewer}."
+    share = "" if busy is None else f" (card {busy:.0%} busy)"
+    if cause == "card":
+        return f"Limited by the card{share}. More cards would help: --device all, or --shard{fewer}."
+    workers = "more --workers where cores and --memory allow"
+    if cause == "reading":
+        return f"Limited by reading{share}. Inputs that are local and quick to decode would help, or {workers}."
+    return f"Limited by writing{share}. Fewer --classes, --no-probabilities or a faster disk would help, or {workers}."
 
 
 def _state(one: "Preview") -> str:

@@ -182,6 +182,9 @@ class Engine(ABC):
         """Whether the device has room for a tile with this many results."""
         return True
 
+    def share(self, engines: int) -> None:  # noqa: B027
+        """Keep to its part of the device's memory, as one of this many."""
+
     def close(self) -> None:  # noqa: B027 (an engine may hold nothing)
         """Give the device's memory back."""
 

@@ -59,11 +59,16 @@ class GpuEngine(Engine):
             self._programs = {plan: plan.load(driver, self._stream)}
             for _ in range(LANES):
                 self._lanes.put(Lane(driver))
-            free = driver.free_bytes()
-        is_patch = self.model.footprint.way == "windows"
-        self._lane_room = min(free // (4 * LANES), MOST_PATCH_LANE_BYTES if is_patch else MOST_LANE_BYTES)
-        plan.suit(driver.card, min(free // 2, plan.most_bytes))  # The rest is for cuBLAS, and for others on the card.
-        self.tile_side = self._largest_side() if is_patch else SIDES[0]
+            self._free = driver.free_bytes()
+        self.share(1)
+        self.tile_side = self._largest_side() if self.model.footprint.way == "windows" else SIDES[0]
+
+    def share(self, engines: int) -> None:
+        free, most = self._free // engines, self.plan.most_bytes
+        most_lane = MOST_PATCH_LANE_BYTES if self.model.footprint.way == "windows" else MOST_LANE_BYTES
+        with self._lock:
+            self._lane_room = min(free // (4 * LANES), most_lane)
+            self.plan.suit(self.driver.card, min(free // 2, most))  # The rest is for cuBLAS, and others on the card.
 
     @cached_property
     def exact_plan(self) -> Plan:

@@ -67,6 +67,7 @@ class Advance:
     pixels: int
     fraction: float
     """Of the input."""
+    device_seconds: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 
 import numpy as np
@@ -49,7 +49,7 @@ class TileLoop:
 
     def cut(self, box: Box, tile_bytes: int, most: Triple | None = None) -> Iterator[Box]:
         """The tiles of a box of results. Each takes about `tile_bytes` of host memory, unless a size is given."""
-        footprint, pixels = self._footprint, tile_bytes // self._bytes_per_pixel()
+        footprint, pixels = self._footprint, tile_bytes // self.bytes_per_pixel
         if footprint.way == "blended" and not footprint.window:
             return iter([box])  # Every part of it would cost as much as the whole.
         if most:
@@ -61,7 +61,8 @@ class TileLoop:
             shape = fitting(box.shape, lambda part: math.prod(part) <= room, margins(footprint))
         return box.split(fitting(shape, self._fits, margins(footprint)))
 
-    def _bytes_per_pixel(self) -> int:
+    @cached_property
+    def bytes_per_pixel(self) -> int:
         """Roughly the host memory for each result."""
         source, geometry, model = self.reader.source, self._geometry, self._model
         read = 2 * source.channels * source.dtype.itemsize

@@ -16,7 +16,7 @@ from typing import Any
 from gpuclassify.errors import GpuClassifyError, require
 from gpuclassify.pipeline.plan.work import Breakdown, Emit, Message, Outcome, Unit
 from gpuclassify.pipeline.workers.dask_worker import end_run, run_batch
-from gpuclassify.pipeline.workers.pool import Pool, Staging, batches
+from gpuclassify.pipeline.workers.pool import Pool, Staging
 
 log = logging.getLogger(__name__)
 _CLIENT_LOG = logging.getLogger("distributed.client")
@@ -24,6 +24,7 @@ _CLIENT_LOG = logging.getLogger("distributed.client")
 RETRIES = 2
 """Of a task that raises. Dask's own `allowed-failures` bounds those of a task whose worker dies."""
 
+LARGEST_BATCH = 16
 CONNECT_SECONDS = 15
 STOP_SECONDS = 5
 WATCH_SECONDS = 2.0
@@ -65,7 +66,7 @@ class DaskPool(Pool):
         raise ValueError("it is not a scheduler file")
 
     def submit(self, units: Sequence[Unit]) -> None:
-        self._submit(batches(units, self.width))
+        self._submit(_batches(units, self.width))
 
     def _submit(self, parts: Sequence[Sequence[Unit]]) -> None:
         # Dask would search every field of every unit for futures, which takes longer than all else here.
@@ -128,6 +129,14 @@ class DaskPool(Pool):
     async def _end_run(self) -> None:
         await self._client.cancel(list(self._futures))
         await self._client.run(end_run, self._run, on_error="ignore")
+
+
+def _batches(units: Sequence[Unit], workers: int) -> list[Sequence[Unit]]:
+    """Files travel several at a time, as long as that leaves enough batches to even the workers out."""
+    files = [unit for unit in units if unit.blocks is None]
+    size = min(max(len(files) // (16 * workers), 1), LARGEST_BATCH)
+    parts: list[Sequence[Unit]] = [[unit] for unit in units if unit.blocks is not None]
+    return parts + [files[first : first + size] for first in range(0, len(files), size)]
 
 
 def _has_no_traceback(record: logging.LogRecord) -> bool:

@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from gpuclassify.engines import choose
@@ -41,7 +40,7 @@ class _Guest:
 def _insisting(staging: Staging) -> Staging:
     """A worker that has a GPU must use it: on its CPU it would hold the whole run up."""
     if staging.options.device == "auto" and staging.options.engine != "onnxruntime" and choose.gpu_count():
-        return replace(staging, options=replace(staging.options, device="cuda"))
+        return staging.on("cuda")
     return staging
 
 

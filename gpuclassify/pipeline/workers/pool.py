@@ -1,20 +1,18 @@
-"""Where units of work run: in this process, in a process for each GPU, or on Dask."""
+"""Where units of work run: in processes of this machine, or on Dask."""
 
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpuclassify import __version__
 from gpuclassify.engines import choose
 from gpuclassify.engines.base.interface import EngineOptions
 from gpuclassify.errors import GpuClassifyError, ModelError
-from gpuclassify.model.adaptation import Adaptation, AnyModel
+from gpuclassify.model.adaptation import Adaptation
 from gpuclassify.model.load import load_model
 from gpuclassify.pipeline.plan.work import Emit, Message, Unit
 from gpuclassify.pipeline.workers.worker import Worker
-
-LARGEST_BATCH = 16
 
 
 class Pool(ABC):
@@ -23,29 +21,18 @@ class Pool(ABC):
     width: int = 1
     """How many workers there are."""
     is_local = False
+    """Whether all of them are in this process."""
 
     @abstractmethod
     def submit(self, units: Sequence[Unit]) -> None:
         """Return at once. Each unit ends in one `Outcome`, unless a `Breakdown` comes first."""
 
+    def review(self, seconds_left: float | None) -> None:  # noqa: B027 (a pool may be of a fixed size)
+        """Called now and then, with the time that the work would still take."""
+
     @abstractmethod
     def close(self) -> None:
         """Stop all work promptly."""
-
-
-class LocalPool(Pool):
-    is_local = True
-
-    def __init__(self, model: AnyModel, options: EngineOptions, emit: Emit) -> None:
-        self._worker, self._emit = Worker(choose.open_engine(model, options)), emit
-        emit(self._worker.ready())
-
-    def submit(self, units: Sequence[Unit]) -> None:
-        self._worker.submit(units, self._emit)
-
-    def close(self) -> None:
-        self._emit(self._worker.ready())  # The precision may have changed.
-        self._worker.close()
 
 
 @dataclass(frozen=True)
@@ -56,7 +43,12 @@ class Staging:
     digest: str
     adaptation: Adaptation
     options: EngineOptions
+    room: int = 2**31
+    """The memory for pixels of a worker that has its device to itself."""
     version: str = __version__
+
+    def on(self, device: str) -> "Staging":
+        return replace(self, options=replace(self.options, device=device))
 
     def start(self) -> Worker:
         if self.version != __version__:
@@ -64,7 +56,7 @@ class Staging:
         model = load_model(self.model)
         if model.digest != self.digest:
             raise ModelError(self.model, "a worker finds another model under this name")
-        return Worker(choose.open_engine(self.adaptation.apply(model), self.options))
+        return Worker(choose.open_engine(self.adaptation.apply(model), self.options), self.room)
 
 
 class Forward(logging.Handler):
@@ -82,11 +74,3 @@ class Forward(logging.Handler):
     def close(self) -> None:
         self._logger.removeHandler(self)
         super().close()
-
-
-def batches(units: Sequence[Unit], workers: int) -> list[Sequence[Unit]]:
-    """Files travel several at a time, as long as that leaves enough batches to even the workers out."""
-    files = [unit for unit in units if unit.blocks is None]
-    size = min(max(len(files) // (16 * workers), 1), LARGEST_BATCH)
-    parts: list[Sequence[Unit]] = [[unit] for unit in units if unit.blocks is not None]
-    return parts + [files[first : first + size] for first in range(0, len(files), size)]

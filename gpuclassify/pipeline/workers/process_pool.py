@@ -1,111 +1,163 @@
-"""A worker process for each device of this machine. They are spawned: neither CUDA nor tensorstore survives a fork."""
+"""The workers of this machine: one in this process, and children for further devices, or to feed one faster."""
 
-import multiprocessing
-import signal
+import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
 
-from gpuclassify.errors import DeviceError, GpuClassifyError, system_cause
-from gpuclassify.pipeline.plan.work import Breakdown, Emit, Event, Outcome, Unit
-from gpuclassify.pipeline.workers.pool import Forward, Pool, Staging, batches
-from gpuclassify.pipeline.workers.worker import STOP_SECONDS
+from gpuclassify.engines import choose
+from gpuclassify.model.adaptation import AnyModel
+from gpuclassify.pipeline.plan.work import Advance, Breakdown, Emit, Event, Message, Outcome, Ready, Unit
+from gpuclassify.pipeline.workers.pool import Pool, Staging
+from gpuclassify.pipeline.workers.staffing import Staffing, host_seconds
+from gpuclassify.pipeline.workers.worker import STOP_SECONDS, Worker
+
+if TYPE_CHECKING:
+    from gpuclassify.pipeline.workers.child import Child
+
+LEAST_AHEAD_SECONDS, MOST_AHEAD_SECONDS = 0.04, 0.25
+"""The work that a worker holds: towards the end of a run, and before."""
+
+WATCH_SECONDS = 1.0
+"""How long the devices are watched before more workers are called."""
 
 
-@dataclass
-class _Child:
-    device: str
-    process: BaseProcess
-    orders: Connection
-    events: Connection
-    held: int = 0
-    """Units that it has not finished."""
+@dataclass(eq=False)
+class _Member:
+    worker: "Worker | Child"
+    is_spare: bool = False
+    """A helper that is not ready yet. It gets no work, and the run can do without it."""
+    held: deque[float] = field(default_factory=deque)
+    """The `host_seconds` of the units that it has not finished."""
+    place: tuple[int, int] | None = None
+    """Its room, and the engines on its device, as it has been told."""
 
 
 class ProcessPool(Pool):
-    def __init__(self, staging: Staging, devices: Sequence[str], emit: Emit) -> None:
-        self.width, self._emit = len(devices), emit
-        self._lock, self._closed = threading.Lock(), False
-        self._waiting: deque[Sequence[Unit]] = deque()
-        self._children = [_spawn(replace(staging, options=replace(staging.options, device=d))) for d in devices]
-        for child in self._children:
-            threading.Thread(target=self._listen, args=(child,), daemon=True).start()
+    def __init__(self, model: AnyModel, staging: Staging, devices: Sequence[str], staffing: Staffing, emit: Emit):
+        self._staging, self._devices, self._staffing, self._emit = staging, devices, staffing, emit
+        self._lock, self._closed = threading.RLock(), False
+        self._waiting: deque[tuple[Unit, float]] = deque()
+        self._waiting_seconds = self._device_seconds = 0.0
+        self._members: list[_Member] = []
+        self._children: dict[Child, _Member] = {}
+        self._local: Worker | None = None
+        self._each = staffing.first
+        """Workers for each device."""
+        try:
+            for device in devices[1:]:
+                self._spawn(device, is_first=True)
+            self._reinforce(staffing.first - 1)
+            self._local = Worker(choose.open_engine(model, staging.on(devices[0]).options), staging.room)
+        except BaseException:
+            self.close()
+            raise
+        self._members.insert(0, _Member(self._local))
+        self.width, self.is_local = len(self._members), not self._children
+        self._watched = time.monotonic()
+        emit(self._local.ready())
+
+    def _reinforce(self, more: int) -> None:
+        for device in list(self._devices) * more:
+            try:
+                self._spawn(device, is_first=False)
+            except (OSError, RuntimeError) as error:
+                if not self._staffing.is_auto:
+                    raise
+                self._do_without(error)
+
+    def _spawn(self, device: str, is_first: bool) -> None:
+        from gpuclassify.pipeline.workers.child import Child
+
+        is_spare = self._staffing.is_auto and not is_first
+        child = Child(self._staging.on("cuda" if is_spare and device == "auto" else device), announces=is_first)
+        member = self._children[child] = _Member(child, is_spare)
+        child.listen(partial(self._hear, member))
+        with self._lock:
+            self._members.append(member)
+
+    def _do_without(self, error: Exception) -> None:
+        self._emit(Message(logging.INFO, f"A further worker cannot start, so the run goes on without it: {error}"))
 
     def submit(self, units: Sequence[Unit]) -> None:
         with self._lock:
-            self._waiting.extend(batches(units, self.width))
-            self._deal()
+            self._waiting.extend((unit, host_seconds(unit)) for unit in units)
+            self._waiting_seconds = sum(seconds for _, seconds in self._waiting)
+            for member in self._members:
+                self._deal(member)
 
-    def _deal(self) -> None:
-        """Each child holds the batch that it works on and the next, so that it never waits for one."""
-        while self._waiting and not self._closed:
-            child = min(self._children, key=lambda child: child.held)
-            if child.held > len(self._waiting[0]):
+    def _deal(self, member: _Member) -> None:
+        """Top a worker up once half of what it held is done. Large units go one by one, and the last to the idle."""
+        if member.is_spare or self._closed or not self._waiting:
+            return
+        part = self._waiting_seconds / (2 * len(self._members))
+        ahead = min(max(part, LEAST_AHEAD_SECONDS), MOST_AHEAD_SECONDS) if self._may_be_several else float("inf")
+        held, units = sum(member.held), list[Unit]()
+        if len(member.held) > 1 and held > ahead / 2:
+            return
+        while self._waiting:
+            least = 2 if len(self._waiting) >= len(self._members) else 1
+            if len(member.held) >= least and held + self._waiting[0][1] > ahead:
+                break
+            unit, seconds = self._waiting.popleft()
+            units.append(unit)
+            member.held.append(seconds)
+            held, self._waiting_seconds = held + seconds, self._waiting_seconds - seconds
+        if units:
+            self._tell_place(member)
+            member.worker.submit(units, partial(self._hear, member))
+
+    @property
+    def _may_be_several(self) -> bool:
+        return self._staffing.most * len(self._devices) > 1
+
+    def _tell_place(self, member: _Member) -> None:
+        if self._each > 1 and member.place != (place := (self._staffing.room(self._each), self._each)):
+            member.place = place
+            member.worker.share(*place)
+
+    def _hear(self, member: _Member, event: Event) -> None:
+        with self._lock:
+            match event:
+                case Advance():
+                    self._device_seconds += event.device_seconds
+                case Outcome():
+                    member.held.popleft()
+                    self._deal(member)
+                case Ready() if member.is_spare and not self._closed:
+                    member.is_spare = False
+                    self._deal(member)
+                case Breakdown() if self._closed or member.is_spare:
+                    if member in self._members and not self._closed:
+                        self._members.remove(member)
+                        self._do_without(event.error)
+                    return
+        self._emit(event)
+
+    def review(self, seconds_left: float | None) -> None:
+        seconds = time.monotonic() - self._watched
+        if not any(member.is_spare for member in self._members):
+            if seconds < WATCH_SECONDS:
                 return
-            batch = self._waiting.popleft()
-            child.held += len(batch)
-            with suppress(OSError):  # Its listener reports the death.
-                child.orders.send(batch)
-
-    def _listen(self, child: _Child) -> None:
-        with suppress(EOFError, OSError), child.events:
-            while True:
-                event = child.events.recv()
-                self._emit(event)
-                if isinstance(event, Outcome):
-                    with self._lock:
-                        child.held -= 1
-                        self._deal()
-        if not self._closed:
-            self._emit(Breakdown(DeviceError(f"the worker process for {child.device} died")))
+            if seconds_left and self._local and self._local.engine.info.driver:
+                busy = self._device_seconds / seconds / len(self._devices)
+                more = self._staffing.wanted(self._each, busy, seconds_left) - self._each
+                more = min(more, len(self._waiting) // len(self._devices))
+                self._each += more
+                self._reinforce(more)
+        self._watched, self._device_seconds = time.monotonic(), 0.0
 
     def close(self) -> None:
-        self._closed = True
+        self._closed, deadline = True, time.monotonic() + STOP_SECONDS + 1
         with self._lock:
             for child in self._children:
-                child.orders.close()
-        deadline = time.monotonic() + STOP_SECONDS + 1
-        for child in self._children:
-            child.process.join(max(deadline - time.monotonic(), 0))
-            child.process.kill()
-            child.process.join()
-
-
-def _spawn(staging: Staging) -> _Child:
-    context = multiprocessing.get_context("spawn")
-    (their_orders, orders), (events, their_events) = context.Pipe(duplex=False), context.Pipe(duplex=False)
-    process = context.Process(target=_serve, args=(staging, their_orders, their_events), daemon=True)
-    with their_orders, their_events:
-        process.start()
-    return _Child(staging.options.device, process, orders, events)
-
-
-def _serve(staging: Staging, orders: Connection, events: Connection) -> None:
-    """Work until the orders end, as they also do when the parent is killed."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # These reach whole process groups. The parent acts on them.
-        signal.signal(number, signal.SIG_IGN)
-    lock = threading.Lock()
-
-    def emit(event: Event) -> None:
-        with lock, suppress(OSError):
-            events.send(event)
-
-    Forward(emit)
-    try:
-        worker = staging.start()
-    except Exception as error:
-        if not (isinstance(error, GpuClassifyError) or system_cause(error)):
-            raise
-        emit(Breakdown(error if isinstance(error, GpuClassifyError) else GpuClassifyError(system_cause(error))))
-        return
-    emit(worker.ready())
-    with suppress(EOFError, OSError):
-        while True:
-            worker.submit(orders.recv(), emit)
-    emit(worker.ready())  # The precision may have changed.
-    worker.close()
+                child.stop()
+        if self._local:
+            self._emit(self._local.ready())  # The precision may have changed.
+            self._local.close()
+        for child, member in self._children.items():
+            child.end(deadline - time.monotonic() if self._local and not member.is_spare else 0)

@@ -10,6 +10,7 @@ from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from gpuclassify.box import Box
 from gpuclassify.engines.base.interface import Engine
 from gpuclassify.errors import DeviceError, GpuClassifyError, ImageError, OutputError, printable, system_cause
 from gpuclassify.images.base.sink import writing
+from gpuclassify.images.base.source import Source
+from gpuclassify.images.base.stored import CACHE_BYTES
 from gpuclassify.images.writers.overlay import shown_plane
 from gpuclassify.pipeline.outputs.blocks import BlockGrid
 from gpuclassify.pipeline.outputs.open_image import OpenImage
@@ -41,6 +44,25 @@ def failure(unit: Unit, error: Exception) -> Outcome:
     return Outcome(unit.item.number, "failed", error=text, fatal=fatal)
 
 
+def held_bytes(source: Source) -> int:
+    """What a source keeps in memory once it is read from: a chunk, or if chunks are deep, the planes of one."""
+    pixel, planes = source.channels * source.dtype.itemsize, math.prod(source.chunk_planes)
+    slab = planes * source.grid.height * source.grid.width * pixel if planes > 1 else 0
+    return max(math.prod(source.chunk) * pixel, min(slab, CACHE_BYTES))
+
+
+def storing_bytes(block: int) -> int:
+    """What it takes to write a block of this many bytes: itself, and a part of it at each level and compressed."""
+    return block + min(2 * block, 2**28)
+
+
+class Step(NamedTuple):
+    """A piece of a task, and the memory that it takes. It may return a further one, which waits for the disk."""
+
+    run: Callable[[], "Step | None"]
+    size: int
+
+
 class Task:
     """A unit in progress. No method raises: the first error ends the task, and is in its `Outcome`."""
 
@@ -54,9 +76,7 @@ class Task:
         """By place among the image's targets."""
         self._tiles: Iterator[tuple[int, Box]] = iter(())
         self._stages: Counter[str] = Counter()
-        self._pixels = 0
-        self.held_bytes = 0
-        """What the source keeps in memory once it is read from."""
+        self._pixels = self._block_bytes = self.held_bytes = 0
 
     def start(self) -> None:
         """Open the input and the outputs that need work."""
@@ -74,7 +94,10 @@ class Task:
             journal, loop = stores[0].journal if stores else None, self._unit.settings.loop
             self._loop = loop(self._engine, image.source, image.geometry, image.mask, journal, lambda: self._stopped)
             self._tiles = self._cut(image, stores, self._loop)
-            self.held_bytes = math.prod(image.source.chunk) * image.source.channels * image.source.dtype.itemsize
+            self.held_bytes = held_bytes(image.source)
+            self._block_bytes = sum(t.layout.pixel_bytes for t in unfinished if t.is_store) * (
+                image.blocks[0].pixels if stores else 0
+            )
 
     @property
     def _writes_files(self) -> bool:
@@ -107,18 +130,27 @@ class Task:
         side = self._unit.settings.tile
         return ((number, tile) for number, box in boxes for tile in loop.cut(box, self._tile_bytes, side))
 
-    def next_step(self) -> Callable[[], None] | None:
+    def next_step(self) -> Step | None:
         """The next tile's work, if there is more. One thread at a time may ask."""
-        tile = None
         with self._guard():
-            tile = None if self._stopped else next(self._tiles, None)
-        return tile and partial(self._step, *tile)
+            if not self._stopped and self._loop and (tile := next(self._tiles, None)):
+                return Step(partial(self._classify, *tile), tile[1].pixels * self._loop.bytes_per_pixel)
+        return None
 
-    def _step(self, block: int, box: Box) -> None:
+    def _classify(self, block: int, box: Box) -> Step | None:
         assert self._loop is not None
+        if self._stopped:
+            return None
         with self._guard():
             arrays, seconds = self._loop.classify(box)
             self._add(seconds)
+            write = partial(self._write, block, box, arrays, seconds["classify"])
+            if self._image and self._block_bytes and box.stop == self._image.blocks[block].stop:
+                return Step(write, storing_bytes(self._block_bytes))
+            write()
+        return None
+
+    def _write(self, block: int, box: Box, arrays: list[np.ndarray] | None, device_seconds: float) -> None:
         with self._stage("write"):
             if self._stopped:
                 return
@@ -127,7 +159,7 @@ class Task:
             pixels = box.pixels if arrays else 0
             with self._lock:
                 self._pixels += pixels
-            self.emit(Advance(self._unit.item.number, pixels, box.pixels / self._area))
+            self.emit(Advance(self._unit.item.number, pixels, box.pixels / self._area, device_seconds))
 
     def finish(self) -> None:
         """Complete the outputs, if every step has run, and emit the outcome."""

@@ -11,35 +11,46 @@ from functools import partial
 
 from gpuclassify.engines.base.interface import Engine
 from gpuclassify.pipeline.plan.work import Emit, Ready, Unit
-from gpuclassify.pipeline.workers.task import Task
+from gpuclassify.pipeline.tiles.loop import wants_large_tiles
+from gpuclassify.pipeline.workers.task import Step, Task
 
 log = logging.getLogger(__name__)
 
 GPU_SPARE_THREADS = 8
-"""Beyond the engine's own concurrency: a GPU is done with a tile sooner than a disk is."""
+"""Feeders beyond the engine's own concurrency: a GPU is done with a tile sooner than a decoder is."""
 
-TILE_BYTES = 640 * 2**20
-"""For the tiles in all threads' hands together."""
+DISK_THREADS = 8
+"""So many more may wait for the disk before the feeders have to."""
 
-HELD_BYTES = 384 * 2**20
-"""For the images that have to be decoded whole, together. A single one may take more."""
+TILE_BYTES, LARGE_TILE_BYTES = 640 * 2**20, 1400 * 10**6
+"""For the tiles in all feeders' hands together: usually, and for an engine that wants large ones."""
 
 STOP_SECONDS = 2.0
 
 
 class Worker:
-    """Works through units in order. All threads join in on the oldest that has tiles left, so few are open at once."""
+    """Works through units in order. All threads join in on the oldest that has tiles left, so few are open at once.
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    A thread is a *feeder* while it opens a unit or classifies a tile. It gives up that place to wait for the disk.
+    """
+
+    def __init__(self, engine: Engine, room: int) -> None:
+        """`room` is its memory for pixels. Tiles are sized to it, and keep that size if it is shared later."""
+        self.engine, self._room = engine, room
         self._changed = threading.Condition()
         self._waiting: deque[tuple[Unit, Emit]] = deque()
         self._started: dict[Task, int] = {}
         """How many threads are at work on each."""
-        self._open: list[Task] = []
+        self._open: dict[Task, Step | None] = {}
+        """With the next step of each, if that has had to wait."""
         self._reading: set[Task] = set()
+        self._feeding = self._in_hand = self._largest = 0
         self._closed = False
-        count = engine.concurrency + (GPU_SPARE_THREADS if engine.info.driver else 1)
+        self._feeders, tiles = engine.concurrency + (GPU_SPARE_THREADS if engine.info.driver else 1), TILE_BYTES
+        if wants_large_tiles(engine):
+            self._feeders, tiles = 2, LARGE_TILE_BYTES
+        self._tile_bytes = min(tiles, room * 2 // 5) // self._feeders
+        count = self._feeders + DISK_THREADS
         self._threads: list[threading.Thread] = []
         try:
             while len(self._threads) < count:
@@ -53,6 +64,11 @@ class Worker:
 
     def ready(self) -> Ready:
         return Ready(f"{socket.gethostname()}:{os.getpid()}", self.engine.info)
+
+    def share(self, room: int, engines: int) -> None:
+        """Keep to this much memory from now on, as one of so many on its device."""
+        self._room = room
+        self.engine.share(engines)
 
     def submit(self, units: Iterable[Unit], emit: Emit) -> None:
         """Queue units and return at once. Each emits its progress, and lastly one `Outcome`."""
@@ -97,42 +113,67 @@ class Worker:
             action()
 
     def _next_action(self) -> Callable[[], None] | None:
-        for task in self._open:
+        may_feed = self._feeding < self._feeders
+        for task, waiting in self._open.items():
             if not self._admit(task):
                 return None
-            if (step := task.next_step()) is not None:
-                self._started[task] += 1
-                return partial(self._run_step, task, step)
+            if step := waiting or task.next_step():
+                self._open[task] = step
+                return self._take(task, step) if may_feed and self._has_room(step.size) else None
             if not self._started[task]:
-                self._open.remove(task)
+                del self._open[task]
+                self._reading.remove(task)
+                self._in_hand += task.held_bytes
                 return partial(self._finish, task)
-        if not self._waiting or self._closed:
+        if not (self._waiting and may_feed) or self._closed:
             return None
         unit, emit = self._waiting.popleft()
-        task = Task(unit, self.engine, TILE_BYTES // len(self._threads), emit)
+        task = Task(unit, self.engine, self._tile_bytes, emit)
         self._started[task] = 0
+        self._feeding += 1
         return partial(self._start, task)
 
     def _admit(self, task: Task) -> bool:
         if task not in self._reading:
-            held = sum(other.held_bytes for other in self._reading)
-            if held and held + task.held_bytes > HELD_BYTES and not self._closed:
+            if not self._has_room(task.held_bytes):
                 return False
             self._reading.add(task)
         return True
 
+    def _has_room(self, size: int) -> bool:
+        """With nothing in hand there always is. A GPU keeps a pinned copy of the largest tile for each lane."""
+        lanes = min(self.engine.concurrency, self._feeders) if self.engine.info.driver else 0
+        kept = lanes * self._largest + sum(task.held_bytes for task in self._reading)
+        return not self._in_hand or kept + self._in_hand + size <= self._room
+
+    def _take(self, task: Task, step: Step) -> Callable[[], None]:
+        self._open[task], self._largest = None, max(self._largest, step.size)
+        self._started[task] += 1
+        self._feeding += 1
+        self._in_hand += step.size
+        return partial(self._run_step, task, step)
+
     def _start(self, task: Task) -> None:
         task.start()
         with self._changed:
-            self._open.append(task)
+            self._open[task] = None
+            self._feeding -= 1
 
-    def _run_step(self, task: Task, step: Callable[[], None]) -> None:
-        step()
+    def _run_step(self, task: Task, step: Step) -> None:
+        rest = step.run()
+        with self._changed:
+            self._feeding -= 1
+            if rest:
+                self._in_hand += rest.size - step.size
+                self._changed.notify()
+        if rest:
+            rest.run()
         with self._changed:
             self._started[task] -= 1
+            self._in_hand -= (rest or step).size
 
     def _finish(self, task: Task) -> None:
         task.finish()
         with self._changed:
             del self._started[task]
-            self._reading.remove(task)
+            self._in_hand -= task.held_bytes

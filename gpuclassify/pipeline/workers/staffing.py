@@ -1,0 +1,150 @@
+"""How many workers each device gets, and how much memory each of them."""
+
+import logging
+import math
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from gpuclassify.engines.base.interface import EngineOptions
+from gpuclassify.engines.base.sharing import dense_obstacle
+from gpuclassify.engines.cpu.machine import host_memory, usable_cores
+from gpuclassify.errors import DeviceError, UsageError
+from gpuclassify.gpu.open import find_card
+from gpuclassify.model.adaptation import AnyModel
+from gpuclassify.model.graph.network import GraphModel
+from gpuclassify.pipeline.outputs.open_image import OpenImage
+from gpuclassify.pipeline.plan.identity import UNREAD
+from gpuclassify.pipeline.plan.work import Unit
+from gpuclassify.pipeline.workers.task import held_bytes, storing_bytes
+
+log = logging.getLogger(__name__)
+
+PROCESS_BYTES = 400 * 10**6
+"""An interpreter with its libraries and a CUDA context, before any weights or pixels."""
+LEAST_ROOM = 200 * 10**6
+GROUP_SHARE = 0.8
+"""Of the memory that the machine or the control group allows. The rest is for files on their way to the disk."""
+
+MOST_WORKERS, CORES_FOR_A_WORKER = 8, 2
+CARD_BYTES = {"windows": 4 * 2**30, "tiles": 16 * 2**30, "blended": math.inf}
+"""The card's memory for each worker, by the model's way. Blended windows overlap, which keeps a card busy."""
+
+FILE_SECONDS, BYTES_A_SECOND, BLOCK_SECONDS = 0.002, 2e9, 0.008
+"""What one interpreter takes for each file that it reads or writes, for their bytes, and for a store's block."""
+CARD_FLOPS = 5e14
+"""A fast card's. With a slower one, some workers are needless."""
+WORTHWHILE_SECONDS, JOINING_SECONDS = 0.5, 2.0
+"""The least work for which a worker is started with the run, and how long one takes to join later."""
+BUSY = 0.75
+"""A device that works for this share of the time is what limits a run."""
+
+
+@dataclass(frozen=True)
+class Staffing:
+    """For each device."""
+
+    memory: float
+    process_bytes: int
+    is_auto: bool = False
+    first: int = 1
+    most: int = 1
+
+    def room(self, workers: int) -> int:
+        """The memory for pixels that each of so many workers has."""
+        return int(max(self.memory / workers - self.process_bytes, LEAST_ROOM))
+
+    def wanted(self, workers: int, busy: float, seconds_left: float) -> int:
+        """How many there should be, given the share of the time that so many keep their device busy."""
+        if not self.is_auto or not 0 < busy < BUSY or seconds_left < 2 * JOINING_SECONDS:
+            return workers
+        return min(math.ceil(workers / busy), self.most)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A run's size, judged by the header of its largest input."""
+
+    host_seconds: float = 0
+    card_seconds: float = math.inf
+    room: int = LEAST_ROOM
+    """What a worker cannot do without."""
+
+
+def parse_workers(value: object) -> int | None:
+    """None stands for `auto`."""
+    if not re.fullmatch("auto|[1-9][0-9]{0,3}", str(value)):
+        raise UsageError(f"--workers {value!r} is not auto or a number from 1 to 9999")
+    return None if value == "auto" else int(str(value))
+
+
+def process_bytes(model: AnyModel) -> int:
+    """A worker's memory before any pixels. It holds the weights as read, as arranged and as packed."""
+    return PROCESS_BYTES + 3 * 4 * model.parameters * (len(model.graphs) if isinstance(model, GraphModel) else 1)
+
+
+def staff(
+    units: Sequence[Unit],
+    model: AnyModel,
+    options: EngineOptions,
+    device_names: Sequence[str],
+    workers: int | None,
+    memory: float,
+) -> Staffing:
+    """`workers` and `memory` are the options for each device."""
+    devices, options = len(device_names), replace(options, device=device_names[0])
+    allowed = min(GROUP_SHARE * host_memory() / devices, memory)
+    alone = Staffing(allowed, process_bytes(model), is_auto=workers is None)
+    parts = math.inf if any(unit.item.format == "zarr" for unit in units) else math.ceil(len(units) / devices)
+    if min(parts, workers or parts) < 2 or (most := int(min(parts, workers or _most(model, options, devices)))) < 2:
+        return alone
+    workload = survey(units, model)
+    fitting = max(int(allowed / (alone.process_bytes + workload.room)), 1)
+    if workers:
+        if fitting < most:
+            limit = "--memory" if allowed == memory else "this machine or job"
+            log.warning("--workers is cut to %d, to fit the %.3g GB that %s allows", fitting, allowed / 1e9, limit)
+        return replace(alone, first=min(most, fitting), most=min(most, fitting))
+    needed = math.ceil(workload.host_seconds / workload.card_seconds / BUSY)
+    first = min(needed, int(workload.host_seconds / devices / WORTHWHILE_SECONDS), most, fitting)
+    return replace(alone, first=max(first, 1), most=min(most, fitting))
+
+
+def _most(model: AnyModel, options: EngineOptions, devices: int) -> int:
+    """By the cores and the card. An engine on the CPU takes all cores by itself."""
+    if options.device != "cpu" and options.engine != "onnxruntime":
+        with suppress(DeviceError):
+            on_card = find_card(options.device).memory / CARD_BYTES[model.footprint.way]
+            return min(MOST_WORKERS, usable_cores() // (CORES_FOR_A_WORKER * devices), int(on_card))
+    return 1
+
+
+def survey(units: Sequence[Unit], model: AnyModel) -> Workload:
+    largest = max(units, key=lambda unit: unit.item.work)
+    with suppress(Exception), OpenImage(replace(largest, identity=UNREAD), model) as image:  # Its worker will tell.
+        source, inputs = image.source, sum(unit.item.work / unit.item.shard.total for unit in units)
+        pixels = math.prod(image.geometry.output.grid.shape) * inputs / largest.item.work
+        written = sum(target.layout.pixel_bytes for target in image.targets)
+        moved = pixels * (source.channels * source.dtype.itemsize + written)
+        host = len(units) * (1 + len(image.targets)) * FILE_SECONDS + moved / BYTES_A_SECOND
+        room = LEAST_ROOM + held_bytes(source)
+        if largest.item.format == "zarr":
+            host += pixels / math.prod(image.chunking.block) * BLOCK_SECONDS
+            room += storing_bytes(image.blocks[0].pixels * written)
+        return Workload(host, pixels * _flops(model) * len(largest.settings.covering.views) / CARD_FLOPS, room)
+    return Workload()
+
+
+def _flops(model: AnyModel) -> float:
+    """For each pixel."""
+    if isinstance(model, GraphModel):
+        return max(model.flops * len(model.graphs), 1)
+    return max(sum(model.flops) if dense_obstacle(model) else 2 * model.parameters, 1)
+
+
+def host_seconds(unit: Unit) -> float:
+    """A guess at what a unit takes one interpreter, without opening it."""
+    if unit.blocks is not None:
+        return len(unit.blocks) * BLOCK_SECONDS
+    return (1 + len(unit.item.outputs)) * (FILE_SECONDS + unit.item.work / BYTES_A_SECOND)
