@@ -1,4 +1,4 @@
-"""Times `gpuclassify classify` from file to file, on a folder of uncompressed 8-bit TIFFs that it makes."""
+"""Times `gpuclassify classify` from file to file, on inputs that it makes: a folder of 8-bit TIFFs, or named jobs."""
 
 import os
 import shutil
@@ -10,6 +10,7 @@ from pathlib import Path
 import click
 import numpy as np
 import tifffile
+from file_jobs import JOBS, run_jobs
 from harness import PASS_ON, folder_option, measure, model_option
 
 
@@ -59,9 +60,26 @@ def run_on_dask(work: Path, model: str, options: tuple[str, ...], workers: int, 
 @click.option("--files", default=256, show_default=True, type=click.IntRange(min=1))
 @click.option("--size", default=2048, show_default=True, type=click.IntRange(min=1), help="Each image's side.")
 @click.option("--workers", default=0, help="Also run on a Dask cluster of this many workers, on loopback.")
+@click.option("--job", "jobs", type=click.Choice([*JOBS, "all"]), multiple=True, help="Time these jobs instead.")
+@click.option("--scale", default=1.0, show_default=True, help="Times the jobs' own numbers of files and planes.")
 @click.argument("options", nargs=-1, type=click.UNPROCESSED)
-def main(model: str, folder: str | None, files: int, size: int, workers: int, options: tuple[str, ...]) -> None:
-    """Print start-up, and the rate after it. A run on one file warms the caches. OPTIONS go to `classify`."""
+def main(
+    model: str,
+    folder: str | None,
+    files: int,
+    size: int,
+    workers: int,
+    jobs: tuple[str, ...],
+    scale: float,
+    options: tuple[str, ...],
+) -> None:
+    """Print start-up, and the rate after it. A run on one file warms the caches.
+
+    OPTIONS go to `classify`. Its own --workers comes after `--`.
+    """
+    if jobs:
+        run_jobs(list(JOBS) if "all" in jobs else jobs, folder, model, size, scale, options)
+        return
     with tempfile.TemporaryDirectory(dir=folder) as name:
         work = Path(name)
         disk = write_images(work / "in", files, size)

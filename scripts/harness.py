@@ -6,13 +6,16 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
+import psutil
 
 PASS_ON = {"ignore_unknown_options": True}
+SAMPLE_SECONDS = 0.1
 
 model_option = click.option("--model", default="sem-myelin", show_default=True, help="A file or a bundled name.")
 folder_option = click.option(
@@ -31,6 +34,7 @@ class Measurement:
     """From starting the process until the weights are staged."""
     first_result: float
     peak_bytes: int
+    """Of the resident memory of all its processes together. Libraries that they share count for each."""
 
     def __str__(self) -> str:
         report = self.report
@@ -44,13 +48,17 @@ class Measurement:
 
 
 def measure(source: Path, output: Path, model: str, options: Sequence[str]) -> Measurement:
-    """Run the real command in a process of its own, writing class 0."""
+    """Run the real command in a process of its own, writing class 0 unless the options say otherwise."""
     path = output.with_suffix(".json")
     command = [sys.executable, "-m", "gpuclassify", "classify", source, output, model, "--classes=0", "--report", path]
     with output.with_suffix(".log").open("w+") as log:
         began = time.time()
         process = subprocess.Popen([*map(str, command), *options], stdout=log, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
+        together = 0
+        while not (ending := os.wait4(process.pid, os.WNOHANG))[0]:
+            together = max(together, resident_bytes(process.pid))
+            time.sleep(SAMPLE_SECONDS)
+        _, status, usage = ending
         seconds, process.returncode = time.time() - began, status
         if status:
             log.seek(0)
@@ -58,4 +66,13 @@ def measure(source: Path, output: Path, model: str, options: Sequence[str]) -> M
     report = json.loads(path.read_text())
     startup = report["ended"] - report["seconds"]["total"] + report["seconds"]["startup"] - began
     first = min(result.stat().st_ctime for result in output.iterdir()) - began
-    return Measurement(report, seconds, startup, first, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+    largest = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return Measurement(report, seconds, startup, first, max(largest, together))
+
+
+def resident_bytes(pid: int) -> int:
+    total = 0
+    with suppress(psutil.Error):
+        for process in (parent := psutil.Process(pid), *parent.children(recursive=True)):
+            total += process.memory_info().rss
+    return total

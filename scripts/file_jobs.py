@@ -1,0 +1,168 @@
+"""The named jobs of `file_rate.py --job`, and their inputs."""
+
+import io
+import json
+import math
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+import numpy as np
+import tifffile
+from harness import Measurement, measure
+from scipy import ndimage
+
+from gpuclassify.pipeline.report import limit
+
+MEMORY_FOLDER = "/dev/shm"
+WINDOW = 128
+THREADS = 8
+COPIES = 32
+
+
+class Job(NamedTuple):
+    kind: str
+    """Of its input: one of `TIFFS` or `CHUNKS`."""
+    count: int
+    """Files, or planes."""
+    options: str = ""
+    network: str | None = None
+    """One of `torch_unets.py`, in place of the model."""
+    into_memory: bool = False
+
+
+JOBS = {
+    "plain": Job("uint8", 1024),
+    "labels": Job("uint8", 1024, "--labels", into_memory=True),
+    "overlay": Job("uint8", 128, "--labels --overlay --classes=all"),
+    "top-k": Job("uint8", 128, "--top-k=2 --classes=all"),
+    "symmetries": Job("uint8", 128, "--symmetries=8"),
+    "float32": Job("float32", 512),
+    "lzw": Job("lzw", 384),
+    "small": Job("small", 4096),
+    "zarr-flat": Job("flat", 512, "--format=zarr"),
+    "zarr-cubes": Job("cubes", 512, "--format=zarr"),
+    "unet2d": Job("uint8", 256, network="unet2d"),
+    "nnunet3d": Job("volume", 512, f"--format=zarr --window={WINDOW} --overlap=0.5", network="nnunet3d"),
+}
+TIFFS = {"uint8": ("uint8", 1), "float32": ("float32", 1), "lzw": ("uint16", 1), "small": ("uint8", 8)}
+CHUNKS = {"flat": ((1, 512, 512), 1), "cubes": ((64, 64, 64), 1), "volume": ((64, 64, 64), 2)}
+"""Each with what the side of its planes is divided by."""
+
+
+def texture(side: int, dtype: str) -> np.ndarray:
+    """Blobs with grain, which compress and classify more like a micrograph than noise does."""
+    random = np.random.default_rng(0)
+    blobs = ndimage.gaussian_filter(random.standard_normal((side, side), np.float32), 6, mode="wrap")
+    image = 0.5 + 0.3 * np.tanh(2 * blobs / blobs.std()) + random.normal(0, 0.04, blobs.shape)
+    return (image.clip(0, 1) * {"uint8": 255, "uint16": 4095, "float32": 1}[dtype]).astype(dtype)
+
+
+def write_tiffs(folder: Path, kind: str, count: int, size: int) -> None:
+    """Copies of one image, and then links to those: inputs are read from the system's cache either way."""
+    (dtype, shrink), content = TIFFS[kind], io.BytesIO()
+    tifffile.imwrite(content, texture(size // shrink, dtype), compression="lzw" if kind == "lzw" else None)
+    folder.mkdir()
+    for number in range(count):
+        if number < COPIES:
+            write_synced(folder / f"{number}.tif", content.getvalue())
+        else:
+            (folder / f"{number}.tif").hardlink_to(folder / f"{number % COPIES}.tif")
+
+
+def write_synced(path: Path, data: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_store(path: Path, kind: str, planes: int, size: int) -> None:
+    import tensorstore
+
+    chunks, shrink = CHUNKS[kind]
+    plane = texture(size // shrink, "uint8")
+    metadata = {"shape": [planes, *plane.shape], "chunks": chunks, "dtype": "|u1"}  # Blosc's LZ4, as by default.
+    spec = {"driver": "zarr", "kvstore": {"driver": "file", "path": str(path)}, "metadata": metadata}
+    store = tensorstore.open(spec, create=True).result()
+    slab = np.stack([np.roll(plane, (z, 3 * z), (0, 1)) for z in range(min(planes, 64))])
+    for write in [store[z : min(z + 64, planes)].write(slab[: planes - z]) for z in range(0, planes, 64)]:
+        write.result()
+
+
+def copy_rate(source: Path, folder: Path) -> float:
+    """Bytes a second of a plain copy with fsync."""
+    folder.mkdir()
+    paths, began = list(source.iterdir()), time.perf_counter()
+    with ThreadPoolExecutor(THREADS) as threads:
+        list(threads.map(lambda path: write_synced(folder / path.name, path.read_bytes()), paths))
+    seconds = time.perf_counter() - began
+    shutil.rmtree(folder)
+    return sum(path.stat().st_size for path in paths) / seconds
+
+
+def make_input(work: Path, kind: str, count: int, size: int) -> Path:
+    path = work / f"{kind}-{count}{'.zarr' if kind in CHUNKS else ''}"
+    if not path.exists():
+        (write_store if kind in CHUNKS else write_tiffs)(path, kind, count, size)
+    return path
+
+
+def export(work: Path, network: str) -> str:
+    path = str(work / f"{network}.onnx")
+    subprocess.run([sys.executable, Path(__file__).with_name("torch_unets.py"), network, path], check=True)
+    return path
+
+
+def kernel_shares(model: str, shape: Sequence[int], rate: float) -> str:
+    """How much of what the kernels allow a run over half-overlapping windows reaches."""
+    command = [sys.executable, "-m", "gpuclassify", "bench", model, "--json", f"--size={WINDOW}", "--precision=fp16"]
+    results = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)["results"]
+    kernels = results[0]["pixels_per_second"]
+    windows = math.prod(max(math.ceil((side - WINDOW) / (WINDOW / 2)), 0) + 1 for side in shape)
+    allowed = kernels * math.prod(shape) / (windows * WINDOW**3)
+    return (
+        f"The kernels do {kernels / 1e6:.0f} Mpx/s. That allows {allowed / 1e6:.0f} with the fewest windows, "
+        f"{windows}, of which it reaches {rate / allowed:.0%}; of an eighth of their rate, {8 * rate / kernels:.0%}."
+    )
+
+
+def describe(name: str, run: Measurement) -> str:
+    report = run.report
+    cause, busy = limit(report)
+    return (
+        f"{name:<11}{report['pixels_per_second'] / 1e6:8.1f} Mpx/s over {report['seconds']['work']:5.2f} s, "
+        f"start-up {run.startup:.2f} s, in all {run.seconds:5.2f} s, workers {len(report['workers'])}, "
+        f"peak {run.peak_bytes / 1e6:4.0f} MB, limit {cause}" + ("" if busy is None else f", card {busy:.0%} busy")
+    )
+
+
+def run_jobs(
+    names: Sequence[str], folder: str | None, model: str, size: int, scale: float, options: Sequence[str]
+) -> None:
+    """A line for each. Before a model's first job, a run on one small input fills the cache of kernels."""
+    with tempfile.TemporaryDirectory(dir=folder) as temporary:
+        work, warmed = Path(temporary), set[str]()
+        for name in names:
+            job = JOBS[name]
+            count, given = math.ceil(job.count * scale), (*job.options.split(), *options)
+            source, own = make_input(work, job.kind, count, size), export(work, job.network) if job.network else model
+            with tempfile.TemporaryDirectory(dir=MEMORY_FOLDER if job.into_memory else work) as results:
+                if own not in warmed:
+                    measure(make_input(work, job.kind, 1, size), Path(results, "warm"), own, given)
+                    warmed.add(own)
+                run = measure(source, Path(results, "out"), own, given)
+            click.echo(describe(name, run))
+            if name == "plain":
+                click.echo(f"{'':11}A plain copy with fsync does {copy_rate(source, work / 'copy') / 1e6:.0f} MB/s.")
+            if job.kind == "volume" and run.report["driver"]:
+                shape = count, *[size // CHUNKS[job.kind][1]] * 2
+                click.echo(" " * 11 + kernel_shares(own, shape, run.report["pixels_per_second"]))
