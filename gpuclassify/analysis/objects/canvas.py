@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from imagecodecs import zstd_decode, zstd_encode
+from numpy.typing import DTypeLike
 
 from gpuclassify.box import Box, Halo, Triple
 from gpuclassify.images.base.sink import writing
@@ -53,8 +54,8 @@ class Canvas:
     Compressed chunks are appended to a nameless file. HDF5 would do the same, but it cannot recover from a full disk.
     """
 
-    def __init__(self, space: Space, dtype: type, opened: ExitStack) -> None:
-        self.space, self._dtype = space, dtype
+    def __init__(self, space: Space, dtype: DTypeLike, opened: ExitStack) -> None:
+        self.space, self._dtype = space, np.dtype(dtype)
         self._file = tempfile.SpooledTemporaryFile(MOST_BYTES_IN_MEMORY)  # noqa: SIM115
         opened.callback(self._close)
         self._places: dict[Triple, tuple[int, int]] = {}
@@ -74,7 +75,7 @@ class Canvas:
         for chunk, part in self._parts(box):
             stored = self[chunk]
             stored[part.within(chunk)] = values[part.within(box)]
-            data = zstd_encode(stored, 1)
+            data = zstd_encode(stored.tobytes(), 1)
             with writing(Path(tempfile.gettempdir()), doing="used for working files (TMPDIR names another folder)"):
                 self._places[chunk.start] = self._file.seek(0, os.SEEK_END), len(data)
                 self._file.write(data)
