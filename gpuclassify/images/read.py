@@ -15,8 +15,9 @@ from gpuclassify.errors import ImageError
 from gpuclassify.images.base import formats, listing
 from gpuclassify.images.base.axes import choose_axes, spread
 from gpuclassify.images.base.channels import Brightness
+from gpuclassify.images.base.held import IMAGE_PART, LABELS_PART, Held
 from gpuclassify.images.base.labels import Labels
-from gpuclassify.images.base.raw import RawFile
+from gpuclassify.images.base.raw import GAP_BYTES, RawFile
 from gpuclassify.images.base.source import Grid, ReadOptions, Source
 from gpuclassify.images.base.stored import (
     MAX_PLANES,
@@ -28,6 +29,7 @@ from gpuclassify.images.base.stored import (
     check_limits,
     explain,
 )
+from gpuclassify.images.base.whole import WholePicture
 from gpuclassify.images.readers.slices import Slices
 from gpuclassify.images.readers.stores.source import is_store
 from gpuclassify.storage.location import Location, Url
@@ -43,6 +45,7 @@ ORIENTATIONS = {
 }
 """Whether stored rows are shown as columns, whether they run backwards, and whether stored columns do."""
 
+USUAL_TILE = 2048, 2048
 RAW_RUN = 4096
 """How many unencoded pixels in a row cost about as much to read as one."""
 
@@ -146,6 +149,20 @@ def _format_of(file: RawFile) -> formats.Format:
     return format
 
 
+def _raw_chunks(stored: Stored, axes: str) -> list[int]:
+    """What is best read together of unencoded pixels: a run along the fastest axis, with any faster components."""
+    shape = stored.header.shape
+    chunks, run = [1] * len(shape), stored.header.dtype.itemsize
+    for at in range(len(shape)) if stored.is_reversed else reversed(range(len(shape))):
+        if axes[at] in "YX":
+            is_deep = any(side > 1 for axis, side in zip(axes, chunks, strict=True) if axis not in "CS")
+            chunks[at] = -(-4 * GAP_BYTES // run) if is_deep else RAW_RUN  # Shorter gaps would be read too.
+            break
+        chunks[at] = min(shape[at], RAW_RUN)
+        run *= chunks[at]
+    return chunks
+
+
 class _Planes(Source):
     """A stored array as the planes that a viewer shows, with `values` made from its components."""
 
@@ -172,8 +189,18 @@ class _Planes(Source):
             {axis: stated[own] for axis, own in as_stated.items() if own in stated}
             for stated in (header.spacing, {} if header.orientation in ORIENTATIONS else header.origin)
         )
-        fastest = max(x, y)
-        chunks = header.chunks or [RAW_RUN if at == fastest else 1 for at in range(len(shape))]
+        chunks = header.chunks or _raw_chunks(stored, axes)
+        if (header.chunks and not isinstance(stored, WholePicture)) or any(chunks[at] > 1 for at in self._stack):
+            used = dict(zip("CS", map(set, zip(*(one[:2] for one in values.components), strict=True)), strict=True))
+            places = {axes.index(axis): used[axis] for axis in "CS" if axis in axes}
+            part = LABELS_PART if isinstance(values, Labels) else IMAGE_PART
+            self._stored = self.held = Held(stored, chunks, self._stack, (y, x), places, part)
+            opened.callback(self.held.release)
+            if self.held.decodings(USUAL_TILE) > 2:
+                header.notices.append(
+                    f"{math.prod(chunks[at] for at in self._stack):,} of its planes are stored together, too many to "
+                    "hold, so they may be read several times, which is slow; flat chunks or tiles are read fastest"
+                )
 
         self.path, self.files, self.notices = path, (path, *header.other_files), tuple(header.notices)
         self.grid = Grid(shape[y], shape[x], stack, letters, spacing, origin)

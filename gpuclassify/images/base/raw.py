@@ -107,9 +107,9 @@ def _bytes_of(array: np.ndarray) -> memoryview:
 class RawArray(Stored):
     def __init__(self, file: RawFile, offset: int, header: Header, fortran_order: bool = False) -> None:
         check_holds(header.shape, offset + math.prod(header.shape) * header.dtype.itemsize, file.size)
-        self.header, self._file, self.offset, self._fortran_order = header, file, offset, fortran_order
+        self.header, self._file, self.offset, self.is_reversed = header, file, offset, fortran_order
 
     def read(self, index: Index) -> np.ndarray:
-        if self._fortran_order:
+        if self.is_reversed:
             return self._file.read_array(self.offset, self.header.shape[::-1], self.header.dtype, index[::-1]).T
         return self._file.read_array(self.offset, self.header.shape, self.header.dtype, index)

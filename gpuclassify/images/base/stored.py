@@ -17,8 +17,6 @@ MAX_VALUES = 2**50
 MAX_PIECE_BYTES = 2**31
 """The limit on what can only be decoded whole: a PNG, a JPEG, a compressed strip, tile or chunk."""
 
-CACHE_BYTES = 2**29
-MOST_TILE_ROWS = 4096
 PART_PIXELS = 2**22
 """The size of the parts in which a whole picture is gone through."""
 
@@ -72,6 +70,10 @@ class Stored(ABC):
     """An array in a file. Thread-safe. What it holds open is closed by the `ExitStack` that its module got."""
 
     header: Header
+    is_reversed = False
+    """Whether its first axis varies fastest, as in Fortran."""
+    is_remote = False
+    """Whether each read waits for a server."""
 
     @abstractmethod
     def read(self, index: Index) -> np.ndarray:
@@ -125,6 +127,16 @@ def lengths(index: Index) -> tuple[int, ...]:
     return tuple(part.stop - part.start for part in index)
 
 
+def overlaps(wanted: slice, step: int, bounds: tuple[int, int]) -> list[tuple[tuple[int, int], slice, slice]]:
+    """Along an axis cut in steps: each piece's ends within the bounds, its wanted part, and where that goes."""
+    found = []
+    for first in range(wanted.start // step * step, wanted.stop, step):
+        low, high = max(first, bounds[0]), min(first + step, bounds[1])
+        start, stop = max(wanted.start, low), min(wanted.stop, high)
+        found.append(((low, high), slice(start - low, stop - low), slice(start - wanted.start, stop - wanted.start)))
+    return found
+
+
 def check_limits(header: Header) -> None:
     shape, dtype = header.shape, header.dtype
     if dtype.kind not in "buif" or dtype.itemsize > 8:
@@ -145,29 +157,3 @@ def check_limits(header: Header) -> None:
 def check_holds(shape: Sequence[int], least_bytes: float, available: int) -> None:
     if least_bytes > available:
         raise Unreadable(f"the header claims {spell(shape)} values, more than the file holds: it is cut off or damaged")
-
-
-def cache_bytes(header: Header) -> int:
-    """How much to keep of decoded chunks, so that few are decoded twice when planes are read in order, tile by tile.
-
-    It never depends on the length of a stack, nor on the size of a plane in flat tiles.
-    """
-    if header.chunks is None:
-        return 0
-    plane = [header.axes.index(axis) for axis in "YX"] if header.axes else [-2, -1]
-    rows, cols = (header.chunks[axis] for axis in plane)
-    down, across = (-(-header.shape[axis] // header.chunks[axis]) for axis in plane)
-    samples = math.prod(side for axis, side in zip(header.axes or "", header.chunks, strict=False) if axis == "S")
-    one = math.prod(header.chunks) * header.dtype.itemsize
-    if math.prod(header.chunks) > rows * cols * samples:
-        count = down * across  # The next planes are in the same chunks.
-    elif across == 1 or cols > MOST_TILE_ROWS // 4:
-        count = min(across, 3) * min(down, MOST_TILE_ROWS // rows + 2)  # So are the next tiles.
-    else:
-        return 0
-    if count > 3 and count * one > CACHE_BYTES:
-        header.notices.append(
-            f"its chunks of {spell(header.chunks)} may have to be decoded many times, which is slow; "
-            "small tiles of one plane each are read fastest"
-        )
-    return max(min(2 * count * one, CACHE_BYTES), 3 * one)

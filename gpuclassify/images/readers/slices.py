@@ -15,17 +15,16 @@ import numpy as np
 from gpuclassify.images.base.apart import Apart
 from gpuclassify.images.base.axes import choose_axes
 from gpuclassify.images.base.stored import (
-    CACHE_BYTES,
     UNKNOWN,
     Header,
     Index,
     Stored,
     Unreadable,
-    cache_bytes,
     explain,
     gather,
     spell,
 )
+from gpuclassify.images.base.whole import WholePicture
 
 MOST_OPEN, MOST_SANDBOXES = 64, 2
 
@@ -44,13 +43,13 @@ class Slices(Stored):
         notices = _check_numbers([file.name for file in files])
         headers = [self._survey(file) for file in files]
         _check_alike(files, headers)
-        first = headers[0]
+        first, chunks = headers[0], max((header.chunks or () for header in headers), key=math.prod)
         self.header = replace(
             first,
             shape=(len(files), *first.shape),
             axes=f"Z{first.axes}",
             full_shapes=(),
-            chunks=first.chunks and (1, *first.chunks),
+            chunks=(1, *chunks) if chunks else None,
             spacing={axis: step for axis, step in first.spacing.items() if axis in "YX"},
             origin={},
             notices=notices + list(dict.fromkeys(notice for header in headers for notice in header.notices)),
@@ -69,9 +68,7 @@ class Slices(Stored):
             header.axes = re.sub("[^YXCS]", UNKNOWN, header.axes or UNKNOWN * len(header.shape))
             if any(side > 1 for axis, side in zip(header.axes, header.shape, strict=True) if axis == UNKNOWN):
                 raise Unreadable(f"it is a stack of {spell(header.shape)} itself, which needs no --stack")
-        is_whole = header.chunks == header.shape
-        held = math.prod(header.shape) * header.dtype.itemsize if is_whole else cache_bytes(replace(header, notices=[]))
-        most = MOST_SANDBOXES if isinstance(stored, Apart) else max(CACHE_BYTES // max(held, 1), 2)
+        most = MOST_SANDBOXES if isinstance(stored, Apart) else 0 if isinstance(stored, WholePicture) else MOST_OPEN
         self._most_open = min(self._most_open, most)
         return header
 

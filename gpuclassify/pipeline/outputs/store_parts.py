@@ -10,13 +10,14 @@ import numpy as np
 
 from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.pipeline.outputs.open_image import OpenImage
+from gpuclassify.pipeline.outputs.walk import Walk
 from gpuclassify.pipeline.outputs.writers import prepare_store
 from gpuclassify.pipeline.plan.shards import Shard, deal_files
 from gpuclassify.pipeline.plan.work import Item, Unit
 
 UNITS_PER_WORKER = 16
 MOST_BLOCKS = 64
-"""In one unit."""
+"""In one unit, unless more share their input's chunks."""
 
 
 def large_stores(items: Sequence[Item], workers: int) -> set[int]:
@@ -49,5 +50,6 @@ def split_store(unit: Unit, model: AnyModel, workers: int) -> tuple[list[Unit], 
         part = replace(
             last, identity=image.identity.shallow(), mask_identity=unit.mask_identity and unit.mask_identity.shallow()
         )
-        parts = [replace(part, blocks=left[first : first + size]) for first in range(0, len(left), size)]
+        runs = Walk(image.source, image.geometry, image.blocks).runs(left, size, workers)
+        parts = [replace(part, blocks=run) for run in runs]
         return parts, last, image.part_done(left)

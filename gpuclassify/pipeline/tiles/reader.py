@@ -34,7 +34,9 @@ class TileReader:
             raise UsageError("--normalize-over mask needs --mask")
         self.source, self.geometry, self._frame = source, geometry, geometry.input
         self._noun = Scope(self._frame.depth_axis, ()).noun
-        found = self._statistics = Statistics(source, self._frame, normalization, kept, is_stopped, mask, crops_zeros)
+        found = self._statistics = Statistics(
+            source, self._frame, normalization, kept, is_stopped, mask, crops_zeros, self._wanted_planes
+        )
         self._scales_itself = found.zeroed.any() or found.axis != found.outer_axis
         """Whether no one scaling serves a tile, so that `read` normalises it."""
 
@@ -67,6 +69,11 @@ class TileReader:
     def extremes(self, index: Index) -> np.ndarray:
         """(channel, z, 2): the least and most of the network's input in each plane, after any cropping."""
         return self._statistics.extremes(index)
+
+    def _wanted_planes(self, axis: int) -> range:
+        output = self.geometry.output
+        first = self._frame.planes(self.geometry.locate(Box((0, 0, 0), (1, 1, 1), (0,) * len(output.loops))))[0]
+        return range(first[axis], first[axis] + output.grid.stack[axis])
 
     def _first_plane(self, index: Index) -> Index:
         return self._frame.planes(Box((0, 0, 0), (1, 1, 1), index))[0]

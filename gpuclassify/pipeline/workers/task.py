@@ -21,9 +21,9 @@ from gpuclassify.images.base.sink import writing
 from gpuclassify.images.base.source import Source
 from gpuclassify.images.base.stored import CACHE_BYTES
 from gpuclassify.images.writers.overlay import shown_plane
-from gpuclassify.pipeline.outputs.blocks import BlockGrid
 from gpuclassify.pipeline.outputs.open_image import OpenImage
 from gpuclassify.pipeline.outputs.target import Target
+from gpuclassify.pipeline.outputs.walk import Walk
 from gpuclassify.pipeline.outputs.writers import FileWriter, StoreWriter, Writer, prepare_store
 from gpuclassify.pipeline.plan.work import Advance, Emit, Notice, Outcome, Unit
 from gpuclassify.pipeline.tiles.loop import TileLoop
@@ -114,16 +114,17 @@ class Task:
         return StoreWriter(image, target)
 
     def _cut(self, image: OpenImage, stores: list[StoreWriter], loop: TileLoop) -> Iterator[tuple[int, Box]]:
-        """The tiles to do, each with the number of its block. For files, a block is a plane."""
+        """The tiles to do, each with the number of its block."""
         frame = image.geometry.output
-        blocks = image.blocks if stores else BlockGrid(frame, frame.extent.shape)
+        walk = Walk(image.source, image.geometry, image.blocks if stores else None)
+        blocks = walk.blocks
         left = np.any([store.left for store in stores], 0) if stores else np.zeros(len(blocks), bool)
         files = {image.targets[at].layout.content for at, one in self._writers.items() if isinstance(one, FileWriter)}
         left |= bool(files - {"overlay"})
         self._area = math.prod(frame.grid.shape) / self._unit.item.shard.total
         if self._unit.identity is None and stores:
             self.emit(Advance(self._unit.item.number, 0, image.part_done(left)))
-        boxes: Iterator[tuple[int, Box]] = ((int(number), blocks[int(number)]) for number in np.flatnonzero(left))
+        boxes: Iterator[tuple[int, Box]] = ((int(at), blocks[int(at)]) for at in walk.order(np.flatnonzero(left)))
         if "overlay" in files:
             numbers, plane = blocks.with_plane(shown_plane(frame.grid))
             boxes = chain(boxes, ((at, blocks[at].intersect(plane)) for at in numbers if not left[at]))

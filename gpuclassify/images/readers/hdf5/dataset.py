@@ -7,15 +7,13 @@ import numpy as np
 from h5py import h5d, h5i, h5p, h5t
 
 from gpuclassify.images.base.raw import RawArray, RawFile
-from gpuclassify.images.base.stored import Header, Index, Stored, Unreadable, cache_bytes, check_limits, spell
+from gpuclassify.images.base.stored import Header, Index, Stored, Unreadable, check_limits, spell
 from gpuclassify.images.readers.hdf5 import storage
 from gpuclassify.images.readers.hdf5.conventions import describe
 
-CACHE_SLOTS = 65521
-
 
 def header_of(dataset: h5py.Dataset, notices: list[str]) -> Header:
-    header = Header(dataset.shape, dataset.dtype, chunks=dataset.chunks, notices=notices)
+    header = Header(dataset.shape, dataset.dtype, chunks=storage.chunks_of(dataset), notices=notices)
     check_limits(header)
     describe(dataset, header)
     return header
@@ -35,10 +33,9 @@ def open_dataset(file: RawFile, dataset: h5py.Dataset, header: Header) -> Stored
 class _Dataset(Stored):
     def __init__(self, dataset: h5py.Dataset, header: Header) -> None:
         holder, name, access = dataset.file, h5i.get_name(dataset.id), h5p.create(h5p.DATASET_ACCESS)
-        access.set_chunk_cache(CACHE_SLOTS, cache_bytes(header), 0)
         if dataset.external:
             access.set_efile_prefix(os.fsencode(storage.raw_folder(dataset)))
-        dataset.id.close()  # The first handle decides the size of the cache.
+        dataset.id.close()  # The first handle decides where raw files are looked for.
         self.header, self._dataset = header, h5py.Dataset(h5d.open(holder.id, name, access))
 
     def read(self, index: Index) -> np.ndarray:

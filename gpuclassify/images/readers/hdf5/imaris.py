@@ -16,7 +16,7 @@ from gpuclassify.images.readers.hdf5.dataset import header_of, open_dataset
 
 LEVEL = "DataSet/ResolutionLevel [0-9]+"
 OPEN_VOLUMES = 3
-"""Each has a cache. A colour model reads three in turn."""
+"""A colour model reads three in turn."""
 
 
 def channels(root: h5py.File, wanted: str | None) -> list[list[h5py.Group]]:

@@ -53,6 +53,16 @@ def _follow(dataset: h5py.Dataset, notices: list[str], steps_left: int) -> list[
     return files
 
 
+def chunks_of(dataset: h5py.Dataset, steps_left: int = MOST_STEPS) -> tuple[int, ...] | None:
+    """What is decoded together. A virtual dataset is taken to be stored like its first source."""
+    if not (dataset.is_virtual and steps_left and (mapping := dataset.id.get_create_plist()).get_virtual_count()):
+        return dataset.chunks
+    other = _find_source(mapping.get_virtual_filename(0), Path(dataset.file.filename))
+    source = h5py.File(other, "r", locking=False).get(mapping.get_virtual_dsetname(0)) if other else None
+    chunks = chunks_of(source, steps_left - 1) if isinstance(source, h5py.Dataset) else None
+    return chunks and ((1,) * dataset.ndim + chunks)[-dataset.ndim :]
+
+
 def _find_source(name: str, holder: Path) -> Path | None:
     """The file that the library will take for a virtual dataset's source."""
     given = holder if name == "." else Path(name)

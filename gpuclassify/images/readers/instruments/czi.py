@@ -12,10 +12,12 @@ from gpuclassify.images.base.apart import open_apart
 from gpuclassify.images.base.raw import RawFile
 from gpuclassify.images.base.source import ReadOptions
 from gpuclassify.images.base.spacing import calibration
-from gpuclassify.images.base.stored import CACHE_BYTES, Header, Index, Stored, Unreadable, gather, pick_series, spell
+from gpuclassify.images.base.stored import Header, Index, Stored, Unreadable, gather, pick_series, spell
 
 TYPES = {"Gray8": "u1", "Gray16": "u2", "Gray32Float": "f4", "Bgr24": "u1", "Bgr48": "u2", "Bgr96Float": "f4"}
 PLANE_AXES = "BVHIRTCZ"
+MOSAIC_BYTES = 2**27
+"""What the library keeps. The blocks of a mosaic lie on no grid, so several pieces need each."""
 
 
 def open_stored(file: RawFile, options: ReadOptions, opened: ExitStack) -> Stored:
@@ -24,7 +26,7 @@ def open_stored(file: RawFile, options: ReadOptions, opened: ExitStack) -> Store
 
 def _open(file: RawFile, options: ReadOptions, opened: ExitStack) -> Stored:
     library = require("pylibCZIrw.czi", "czi", "Reading CZI")
-    cache = library.CacheOptions(max_memory_usage=CACHE_BYTES)
+    cache = library.CacheOptions(max_memory_usage=MOSAIC_BYTES)
     czi = opened.enter_context(library.open_czi(str(file.path), cache_options=cache))
     scenes = sorted(czi.scenes_bounding_rectangle_no_pyramid.items()) or [
         (None, czi.total_bounding_rectangle_no_pyramid)

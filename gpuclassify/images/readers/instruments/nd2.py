@@ -2,7 +2,6 @@
 
 import math
 from contextlib import ExitStack
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,6 @@ class _Frames(Stored):
         loops = {axis: side for axis, side in nd2.sizes.items() if axis not in "CYXS"}
         self._nd2, self._loops = nd2, tuple(loops.values())
         self._frame_shape = tuple(nd2.sizes.get(axis, 1) for axis in "CYXS")
-        self._frame = lru_cache(1)(self._read_frame)
         if (count := nd2.attributes.sequenceCount) < math.prod(self._loops):
             raise Unreadable(
                 f"it holds {count:,} of its {math.prod(self._loops):,} frames: the acquisition was stopped"
@@ -45,7 +43,7 @@ class _Frames(Stored):
         periods = [loop.parameters.periodMs for loop in nd2.experiment if loop.type == "TimeLoop"]
         header.spacing |= calibration(("T", period, "ms") for period in periods)
 
-    def _read_frame(self, at: tuple[int, ...]) -> np.ndarray:
+    def _frame(self, at: tuple[int, ...]) -> np.ndarray:
         """Its colours are stored with blue first."""
         frame = self._nd2.read_frame(np.ravel_multi_index(at, self._loops) if at else 0)
         if frame.flags.writeable and not frame.any():  # The library makes up zeros. What it reads is read-only.

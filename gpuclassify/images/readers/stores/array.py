@@ -6,43 +6,39 @@ from typing import Any
 import numpy as np
 
 from gpuclassify.errors import require
-from gpuclassify.images.base.stored import CACHE_BYTES, Header, Index, Stored, Unreadable, cache_bytes, check_limits
+from gpuclassify.images.base.stored import Header, Index, Stored, Unreadable, check_limits
 from gpuclassify.images.readers.stores.node import Node
 from gpuclassify.storage.location import Url, failure
 
 CODECS_ADVICE = "save it with Blosc, Zstandard or gzip alone"
-REMOTE_CACHE_BYTES = CACHE_BYTES // 2
-"""The least that is kept of what a server has sent, for the next tile's margin and the pass after the statistics."""
+INDEX_BYTES = 2**24
+"""What the library may keep, for the sake of the indexes of shards and archives."""
 
 
 class Array(Stored):
-    """Its header has no axes yet. `start` makes it ready to be read, once it has."""
+    """Its header has no axes yet."""
 
     def __init__(self, node: Node, spec: dict[str, Any], x_first: bool = False) -> None:
         """A format that lists X first is read in reverse."""
-        self.node, self._x_first = node, x_first
+        self.node, self._x_first, self.is_remote = node, x_first, isinstance(node.place, Url)
         self._spec = spec | {"kvstore": node.kvstore(), "recheck_cached_data": False, "recheck_cached_metadata": False}
-        self.array = self._open(0)
+        self.array = self._open().translate_to[0]
         shape, chunks = self.array.shape, self.array.chunk_layout.read_chunk.shape
         self.header = Header(shape, self.array.dtype.numpy_dtype, chunks=chunks, other_files=node.remote_documents())
         check_limits(self.header)
 
-    def _open(self, kept_bytes: int) -> Any:
+    def _open(self) -> Any:
         tensorstore = require("tensorstore", "zarr", "Reading Zarr, N5 and precomputed")
-        context = tensorstore.Context({"cache_pool": {"total_bytes_limit": kept_bytes}})
+        context = tensorstore.Context({"cache_pool": {"total_bytes_limit": INDEX_BYTES}})
         try:
             array = tensorstore.open(self._spec, read=True, context=context).result()
         except Exception as error:
             if lacking := re.search(r'"([\w.-]{1,40})" is not registered', str(error)):
                 raise Unreadable(f"it is encoded with {lacking[1]!r}, which is not read: {CODECS_ADVICE}") from None
-            if isinstance(self.node.place, Url):
+            if self.is_remote:
                 raise failure(error) from None
             raise
         return array.T if self._x_first else array
-
-    def start(self) -> None:
-        least = REMOTE_CACHE_BYTES if isinstance(self.node.place, Url) else 0
-        self.array = self._open(max(cache_bytes(self.header), least)).translate_to[0]
 
     def note_chunks(self, pattern: str, folder: Node | None = None) -> None:
         """Add a notice if the folder is known to hold nothing that is named like a chunk."""
@@ -54,7 +50,7 @@ class Array(Stored):
         try:
             return self.array[index].read().result()
         except Exception as error:
-            if isinstance(self.node.place, Url):
+            if self.is_remote:
                 raise failure(error) from None
             raise
 

@@ -44,7 +44,6 @@ def open_stored(place: Location | RawFile, options: ReadOptions, opened: ExitSta
         stored = precomputed.open_array(root, options.dataset)
     else:
         stored = kind.open_array(_choose_image(kind, root, options))
-    stored.start()
     opened.callback(stored.release)
     return stored
 

@@ -3,8 +3,6 @@
 import itertools
 import math
 import os
-import threading
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import lru_cache
@@ -19,10 +17,10 @@ from gpuclassify.images.base.stored import (
     Index,
     Stored,
     Unreadable,
-    cache_bytes,
     check_holds,
     check_limits,
     lengths,
+    overlaps,
 )
 from gpuclassify.images.readers.tiff import codecs
 from gpuclassify.images.readers.tiff.complaints import complaints
@@ -59,19 +57,13 @@ class TiffPages(Stored):
         self._first = first = series.keyframe
         self._leading = header.shape[: len(header.shape) - len(page_axes)]
         segment = segment_shape(first)
-        self._lock = threading.Lock()
         self._page = lru_cache(maxsize=16)(self._load_page)
-        self._kept: OrderedDict[tuple[int, int], _Segment] = OrderedDict()
         if not first.is_final:
             header.chunks = (1,) * len(self._leading) + tuple(segment[axis] for axis in page_axes)
-        self._most_kept = cache_bytes(header) // (math.prod(segment) * header.dtype.itemsize)
         for number in {0, math.prod(self._leading) - 1}:
             if 0 in self._page(number).databytecounts:
                 header.notices.append("some of its strips or tiles were never written, and are read as 0")
                 break
-
-    def release(self) -> None:
-        self._kept.clear()
 
     def read(self, index: Index) -> np.ndarray:
         inner = [slice(0, 1)] * 5
@@ -129,26 +121,16 @@ class TiffPages(Stored):
                 return file.read_array(page.dataoffsets[0], self._first.shaped, dtype, index)
             out = np.empty(lengths(index), self.header.dtype)
             layout = page.keyframe or self._first
-            counts = _segment_counts(layout)
-            for overlaps in itertools.product(*map(_overlaps, index, segment_shape(layout))):
-                position, source, target = zip(*overlaps, strict=True)
-                pixels = self._decoded(file, page, number, _flat(position, counts))
+            counts, steps = _segment_counts(layout), segment_shape(layout)
+            for part in itertools.product(*map(overlaps, index, steps, ((0, side) for side in layout.shaped))):
+                ends, source, target = zip(*part, strict=True)
+                segment = _flat([start // step for (start, _), step in zip(ends, steps, strict=True)], counts)
+                offset, count = page.dataoffsets[segment], page.databytecounts[segment]
+                pixels = _decode(page, number, segment, file.read(offset, count)) if count else None
                 if pixels is not None and pixels[source[1:]].shape != lengths(source[1:]):
                     raise Unreadable(f"page {number + 1} is damaged: a strip or tile is too small")
                 out[target] = 0 if pixels is None else pixels[source[1:]]
             return out
-
-    def _decoded(self, file: RawFile, page: Page, number: int, segment: int) -> np.ndarray | None:
-        with self._lock:
-            kept = self._kept.setdefault((number, segment), _Segment())
-            self._kept.move_to_end((number, segment))
-            if len(self._kept) > self._most_kept:
-                self._kept.popitem(last=False)
-        with kept.lock:
-            if kept.pixels is None and page.databytecounts[segment]:
-                data = file.read(page.dataoffsets[segment], page.databytecounts[segment])
-                kept.pixels = _decode(page, number, segment, data)
-            return kept.pixels
 
 
 def _decode(page: Page, number: int, segment: int, data: bytearray) -> np.ndarray | None:
@@ -163,14 +145,6 @@ def _decode(page: Page, number: int, segment: int, data: bytearray) -> np.ndarra
     if heard:
         raise Unreadable(f"page {number + 1} is damaged: {heard[0]!r}")
     return pixels
-
-
-class _Segment:
-    """A decoded strip or tile. Threads that want the same one wait for the first to decode it."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.pixels: np.ndarray | None = None
 
 
 def _is_like(page: TiffPage, first: TiffPage) -> bool:
@@ -188,13 +162,3 @@ def _flat(position: Sequence[int], shape: Sequence[int]) -> int:
     for at, side in zip(position, shape, strict=True):
         number = number * side + at
     return number
-
-
-def _overlaps(wanted: slice, step: int) -> list[tuple[int, slice, slice]]:
-    """Along one axis: each segment's number, the wanted part of it, and where in the result that goes."""
-    overlaps = []
-    for number in range(wanted.start // step, -(-wanted.stop // step)):
-        start, stop = max(wanted.start, number * step), min(wanted.stop, (number + 1) * step)
-        source = slice(start - number * step, stop - number * step)
-        overlaps.append((number, source, slice(start - wanted.start, stop - wanted.start)))
-    return overlaps

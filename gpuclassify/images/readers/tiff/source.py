@@ -111,9 +111,7 @@ def _open(file: RawFile, pages: int, options: ReadOptions, opened: ExitStack, by
         check_holds(first.shape, first.nbytes, sum(first.databytecounts))
         header.dtype = header.dtype.newbyteorder(tiff.byteorder)
         return RawArray(file, series.dataoffset, header)
-    stored = TiffPages(file, series, header, page_axes)
-    opened.callback(stored.release)
-    return stored
+    return TiffPages(file, series, header, page_axes)
 
 
 def _qpi_name(description: str) -> str:

@@ -38,8 +38,8 @@ class Background:
     def _runs(self, population: Population) -> np.ndarray:
         """(run, 2): the start and stop of each, in order."""
 
-        def measure(part: Box) -> list[np.ndarray]:
-            changes = np.diff(~population.read(part).any(0), prepend=False, append=False)
+        def measure(part: Box, pixels: np.ndarray) -> list[np.ndarray]:
+            changes = np.diff(~pixels.any(0), prepend=False, append=False)
             return [self._number(part, changes.nonzero())]
 
         ends, counts = np.unique(np.concatenate(population.fold(measure, operator.iadd)), return_counts=True)

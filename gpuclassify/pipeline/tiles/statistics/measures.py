@@ -89,8 +89,8 @@ def _sums(population: Population) -> np.ndarray:
         mean = Fraction(float(values[0])) + Fraction(shift)
         return count, count * mean, Fraction(squares) + count * mean**2
 
-    def measure(part: Box) -> np.ndarray:
-        return np.array([of_channel(_finite(values)) for values in population.values(part)], object)
+    def measure(part: Box, pixels: np.ndarray) -> np.ndarray:
+        return np.array([of_channel(_finite(values)) for values in population.values(part, pixels)], object)
 
     return population.fold(measure, np.add)
 
@@ -98,8 +98,8 @@ def _sums(population: Population) -> np.ndarray:
 def _extremes(population: Population) -> np.ndarray:
     """(channel, 2): the least and the most finite value, or infinity and its negative where there is none."""
 
-    def measure(part: Box) -> np.ndarray:
-        channels = map(_finite, population.values(part))
+    def measure(part: Box, pixels: np.ndarray) -> np.ndarray:
+        channels = map(_finite, population.values(part, pixels))
         return np.array([(each.min(), each.max()) if len(each) else (np.inf, -np.inf) for each in channels], float)
 
     return population.fold(measure, _wider) + 0.0  # Minus zero would depend on the order.
@@ -108,9 +108,9 @@ def _extremes(population: Population) -> np.ndarray:
 def plane_extremes(population: Population, normalise: Callable[[Box, np.ndarray], np.ndarray]) -> np.ndarray:
     """(channel, z, 2): the least and the most value of each plane, once it is normalised."""
 
-    def measure(part: Box) -> np.ndarray:
+    def measure(part: Box, pixels: np.ndarray) -> np.ndarray:
         found = np.tile([np.inf, -np.inf], (population.source.channels, population.box.shape[0], 1))
-        values = normalise(part, population.read(part))
+        values = normalise(part, pixels)
         found[:, part.within(population.box)[0]] = np.stack([values.min((2, 3)), values.max((2, 3))], -1)
         return found
 
@@ -120,8 +120,8 @@ def plane_extremes(population: Population, normalise: Callable[[Box, np.ndarray]
 def nonzero_corners(population: Population) -> list[Sequence[int]]:
     """The start and stop of the box around all that is not 0, or of the whole box if there is nothing."""
 
-    def measure(part: Box) -> np.ndarray:
-        filled = population.read(part).any(0)
+    def measure(part: Box, pixels: np.ndarray) -> np.ndarray:
+        filled = pixels.any(0)
         along = [np.flatnonzero(np.any(filled, others)) for others in ((1, 2), (0, 2), (0, 1))]
         ends = [(at[0], at[-1] + 1) if len(at) else (np.inf, -np.inf) for at in along]
         return np.array(ends, float) + np.array(part.start)[:, None]

@@ -62,11 +62,14 @@ def _ranked(population: Population, channels: slice, ranks: Ranks, shares: Seque
 
 
 def _guess_middle(population: Population, channels: slice, shares: Sequence[float]) -> Middle:
-    parts, low, high = sum(1 for _ in population.parts()), shares[0] + SAMPLED_MARGIN, shares[1] - SAMPLED_MARGIN
-    if population.dtype.itemsize == 1 or parts < 4 * SAMPLED_PARTS or low >= high:
+    low, high = shares[0] + SAMPLED_MARGIN, shares[1] - SAMPLED_MARGIN
+    if population.dtype.itemsize == 1 or population.together or low >= high:
+        return None
+    if (parts := sum(1 for _ in population.parts())) < 4 * SAMPLED_PARTS:
         return None
     chosen = set(np.linspace(0, parts, 2 * SAMPLED_PARTS + 1, dtype=int)[1::2])
-    read = (population.values(part) for at, part in enumerate(population.parts()) if at in chosen)
+    sampled = (part for at, part in enumerate(population.parts()) if at in chosen)
+    read = (population.values(part, population.read(part)) for part in sampled)
     sample = np.concatenate([values[channels].ravel()[::SAMPLE_STEP].copy() for values in read])
     sample = np.sort(sample[np.isfinite(sample)])
     return sample[[int(low * len(sample)), int(high * len(sample))]] if len(sample) else None
@@ -78,8 +81,8 @@ def _select(population: Population, channels: slice, ranks: Ranks, middle: Middl
     def total(count: Callable[[np.ndarray], np.ndarray]) -> tuple[np.ndarray, int]:
         """`count` gets each part's values as unsigned integers of the same bits. Also how many lie in the middle."""
 
-        def measure(part: Box) -> tuple[np.ndarray, int]:
-            outer = values = population.values(part)[channels].ravel()
+        def measure(part: Box, pixels: np.ndarray) -> tuple[np.ndarray, int]:
+            outer = values = population.values(part, pixels)[channels].ravel()
             if middle is not None:
                 outer = values.compress(~((values > middle[0]) & (values < middle[1])))
             return count(outer.view(f"u{outer.itemsize}")), len(values) - len(outer)

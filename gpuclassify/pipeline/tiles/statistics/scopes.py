@@ -18,9 +18,13 @@ from gpuclassify.pipeline.tiles.statistics.background import Background
 from gpuclassify.pipeline.tiles.statistics.notices import EQUAL_PERCENTILES, NO_SPREAD, Notices, Remark, judge
 from gpuclassify.pipeline.tiles.statistics.percentiles import percentile_range
 from gpuclassify.pipeline.tiles.statistics.population import Population
+from gpuclassify.pipeline.tiles.statistics.slab import measure_together
 
 VERSION = 1
 """Of the records, in whose names it stands: those of another version are measured again."""
+
+MOST_TOGETHER = 256
+"""The planes that are measured in one pass."""
 
 Index = tuple[int, ...]
 
@@ -47,6 +51,14 @@ class Scope(NamedTuple):
     def around(cls, plane: Index, depth_axis: int | None) -> "Scope":
         return cls(depth_axis, tuple(at for axis, at in enumerate(plane) if axis != depth_axis))
 
+    @classmethod
+    def of(cls, population: Population) -> "Scope":
+        return cls(population.frame.depth_axis, population.box.index)
+
+    def name(self, what: str) -> str:
+        """That of a record."""
+        return "-".join(map(str, (f"v{VERSION}", what, self.noun, *self.place)))
+
     @property
     def noun(self) -> str:
         return "plane" if self.depth_axis is None else "volume"
@@ -64,7 +76,10 @@ class Statistics:
         is_stopped: Callable[[], bool],
         mask: Mask | None,
         crops_zeros: bool,
+        wanted: Callable[[int], range],
     ) -> None:
+        """`wanted` gives the planes that get a result, along a stack axis."""
+        self._wanted = wanted
         self._source, self._recipe, self._kept, self._is_stopped = source, recipe, kept, is_stopped
         self._frame, self._mask, self._crops_zeros = frame, mask, crops_zeros
         self.axis = {"plane": None, "volume": _volume_axis(frame)}.get(recipe.over or "", frame.depth_axis)
@@ -100,31 +115,51 @@ class Statistics:
     def extremes(self, index: Index) -> np.ndarray:
         """(channel, z, 2): the least and most of the network's input in each plane, after any cropping."""
 
-        def measure(scope: Scope) -> list[Any]:
-            return measures.plane_extremes(self._cropped(scope), self.normalise).tolist()
+        def measure(whole: Population) -> list[Any]:
+            return measures.plane_extremes(self._cropped(whole), self.normalise).tolist()
 
         return np.array(self._once("extremes", Scope(self._frame.depth_axis, index), measure))
 
-    def _once(self, what: str, scope: Scope, measure: Callable[[Scope], Any], is_kept: bool = True) -> Any:
+    def _once(self, what: str, scope: Scope, measure: Callable[[Population], Any], is_kept: bool = True) -> Any:
         """What `measure` gives, unless another thread or an earlier run has had it."""
-        name = "-".join(map(str, (f"v{VERSION}", what, scope.noun, *scope.place)))
-        kept = self._kept if is_kept else None
-        with self._locks.setdefault(name, threading.Lock()):
-            if name not in self._found:
-                found = kept.recall_statistics(name) if kept else None
-                if found is None:
-                    found = measure(scope)
-                    if kept:
-                        kept.keep_statistics(name, found)
-                self._found[name] = found
+        if (name := scope.name(what)) in self._found:
+            return self._found[name]
+        kept, (axis, scopes) = self._kept if is_kept else None, self._slab(scope)
+        with self._locks.setdefault(scopes[0].name(what), threading.Lock()):
+            missing = []
+            for each in scopes if name not in self._found else ():
+                if kept and (found := kept.recall_statistics(each.name(what))) is not None:
+                    self._found[each.name(what)] = found
+                else:
+                    missing.append(each)
+            wholes = list(map(self._whole, missing))
+            results = map(measure, wholes) if axis is None else measure_together(wholes, axis, measure)
+            for each, found in zip(missing, results, strict=True):
+                if kept:
+                    kept.keep_statistics(each.name(what), found)
+                self._found[each.name(what)] = found
         return self._found[name]
+
+    def _slab(self, scope: Scope) -> tuple[int | None, list[Scope]]:
+        """Where planes are too large to be held, those that share chunks with this one, and the axis they lie along."""
+        held, depths, place = self._source.held, self._source.chunk_planes, scope.place
+        if scope.depth_axis is not None or not (held and held.is_by_columns) or max(depths, default=1) == 1:
+            return None, [scope]
+        axis, depth = depths.index(max(depths)), min(max(depths), MOST_TOGETHER)
+        first, wanted = place[axis] // depth * depth, self._wanted(axis)
+        if place[axis] not in wanted:
+            return None, [scope]
+        planes = range(max(first, wanted.start), min(first + depth, wanted.stop))
+        return axis, [Scope(None, (*place[:axis], z, *place[axis + 1 :])) for z in planes]
 
     def _whole(self, scope: Scope) -> Population:
         frame = Frame(self._source.grid, scope.depth_axis)
+        if held := self._source.held:
+            held.keep(frame.extent.shape[0])
         return Population(self._source, frame, replace(frame.extent, index=scope.place), self._is_stopped)
 
-    def _cropped(self, scope: Scope) -> Population:
-        whole = self._whole(scope)
+    def _cropped(self, whole: Population) -> Population:
+        scope = Scope.of(whole)
         if not self._crops_zeros:
             return whole
         if scope.depth_axis == self.outer_axis:
@@ -133,11 +168,10 @@ class Statistics:
         return replace(whole, box=Box((0, *box.start[1:]), (1, *box.shape[1:]), scope.place))
 
     def _nonzero_box(self, scope: Scope) -> Box:
-        whole = self._whole(scope)
-        return whole.box.between(*self._once("nonzero", scope, lambda _: measures.nonzero_corners(whole)))
+        return self._whole(scope).box.between(*self._once("nonzero", scope, measures.nonzero_corners))
 
     def _background(self, scope: Scope) -> Background:
-        return self._once("background", scope, lambda _: Background(self._cropped(scope)), is_kept=False)
+        return self._once("background", scope, lambda whole: Background(self._cropped(whole)), is_kept=False)
 
     def _scaling(self, scope: Scope) -> Scaling:
         if self.has_ranges:
@@ -150,17 +184,18 @@ class Statistics:
         self.notices.add(remark, scope.noun, scope.place)
         return scaling
 
-    def _range(self, scope: Scope) -> tuple[float, float]:
+    def _range(self, population: Population) -> tuple[float, float]:
+        scope = Scope.of(population)
         if found := self._kept and self._kept.recall_range(scope.place):
             return found
-        found = percentile_range(population := self._whole(scope))
+        found = percentile_range(population)
         if self._kept:
             self._kept.keep_range(scope.place, found)
         self.notices.add(judge(population.sample, between(*found)), scope.noun, scope.place)
         return found
 
-    def _measure(self, scope: Scope) -> dict[str, Any]:
-        population = self._cropped(scope)
+    def _measure(self, whole: Population) -> dict[str, Any]:
+        scope, population = Scope.of(whole), self._cropped(whole)
         if mask := self._mask:
             population = replace(population, exclusions=(lambda part, _: mask.outside(part),))
         scaling, is_blank = measures.measure_recipe(

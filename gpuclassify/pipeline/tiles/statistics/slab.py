@@ -1,0 +1,77 @@
+"""Measures planes that share their chunks together, so that each pass over them decodes those once.
+
+A measurement is written for one plane, and may take several passes. It is run until it asks for a pass that has not
+been made. That is made for all the planes at once, and the measurement is run again, with the answers so far.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gpuclassify.box import Box
+from gpuclassify.pipeline.tiles.frame import Frame
+from gpuclassify.pipeline.tiles.statistics.population import Measure, Population, in_threads
+
+T = TypeVar("T")
+
+
+class _Asked(Exception):
+    """A plane needs another pass."""
+
+
+class _Plane:
+    """The passes over one plane."""
+
+    def __init__(self, whole: Population) -> None:
+        self.whole, self._lock = replace(whole, together=self._fold), threading.Lock()
+        self._answers: list[list[Any]] = []
+        """For each pass, the total of the parts so far, if there was one."""
+
+    def attempt(self, measure: Callable[[Population], T]) -> list[T]:
+        """The result, or none if another pass is needed."""
+        self._known = iter(self._answers)
+        try:
+            return [measure(self.whole)]
+        except _Asked:
+            self._answers.append([])
+            return []
+
+    def _fold(self, box: Box, measure: Measure[Any], combine: Callable[[Any, Any], Any]) -> Any:
+        if answer := next(self._known, None):
+            return answer[0]
+        self._box, self._measure, self._combine = box, measure, combine
+        raise _Asked
+
+    def add(self, part: Box, pixels: np.ndarray) -> None:
+        if (inside := self._box.intersect(part)).pixels:
+            found, total = self._measure(inside, pixels[:, *inside.within(part)]), self._answers[-1]
+            with self._lock:
+                total[:] = [self._combine(total[0], found) if total else found]
+
+
+def measure_together(wholes: Sequence[Population], axis: int, measure: Callable[[Population], T]) -> list[T]:
+    """What `measure` gives for each of some planes, which ascend along one stack axis."""
+    planes = dict(enumerate(map(_Plane, wholes)))
+    found: dict[int, T] = {}
+    while True:
+        found |= {at: result for at, plane in planes.items() for result in plane.attempt(measure)}
+        planes = {at: plane for at, plane in planes.items() if at not in found}
+        if not planes:
+            return [found[at] for at in range(len(wholes))]
+        _pass_over(list(planes.values()), axis)
+
+
+def _pass_over(planes: list[_Plane], axis: int) -> None:
+    first, depths = planes[0].whole, [plane.whole.box.index[axis] for plane in planes]
+    slab, index = replace(first, frame=Frame(first.source.grid, axis)), first.box.index
+
+    def measure(part: Box) -> None:
+        place = (*index[:axis], *index[axis + 1 :])
+        pixels = slab.read(Box((depths[0], *part.start[1:]), (depths[-1] + 1 - depths[0], *part.shape[1:]), place))
+        for plane, z in zip(planes, depths, strict=True):
+            plane.add(part, pixels[:, z - depths[0], None])
+
+    in_threads(first.parts, measure, lambda *_: None)

@@ -1,0 +1,177 @@
+"""Whole runs, scaled down: how often each chunk of an input is decoded, and that no pixel depends on it."""
+
+import json
+from functools import partial
+
+import numpy as np
+import pytest
+import tifffile
+
+import gpuclassify
+from gpuclassify.images.base import held
+from gpuclassify.images.base.raw import RawArray
+from gpuclassify.images.base.source import ReadOptions
+from gpuclassify.images.base.stored import Header
+from gpuclassify.images.read import open_source
+from gpuclassify.images.readers import npy
+from gpuclassify.images.readers.tiff import pages
+from gpuclassify.pipeline.outputs import open_image, walk
+from gpuclassify.pipeline.outputs.blocks import BlockGrid
+from gpuclassify.pipeline.outputs.journal import Journal
+from gpuclassify.pipeline.tiles.geometry import Covering, Geometry
+from gpuclassify.pipeline.tiles.statistics import population
+from tests import reference
+from tests.images.readers.reading import noise
+from tests.pipeline.runs import read_store
+from tests.pipeline.tiles.stand_in import UNet, standing_in
+from tests.pipeline.tiles.whole import softmax
+
+pytest.importorskip("tensorstore")
+AMPLE, CUBES = 2**29, (8, 8, 8)
+
+
+class Pointwise(UNet):
+    """It claims a halo, and costs nothing."""
+
+    def __call__(self, image):
+        return np.concatenate([image, -image]).astype(float)
+
+
+FLAT, DEEP = Pointwise((1, 1), 2).model(), Pointwise((1, 1, 1), 2).model()
+
+
+def save(path, pixels, chunks, monkeypatch):
+    """A file that passes for one in chunks, which would take much longer to write."""
+    np.save(path, pixels)
+    monkeypatch.setattr(npy, "Header", partial(Header, axes="ZYX", chunks=chunks))
+    return path
+
+
+def classify(monkeypatch, model, source, out, **options):
+    monkeypatch.setattr("gpuclassify.pipeline.run.load_model", lambda *_: model)
+    gpuclassify.classify(source, "sem-myelin", out, **options)
+
+
+def stack(shape=(8, 256, 384), dtype="u1"):
+    """Each plane has a range of its own."""
+    return (noise(*shape) // 2 + 9 * np.arange(shape[0])[:, None, None]).astype(dtype)
+
+
+@pytest.fixture(autouse=True)
+def scaled_down(monkeypatch):
+    monkeypatch.setattr(open_image, "PLANE_BLOCK", (1, 128, 128))
+    monkeypatch.setattr(walk, "COLUMN_SIDES", (128, 64))
+    monkeypatch.setattr(population, "PART_BYTES", 2**17)
+    with standing_in():
+        yield
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Gives the first class's probabilities, and how often the mean chunk was decoded."""
+
+    def run(pixels, chunks, share, model=FLAT, format="zarr", **options):
+        monkeypatch.setattr(held, "_share", share)
+        decoded, read = [], RawArray.read
+
+        def counted(array, index):
+            decoded.append(
+                np.prod([(-(-at.stop // by) - at.start // by) * by for at, by in zip(index, chunks, strict=True)])
+            )
+            return read(array, index)
+
+        source, out = save(tmp_path / f"{share}.npy", pixels, chunks, monkeypatch), tmp_path / f"out{share}"
+        options = {"normalize": "percentile", "tile": 128, "dtype": "float32", "classes": [0]} | options
+        with monkeypatch.context() as patched:
+            patched.setattr(RawArray, "read", counted)
+            classify(patched, model, source, out, format=format, **options)
+        (result,) = out.glob(f"*.{format}")
+        return np.squeeze(read_store(result) if format == "zarr" else tifffile.imread(result)), sum(
+            decoded
+        ) / pixels.size
+
+    return run
+
+
+def expected(scaled):
+    return softmax(np.stack([scaled, -scaled]))[0]
+
+
+@pytest.mark.parametrize("format", ["zarr", "tif"])
+@pytest.mark.parametrize(
+    ("chunks", "share", "most"),
+    [((1, 64, 64), AMPLE, 1), (CUBES, AMPLE, 1), (CUBES, 3 * 2**18, 2), (CUBES, 2**18, 2.25), ((1, 8, 8), 2**16, 2.25)],
+)
+def test_chunks_are_decoded_once_or_twice(run, chunks, share, most, format):
+    """Past twice are the rims of columns."""
+    pixels = stack()
+    found, decodings = run(pixels, chunks, share, format=format)
+    assert 1 <= decodings <= most
+    assert np.abs(found - expected(np.stack([reference.percentile_stretch(one) for one in pixels]))).max() < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("dtype", "recipe", "passes"),
+    [
+        ("u1", "zscore", 1),
+        ("u2", "1%:99.8%", 1),
+        ("f4", "zscore nonzero", 1),
+        ("f4", "percentile", 2),
+        ("u1", "0:255", 0),
+    ],
+)
+def test_a_slab_is_measured_as_its_planes_are(run, dtype, recipe, passes):
+    pixels = stack(dtype=dtype) * np.array(1.1).astype(dtype)
+    alone, once = run(pixels, CUBES, AMPLE, format="tif", normalize=recipe)
+    together, decodings = run(pixels, CUBES, 2**18 * pixels.itemsize, format="tif", normalize=recipe)
+    np.testing.assert_array_equal(together, alone)
+    assert once == 1 and decodings <= passes + 1.25
+
+
+def test_a_region_measures_its_own_planes_and_keeps_their_ranges(run, monkeypatch):
+    pixels, kept = stack((16, 256, 384)), {}
+    monkeypatch.setattr(Journal, "_keep", lambda _, name, value: kept.update({name: json.dumps(value)}))
+    found, decodings = run(pixels, CUBES, 2**18, region="5:11,:,:")
+    assert np.abs(found - expected(np.stack([reference.percentile_stretch(one) for one in pixels[5:11]]))).max() < 1e-6
+    assert decodings <= 2.25 and set(kept) == {f"plane-{z}.range" for z in range(5, 11)}
+    assert json.loads(kept["plane-5.range"]) == [45, 172]
+
+
+@pytest.mark.parametrize(("share", "most"), [(AMPLE, 1), (2**19, 2.6)])
+def test_a_volume_under_a_3d_model(run, monkeypatch, share, most):
+    monkeypatch.setattr(open_image, "halo_block", lambda *_: (8, 64, 64))
+    pixels = stack((24, 256, 256)) // 2
+    found, decodings = run(pixels, CUBES, share, DEEP, normalize="zscore")
+    assert decodings <= most
+    assert np.abs(found - expected((pixels - pixels.mean()) / pixels.std())).max() < 1e-6
+
+
+def test_a_compressed_tiff_is_decoded_once(tmp_path, monkeypatch):
+    tifffile.imwrite(tmp_path / "a.tif", noise(2, 300, 300, dtype="u2"), compression="lzw", rowsperstrip=4)
+    decoded, decode = [], pages._decode
+    monkeypatch.setattr(pages, "_decode", lambda *given: decoded.append(given[1:3]) or decode(*given))
+    classify(monkeypatch, FLAT, tmp_path / "a.tif", tmp_path / "out", normalize="percentile", tile=100)
+    assert sorted(decoded) == list(np.ndindex(2, 75))
+
+
+@pytest.mark.parametrize(
+    ("chunks", "share", "workers", "first_runs"),
+    [
+        ((1, 64, 64), AMPLE, 2, [range(6), range(6, 12)]),
+        (CUBES, AMPLE, 2, [range(48), range(48, 96)]),
+        (CUBES, AMPLE, 4, [range(24), range(24, 48)]),
+        (CUBES, 2**18, 2, [range(0, 48, 6), range(48, 96, 6), range(1, 48, 6)]),
+    ],
+)
+def test_workers_get_whole_slabs_or_columns(tmp_path, monkeypatch, chunks, share, workers, first_runs):
+    monkeypatch.setattr(held, "_share", share)
+    path = save(tmp_path / "a.npy", stack((16, 256, 384)), chunks, monkeypatch)
+    with open_source(path, ReadOptions(), 1) as source:
+        geometry = Geometry(source.grid, FLAT, Covering())
+        way = walk.Walk(source, geometry, BlockGrid(geometry.output, (1, 128, 128)))
+    runs = way.runs(np.arange(96), 4, workers)
+    assert [run.tolist() for run in runs[: len(first_runs)]] == list(map(list, first_runs))
+    for seed in range(20):
+        left = np.flatnonzero(np.random.default_rng(seed).random(96) < seed / 20)
+        runs = way.runs(left, 1 + seed % 5, workers)
+        assert all(map(len, runs)) and sorted(at for run in runs for at in run) == left.tolist()
