@@ -33,6 +33,10 @@ _lock = threading.Lock()
 _images: "weakref.WeakSet[Held]" = weakref.WeakSet()
 
 
+def share() -> int:
+    return _share
+
+
 def set_share(size: int) -> None:
     """Set the bytes that this process may keep, before it opens images."""
     global _share

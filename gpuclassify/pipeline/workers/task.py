@@ -17,9 +17,9 @@ import numpy as np
 from gpuclassify.box import Box
 from gpuclassify.engines.base.interface import Engine
 from gpuclassify.errors import DeviceError, GpuClassifyError, ImageError, OutputError, printable, system_cause
+from gpuclassify.images.base import held
 from gpuclassify.images.base.sink import writing
 from gpuclassify.images.base.source import Source
-from gpuclassify.images.base.stored import CACHE_BYTES
 from gpuclassify.images.writers.overlay import shown_plane
 from gpuclassify.pipeline.outputs.open_image import OpenImage
 from gpuclassify.pipeline.outputs.target import Target
@@ -48,7 +48,7 @@ def held_bytes(source: Source) -> int:
     """What a source keeps in memory once it is read from: a chunk, or if chunks are deep, the planes of one."""
     pixel, planes = source.channels * source.dtype.itemsize, math.prod(source.chunk_planes)
     slab = planes * source.grid.height * source.grid.width * pixel if planes > 1 else 0
-    return max(math.prod(source.chunk) * pixel, min(slab, CACHE_BYTES))
+    return max(math.prod(source.chunk) * pixel, min(slab, held.share()))
 
 
 def storing_bytes(block: int) -> int:
