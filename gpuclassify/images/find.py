@@ -18,8 +18,7 @@ from gpuclassify.images.readers import ome_xml
 from gpuclassify.images.readers.stores import zarr
 from gpuclassify.images.readers.stores.node import Node
 from gpuclassify.images.readers.stores.source import is_store
-from gpuclassify.images.write import read_record
-from gpuclassify.options.running import FORMATS
+from gpuclassify.images.write import read_record, split_result, suffix_of
 from gpuclassify.storage.location import Location, locate
 
 log = logging.getLogger(__name__)
@@ -145,7 +144,7 @@ class _Folder:
                     self._subfolders += 1
             elif not is_folder and suffix not in formats.BY_SUFFIX:
                 self._others.append(prefix + name)
-            elif in_output and stem.endswith(tuple(SUFFIXES.values())) and self._is_result(path):
+            elif in_output and self._is_result(path):
                 self._results += 1
             elif name in exported:
                 self._exported.append(prefix + name)
@@ -157,9 +156,11 @@ class _Folder:
             yield Found(folder, prefix.rstrip("/") or _name(folder))
 
     def _is_result(self, path: Path) -> bool:
-        format = path.suffix[1:]
+        stem, format = split_result(path.name)
+        if not (format and stem.endswith(tuple(SUFFIXES.values())) and path.name == stem + suffix_of(format)):
+            return False
         try:
-            return format in FORMATS and (not self._overwrite or read_record(path, format) is not None)
+            return not self._overwrite or read_record(path, format) is not None
         except OutputError:  # A newer version's.
             return True
 

@@ -2,6 +2,7 @@
 
 import errno
 import importlib
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,10 @@ from gpuclassify.errors import OutputError
 from gpuclassify.images.base.record import document_in
 from gpuclassify.images.base.sink import Layout, Sink, writing
 from gpuclassify.options.running import FORMATS
+from gpuclassify.storage.location import Location
 
+_SPELLINGS = {"tiff": "tif", "hdf5": "h5"}
+_RESULT = re.compile(r"(.+?)\.(?:(ome\.tiff?)|(tiff?|png|h5|hdf5|zarr|mrc))", re.IGNORECASE | re.DOTALL)
 _OF_THE_FILE = (None, errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EINVAL, errno.ELOOP)
 
 
@@ -22,7 +26,19 @@ def _module(format: str, content: str = "") -> ModuleType:
     return importlib.import_module(f"gpuclassify.images.writers.{name}")
 
 
-def check_layout(path: Path, format: str, layout: Layout) -> None:
+def suffix_of(format: str) -> str:
+    return ".ome.tif" if format == "ome-tiff" else f".{format}"
+
+
+def split_result(name: str) -> tuple[str, str | None]:
+    """A file's name without its suffix, and the format whose results may have that suffix, if one's may."""
+    found = _RESULT.fullmatch(name)
+    if not found:
+        return name, None
+    return found[1], "ome-tiff" if found[2] else _SPELLINGS.get(found[3].lower(), found[3].lower())
+
+
+def check_layout(path: Location, format: str, layout: Layout) -> None:
     """Raise `OutputError` if the format cannot hold this output. Nothing is written."""
     _module(format, layout.content).check(path, layout)
 
@@ -33,27 +49,27 @@ def create_sink(path: Path, format: str, layout: Layout) -> Sink:
     return _module(format, layout.content).create(path, layout)
 
 
-def read_document(path: Path, format: str) -> dict[str, Any] | None:
+def read_document(path: Location, format: str) -> dict[str, Any] | None:
     """The document that a result carries, or None if the file is not a result of ours."""
     return document_in(path, _examine(path, _module(format).read_document))
 
 
-def read_record(path: Path, format: str) -> dict[str, Any] | None:
+def read_record(path: Location, format: str) -> dict[str, Any] | None:
     """The `Layout.record` that a result was written with, or None if the file is not a result of ours."""
     record = (read_document(path, format) or {}).get("record")
     return record if isinstance(record, dict) else None
 
 
-def is_whole(path: Path, format: str, layout: Layout) -> bool:
+def is_whole(path: Location, format: str, layout: Layout) -> bool:
     """Whether a result of ours still has all that it was written with, as far as that shows without its pixels."""
     return bool(_examine(path, partial(_module(format).is_whole, layout=layout)))
 
 
-def _examine(path: Path, look: Callable[[Path], object]) -> object:
+def _examine(path: Location, look: Callable[[Location], object]) -> object:
     """What `look` finds, or None if it fails for what the file holds. If the system is the cause, it raises."""
     with writing(path, doing="read"):
         try:
-            return None if path.is_fifo() else look(path)
+            return None if isinstance(path, Path) and path.is_fifo() else look(path)
         except (MemoryError, OutputError):
             raise
         except Exception as error:  # Anything may lie under a result's name, and the libraries raise all sorts on it.

@@ -4,7 +4,7 @@ import click
 
 from gpuclassify.options.option import FLAG, PATH, SIZE, Option, choice
 
-FORMATS = {"tif": "tiff", "png": "png", "h5": "hdf5", "zarr": "zarr"}
+FORMATS = {"tif": "tiff", "png": "png", "h5": "hdf5", "zarr": "zarr", "ome-tiff": "ome_tiff", "mrc": "mrc"}
 """The formats of results, the default first, each with its module in `images.writers`."""
 
 FILES = (

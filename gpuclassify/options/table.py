@@ -11,14 +11,14 @@ from gpuclassify.options.engine import ENGINE
 from gpuclassify.options.option import FLAG, PATH, SIZE, Option
 from gpuclassify.options.products import COVERING, PRODUCTS
 from gpuclassify.options.reading import READING
-from gpuclassify.options.running import FILES
+from gpuclassify.options.running import FILES, PACKING
 from gpuclassify.options.sharing import SHARING
 
 T = TypeVar("T")
 
 GROUPS = {
     "What to make": PRODUCTS,
-    "Files": FILES,
+    "Files": (*FILES, *PACKING),
     "What to read": READING,
     "How the network sees the image": COVERING,
     "Where it runs": ENGINE,

@@ -14,7 +14,7 @@ from gpuclassify.pipeline.plan.identity import UNREAD
 from gpuclassify.pipeline.plan.shards import own_blocks
 from gpuclassify.pipeline.plan.work import Unit
 from gpuclassify.pipeline.workers.task import failure
-from gpuclassify.storage.location import Location
+from gpuclassify.storage.location import Location, Url
 
 THREADS = 4
 
@@ -43,7 +43,8 @@ def preview(units: Sequence[Unit], model: AnyModel) -> Iterator[Preview]:
 
 def _preview(unit: Unit, model: AnyModel) -> Preview:
     item = unit.item
-    is_new = not any(map(os.path.lexists, item.outputs))  # Then the input need not be read for its fingerprint.
+    # Then the input need not be read for its fingerprint.
+    is_new = not any(isinstance(path, Url) or os.path.lexists(path) for path in item.outputs)
     try:
         with OpenImage(replace(unit, identity=UNREAD) if is_new else unit, model) as image:
             sizes = image.blocks.sizes()

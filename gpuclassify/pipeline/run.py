@@ -22,6 +22,7 @@ from gpuclassify.model.load import bundled_models, load_model, locate
 from gpuclassify.options.table import Options
 from gpuclassify.pipeline.dry_run import Preview, preview
 from gpuclassify.pipeline.outputs import store_parts
+from gpuclassify.pipeline.outputs.target import probe
 from gpuclassify.pipeline.plan import names
 from gpuclassify.pipeline.plan.identity import identify
 from gpuclassify.pipeline.plan.settings import take_settings
@@ -34,7 +35,7 @@ from gpuclassify.pipeline.workers.pool import Pool, Staging
 from gpuclassify.pipeline.workers.process_pool import ProcessPool
 from gpuclassify.pipeline.workers.staffing import Staffing, parse_workers, process_bytes, staff
 from gpuclassify.pipeline.workers.task import failure
-from gpuclassify.storage.atomic import Temporary, clear_leftovers
+from gpuclassify.storage.atomic import clear_leftovers
 from gpuclassify.storage.location import Location
 
 log = logging.getLogger(__name__)
@@ -72,7 +73,7 @@ class Run:
             raise UsageError("--workers is for this machine's processes; with --dask, start more Dask workers")
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
 
-    def plan_folder(self, inputs: Sequence[Location], output: Path) -> None:
+    def plan_folder(self, inputs: Sequence[Location], output: Location) -> None:
         format, contents = self._format or "tif", self._settings.products.contents
         self._adopt(
             names.into_folder(
@@ -80,7 +81,7 @@ class Run:
             )
         )
 
-    def plan_names(self, images: Sequence[Location], outputs: Sequence[Path]) -> None:
+    def plan_names(self, images: Sequence[Location], outputs: Sequence[Location]) -> None:
         self._adopt(names.to_names(images, outputs, self._format, self._settings.products.contents))
 
     def _adopt(self, items: Sequence[Item]) -> None:
@@ -150,16 +151,16 @@ class Run:
         staffing = staff(self._units, self._model, self._engine, devices, self._workers, self._memory)
         return ProcessPool(self._model, staging(staffing.room(1)), devices, staffing, self._events.put)
 
-    def _prepare(self, folders: set[Path]) -> None:
+    def _prepare(self, folders: set[Location]) -> None:
         """Find out before the work whether its results can be kept."""
         if report := self._report_path:
             with writing(report):
                 if report.is_dir():
                     raise OutputError(report, "is a folder, but --report names a file")
                 if report.is_file() or not report.exists():
-                    _probe(report.parent)
+                    probe(report.parent)
         if self._units:
-            now = _probe(self._units[0].item.outputs[0].parent)
+            now = probe(self._units[0].item.outputs[0].parent)
             if self._settings.overwrite:
                 self._units = [replace(unit, began=now) for unit in self._units]
         for folder in folders:
@@ -230,11 +231,3 @@ def choose_devices(device: str, local_rank: int | None) -> list[str]:
     if device in ("auto", "cuda") and local_rank is not None and (count := choose.gpu_count()) > 1:
         return [f"cuda:{local_rank % count}"]
     return [device]
-
-
-def _probe(folder: Path) -> int:
-    """Make the folder, try it out, and return the time by its own clock."""
-    with Temporary(folder / "probe") as probe, writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        probe.path.touch()
-        return probe.path.stat().st_ctime_ns

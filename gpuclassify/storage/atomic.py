@@ -19,6 +19,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+from gpuclassify.storage.location import Location, Url
+
 HEARTBEAT_SECONDS = 60
 STALE_SECONDS = 15 * 60
 _NAME = re.compile(r"\.gpuclassify-([0-9a-f]{12})-([0-9]{1,9})-[0-9a-f]{12}\.partial")
@@ -132,8 +134,10 @@ def _is_left_over(path: Path, machine: str, pid: int) -> bool:
     return not _is_running(pid)
 
 
-def clear_leftovers(folder: Path) -> None:
-    """Remove the temporary files of jobs that are gone."""
+def clear_leftovers(folder: Location) -> None:
+    """Remove the temporary files of jobs that are gone. A server has none."""
+    if isinstance(folder, Url):
+        return
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
             match = _NAME.fullmatch(entry.name)

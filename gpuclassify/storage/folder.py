@@ -1,23 +1,182 @@
-"""A folder that is written in over a long time, while anything may happen to its name."""
+"""A folder of many small files, on a disk or on a server. Each file lands whole. Methods raise `OSError`."""
 
+import functools
+import json
 import os
 import sys
 import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from gpuclassify.storage.atomic import sync
+from gpuclassify.errors import require
+from gpuclassify.storage.atomic import sync, sync_file
+from gpuclassify.storage.location import Location, Url, failure, kvstore
+
+TEMPORARY_SUFFIX = ".__lock"
+"""What tensorstore calls a local file until it is whole."""
+REQUESTS = 1000
+"""The most that one call starts at once."""
 
 
-class HeldFolder:
-    """An open folder. On Linux `path` leads to this very one, even after another has taken its name."""
+def tensorstore() -> Any:
+    return require("tensorstore", "zarr", "--format zarr")
 
-    def __init__(self, name: Path) -> None:
-        self.path, self.syncs = name.resolve(), True
-        """`syncs` is false on file systems that refuse to sync a folder."""
+
+class Folder(ABC):
+    """Names are relative, with `/`. A file's *weight* is what shows its loss without reading it."""
+
+    path: Location
+    unit: str
+    """Of weights: `bytes`, or `files` on a server, which lists no sizes and cuts nothing off."""
+    threads: int
+    """How many keep it busy, if each waits for one file at a time."""
+
+    @property
+    @abstractmethod
+    def keys(self) -> Any:
+        """As tensorstore's key-value store. Use it within `translating`."""
+
+    @contextmanager
+    def translating(self) -> Iterator[None]:
+        """Where tensorstore's errors arise. A disk's pass as they are, for they hold its `errno`."""
+        yield
+
+    @abstractmethod
+    def read(self, *names: str) -> list[bytes | None]:
+        """None for a file that is not there."""
+
+    def write(self, files: Mapping[str, bytes | None]) -> int:
+        """Store them durably, remove those that are None, and return their weight."""
+        with self.translating():
+            wait([self.keys.write(name, content) for name, content in files.items()])
+        return sum(len(content) if self.unit == "bytes" else 1 for content in files.values() if content is not None)
+
+    @abstractmethod
+    def names(self, subfolder: str = "") -> Iterable[str]:
+        """Of all files below one of its folders."""
+
+    @abstractmethod
+    def scales(self) -> Callable[[str], int]:
+        """A function that gives a file's weight, or 0. On a server it knows only the files of its first call's time."""
+
+
+class LocalFolder(Folder):
+    path: Path
+    unit, threads = "bytes", 1
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._syncs = path, True
+
+    def hold(self) -> None:
+        """On Linux `path` then leads to this very folder, even after another has taken its name."""
+        self.path = self.path.resolve()
         if sys.platform != "win32":
-            descriptor = os.open(name, os.O_RDONLY | os.O_DIRECTORY)
+            descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
             # Not closed while anyone can use `path`, which would then lead to whatever got the number next.
             weakref.finalize(self, os.close, descriptor).atexit = False
-            self.syncs = sync(descriptor)
+            self._syncs = sync(descriptor)  # Some file systems refuse to sync a folder.
             if (held := Path(f"/proc/self/fd/{descriptor}")).is_dir():
                 self.path = held
+
+    @functools.cached_property
+    def keys(self) -> Any:
+        locking = {"mode": "none"}  # Network file systems often have no locks.
+        spec = {"driver": "file", "path": f"{self.path}/", "file_io_sync": self._syncs, "file_io_locking": locking}
+        return tensorstore().KvStore.open(spec).result()
+
+    def read(self, *names: str) -> list[bytes | None]:
+        def content(name: str) -> bytes | None:
+            with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
+                return (self.path / name).read_bytes()
+            return None
+
+        return list(map(content, names))
+
+    def write(self, files: Mapping[str, bytes | None]) -> int:
+        files = {name: data for name, data in files.items() if data is not None or (self.path / name).exists()}
+        weight = super().write(files)
+        for name, content in files.items():
+            if content is not None and not self._syncs:  # The library syncs a file and its folder, or neither.
+                sync_file(self.path / name)
+        return weight
+
+    def names(self, subfolder: str = "") -> Iterator[str]:
+        def fail(error: OSError) -> None:
+            if not isinstance(error, FileNotFoundError):
+                raise error
+
+        for folder, _, names in os.walk(self.path / subfolder, onerror=fail):
+            inner = Path(folder).relative_to(self.path)
+            yield from ((inner / name).as_posix() for name in names)
+
+    def scales(self) -> Callable[[str], int]:
+        def size(name: str) -> int:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                return (self.path / name).stat().st_size
+            return 0
+
+        return size
+
+
+class RemoteFolder(Folder):
+    path: Url
+    unit, threads = "files", 8
+
+    def __init__(self, path: Url) -> None:
+        self.path = path
+
+    @functools.cached_property
+    def keys(self) -> Any:
+        spec = kvstore(self.path)
+        prefix = spec.pop("path")
+        credentials = tuple(item for item in os.environ.items() if item[0].startswith(("AWS_", "GOOGLE_")))
+        return _bucket(json.dumps(spec), credentials) / prefix
+
+    @contextmanager
+    def translating(self) -> Iterator[None]:
+        tensorstore()
+        try:
+            yield
+        except MemoryError:
+            raise
+        except Exception as error:  # tensorstore's kinds of exception follow the server's status.
+            raise failure(error) from None
+
+    def read(self, *names: str) -> list[bytes | None]:
+        with self.translating():
+            return [found.value if found.state == "value" else None for found in wait(list(map(self.keys.read, names)))]
+
+    def names(self, subfolder: str = "") -> list[str]:
+        prefix = subfolder and f"{subfolder}/"
+        with self.translating():
+            return [prefix + os.fsdecode(key) for key in (self.keys / prefix).list().result()]
+
+    def scales(self) -> Callable[[str], int]:
+        listing = functools.cache(lambda: frozenset(self.names()))
+        return lambda name: int(name in listing())
+
+    def remove(self, names: list[str], meanwhile: Callable[[], object] = lambda: None) -> None:
+        """`meanwhile` is called after each batch."""
+        for first in range(0, len(names), REQUESTS):
+            self.write(dict.fromkeys(names[first : first + REQUESTS]))
+            meanwhile()
+
+
+@functools.lru_cache(8)
+def _bucket(spec: str, credentials: object) -> Any:
+    """Kept while the credentials' variables stay, since each newly opened one asks for its region and its keys."""
+    return tensorstore().KvStore.open(json.loads(spec)).result()
+
+
+def open_folder(path: Location) -> Folder:
+    return RemoteFolder(path) if isinstance(path, Url) else LocalFolder(path)
+
+
+def wait(futures: list[Any]) -> list[Any]:
+    """The results of tensorstore's futures. A failure is raised only once none is still under way."""
+    for future in futures:
+        future.exception()
+    return [future.result() for future in futures]

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -73,7 +72,7 @@ def _lines() -> Callable[["Progress"], None]:
     return show
 
 
-def summary(report: dict[str, Any], folder: Path | None = None) -> str:
+def summary(report: dict[str, Any], folder: os.PathLike[str] | None = None) -> str:
     counts, seconds = report["counts"], report["seconds"]
     words = {"skipped": "already done", "shared": "waiting for other shards"}
     parts = [f"{count} {words.get(status, status)}" for status, count in counts.items() if count or status == "done"]

@@ -1,11 +1,11 @@
 """The JSON document that every output carries: what it holds and how it was made."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from gpuclassify.errors import OutputError
 from gpuclassify.images.base.sink import Layout
+from gpuclassify.storage.location import Location
 
 KEY = "gpuclassify"
 """The name of the attribute or text chunk that holds the document."""
@@ -28,7 +28,7 @@ def describe(layout: Layout) -> str:
     return json.dumps(document)
 
 
-def document_in(path: Path, text: object) -> dict[str, Any] | None:
+def document_in(path: Location, text: object) -> dict[str, Any] | None:
     """A stored document, or None if it is not one of ours."""
     try:
         document = json.loads(text) if isinstance(text, str) else None

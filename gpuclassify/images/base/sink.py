@@ -1,13 +1,14 @@
 """What every output format takes: tiles of results, as they finish."""
 
 import errno
+import math
 import os
 import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import numpy as np
 
 from gpuclassify.errors import OutputError, UsageError
 from gpuclassify.images.base.source import Grid
+from gpuclassify.storage.location import Location, Url
 
 SUFFIXES = {
     "probabilities": "_classified",
@@ -40,16 +42,44 @@ class Packing:
         if any(side.bit_count() != 1 for side in sides) or not all(16 <= side <= 4096 for side in sides[-2:]):
             raise UsageError("--chunks takes powers of two, along Y and X from 16 to 4096, such as 256 or 32x128x128")
 
+    def plane_chunk(self, default: tuple[int, int]) -> tuple[int, int]:
+        """Along y and x."""
+        rows, cols = (2 * (self.chunks or default))[-2:]
+        return rows, cols
+
+    def recorded(self, format: str) -> dict[str, Any]:
+        """What sets a file apart from one of this format that was written with the defaults."""
+        settings = {
+            "format": format if format == "ome-tiff" else None,  # ImageJ's TIFF may have its name.
+            "compress": self.compress and format in ("tif", "h5"),
+            "chunks": "x".join(map(str, self.chunks or ())),
+            "zarr_version": self.zarr_version != Packing.zarr_version and self.zarr_version,
+        }
+        return {name: value for name, value in settings.items() if value}
+
+    def check(self, format: str, is_3d: bool) -> None:
+        """Raise `UsageError` for what the format cannot do."""
+        if self.compress and format == "mrc":
+            raise UsageError("MRC has no compression: leave out --compress, or choose another --format")
+        if self.zarr_version != Packing.zarr_version and format != "zarr":
+            raise UsageError("--zarr-version needs --format zarr")
+        if self.chunks and format not in ("zarr", "h5", "ome-tiff"):
+            raise UsageError("--chunks needs --format zarr, h5 or ome-tiff")
+        if self.chunks and math.prod(self.chunks * 3 if is_3d and len(self.chunks) == 1 else self.chunks) > 2**24:
+            raise UsageError(f"--chunks may hold at most {2**24:,} pixels, and N is a cube for a 3-D model")
+        if math.prod((self.chunks or ())[:-2]) > 1 and not (is_3d and format == "zarr"):
+            raise UsageError("--chunks deeper than one plane need a 3-D model and --format zarr: give YxX")
+
 
 @dataclass(frozen=True)
 class Layout:
     """One output. Its axes are the grid's stack axes, band (dropped if there is one), y and x."""
 
-    grid: Grid
+    grid: Grid = field(hash=False)
     bands: tuple[str, ...]
     """A name for each class, rank or other band."""
     dtype: str
-    record: dict[str, Any]
+    record: dict[str, Any] = field(hash=False)
     """JSON data on how it was made, stored in the file."""
     content: str = "probabilities"
     """One of `SUFFIXES`, and the HDF5 dataset's name."""
@@ -96,6 +126,12 @@ class Layout:
             raise ValueError(f"a tile of {place} does not fit {self.dtype} {self.shape}")
 
 
+def check_one_band(path: Path, layout: Layout, format: str) -> None:
+    if len(layout.bands) > 1:
+        remedy = "choose one with --classes, or use" if layout.content == "probabilities" else "use"
+        raise OutputError(path, f"{format} cannot hold {len(layout.bands)} classes: {remedy} --format tif, h5 or zarr")
+
+
 def time_and_depth(grid: Grid) -> dict[str, int] | None:
     """Which stack axis serves as T and which as Z, in that order, in formats that know no others.
 
@@ -122,14 +158,15 @@ def _error_number(error: BaseException | None) -> int | None:
 
 
 @contextmanager
-def writing(path: Path, *others: type[Exception], doing: str = "written") -> Iterator[None]:
+def writing(path: Location, *others: type[Exception], doing: str = "written") -> Iterator[None]:
     """Report the system's errors, and a library's `others`, as an `OutputError`."""
     kinds: tuple[type[Exception], ...] = (OSError, *others)
     try:
         yield
     except kinds as error:
         number = _error_number(error)
-        raise OutputError(path, f"cannot be {doing}: {os.strerror(number) if number else error}", number) from error
+        cause = os.strerror(number) if number and not isinstance(path, Url) else getattr(error, "strerror", None)
+        raise OutputError(path, f"cannot be {doing}: {cause or error}", number) from error
 
 
 class Sink(ABC):

@@ -1,15 +1,24 @@
-"""How a store is cut: into the levels of its pyramid, blocks, and chunks that nest in those."""
+"""How a store is cut: into the levels of its pyramid, blocks, and shards and chunks that nest in those."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from gpuclassify.box import Box, Triple, triple
+from gpuclassify.images.base.sink import Packing
 
 PLANE_BLOCK = (1, 2048, 2048)
+PLANE_BLOCK_BYTES = 2**27
+"""In all outputs together. With many bands a plane's block shrinks to this."""
 PLANE_CHUNK = (1, 512, 512)
 VOLUME_CHUNK = (64, 128, 128)
 SMALLEST_VOLUME_BLOCK = (64, 256, 256)
+SHARDED_PLANE_BLOCK, SMALLEST_SHARDED_BLOCK = (1, 4096, 4096), (128, 512, 512)
+"""Each level of a block takes a file, so only large blocks make few."""
+SHARD_VOXELS = 2**25
+"""A larger block is several shards deep."""
 BLOCK_BYTES = 2**29
 """The most that a volume's block grows to, in all outputs together."""
 HALO_BLOCK_VOXELS = 2**24
@@ -32,10 +41,15 @@ class Chunking:
     block: Triple
     depth_axis: int | None = None
     """The stack axis along which blocks are deep, if they are."""
+    packing: Packing = Packing()  # noqa: RUF009 (it is frozen)
 
     def __post_init__(self) -> None:
         if any(side < 1 or side.bit_count() != 1 for side in self.block) or min(self.block[1:]) < 2**BLOCK_LEVELS // 2:
             raise ValueError(f"blocks of {self.block} cannot be halved for every level")
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.packing.zarr_version == 3
 
     @property
     def levels(self) -> int:
@@ -50,20 +64,38 @@ class Chunking:
 
     def chunk(self, level: int) -> Triple:
         """No chunk of the `block_levels` reaches across the edge of a block."""
-        most = PLANE_CHUNK if self.depth_axis is None else VOLUME_CHUNK
+        most = largest_chunk(self.packing, self.depth_axis is not None)
         share = at_level(Box((0, 0, 0), self.block), level).shape if level < BLOCK_LEVELS else most
         return triple(map(min, most, share, self.whole(level).shape))
 
     @property
     def piece(self) -> Triple:
-        """The least part of a block that is whole chunks at every level. Its pyramid is made and stored at once."""
+        """The least part of a block that is whole files at every level. Its pyramid is made and stored at once."""
         level = BLOCK_LEVELS - 1
         depth, rows, cols = self.chunk(level)
-        return depth, rows << level, cols << level
+        if not self.is_sharded:
+            return depth, rows << level, cols << level
+        return min(max(SHARD_VOXELS // math.prod(self.block[1:]), depth), self.block[0]), *self.block[1:]
+
+    def file(self, level: int) -> Triple:
+        """What one file holds: a chunk, or a shard. A coarse level's shard is made from no more than a piece."""
+        if not self.is_sharded:
+            return self.chunk(level)
+        share = at_level(Box((0, 0, 0), self.piece), level if level < BLOCK_LEVELS else 1)
+        sides = zip(share.intersect(self.whole(level)).shape, self.chunk(level), strict=True)
+        return triple(-(-side // chunk) * chunk for side, chunk in sides)
 
     def is_block(self, box: Box) -> bool:
         aligned = not any(at % side for at, side in zip(box.start, self.block, strict=True))
         return aligned and box == Box(box.start, self.block, box.index).intersect(self.whole(0))
+
+
+def largest_chunk(packing: Packing, is_deep: bool) -> Triple:
+    """`--chunks N` is a cube where blocks are deep."""
+    if not packing.chunks:
+        return VOLUME_CHUNK if is_deep else PLANE_CHUNK
+    sides = packing.chunks * (3 if is_deep else 2) if len(packing.chunks) == 1 else packing.chunks
+    return triple((1, *sides)[-3:])
 
 
 def count_levels(height: int, width: int) -> int:
@@ -74,6 +106,38 @@ def at_level(box: Box, level: int) -> Box:
     """The pixels of a level that a box of level 0 goes into."""
     (z, y, x), (end, bottom, right) = box.start, box.stop
     return box.between((z, y >> level, x >> level), (end, -(-bottom >> level), -(-right >> level)))
+
+
+def halve(pixels: np.ndarray, holds_classes: bool) -> np.ndarray:
+    """(..., y, x) one level coarser: the mean of each 2 x 2 pixels, or for class numbers the first of them."""
+    if holds_classes:
+        return pixels[..., ::2, ::2]
+    rows, cols = pixels.shape[-2:]
+    if rows % 2 or cols % 2:
+        pixels = np.pad(pixels, [(0, 0)] * (pixels.ndim - 2) + [(0, rows % 2), (0, cols % 2)], "edge")
+    wide = {"uint8": np.uint16, "uint16": np.uint32, "float32": np.float32}[pixels.dtype.name]
+    pairs = np.add(pixels[..., ::2, :], pixels[..., 1::2, :], dtype=wide)
+    sums = pairs[..., ::2] + pairs[..., 1::2]
+    if pixels.dtype.kind == "f":
+        return sums / 4
+    is_odd = sums >> 2 & 1  # Halves go to even, or each level would brighten.
+    return ((sums + 1 + is_odd) >> 2).astype(pixels.dtype)
+
+
+def plane_block(extent: Triple, pixel_bytes: int, packing: Packing) -> Triple:
+    side = (SHARDED_PLANE_BLOCK if packing.zarr_version == 3 else PLANE_BLOCK)[1]
+    while _voxels((1, side, side), extent) * pixel_bytes > PLANE_BLOCK_BYTES and side > 2**BLOCK_LEVELS:
+        side //= 2
+    side = max(side, *packing.chunks[-2:]) if packing.chunks else side
+    return 1, side, side
+
+
+def packed_block(block: Triple, extent: Triple, voxel_bytes: int, packing: Packing) -> Triple:
+    """A volume's block, grown for shards and to hold the chunks that were asked for."""
+    if packing.zarr_version == 3:
+        grown = list(map(max, block, SMALLEST_SHARDED_BLOCK))
+        block = triple(_shrunk(grown, extent, block, BLOCK_BYTES // voxel_bytes))
+    return triple(map(max, block, largest_chunk(packing, True))) if packing.chunks else block
 
 
 def halo_block(extent: Triple, margin: Triple, voxel_bytes: int) -> Triple:

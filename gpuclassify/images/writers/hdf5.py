@@ -3,9 +3,11 @@
 import contextlib
 import io
 import json
+import math
 import threading
 import weakref
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,10 @@ import numpy as np
 from gpuclassify.images.base import sandbox
 from gpuclassify.images.base.record import KEY, describe
 from gpuclassify.images.base.sink import Layout, Sink, writing
+from gpuclassify.images.writers.raw_planes import RawSink
+from gpuclassify.images.writers.spool import DEFLATE_LEVEL, Spool, deflated
 
-CHUNK_SIDE = 256
+CHUNK = 256, 256
 AXIS_TYPES = {"C": 1, "X": 2, "Y": 2, "Z": 2, "T": 8}
 """VIGRA's flags. An axis of another kind has 64."""
 
@@ -26,7 +30,7 @@ def check(path: Path, layout: Layout) -> None:
 
 
 def create(path: Path, layout: Layout) -> Sink:
-    return Hdf5Sink(path, layout)
+    return CompressedHdf5Sink(path, layout) if layout.packing.compress else Hdf5Sink(path, layout)
 
 
 def read_document(path: Path) -> object:
@@ -75,7 +79,7 @@ class _QuietFile(io.FileIO):
 
 
 class Hdf5Sink(Sink):
-    """Writes one dataset, uncompressed: h5py would compress on one core, and hold up every other HDF5 reader."""
+    """Writes one dataset."""
 
     def __init__(self, path: Path, layout: Layout) -> None:
         self._path, self._layout, self._lock = path, layout, threading.Lock()
@@ -96,6 +100,11 @@ class Hdf5Sink(Sink):
             self._dataset[*plane, ..., top : top + rows, left : left + cols] = tile if bands > 1 else tile[0]
             self._raw.raise_failure()
 
+    def write_chunk(self, start: tuple[int, ...], compressed: bytes) -> None:
+        with self._lock, writing(self._path, RuntimeError):
+            self._dataset.id.write_direct_chunk(start, compressed)
+            self._raw.raise_failure()
+
     def finish(self) -> None:
         with self._lock, writing(self._path, RuntimeError):
             self._close()
@@ -106,10 +115,33 @@ class Hdf5Sink(Sink):
             self._close()
 
 
+class CompressedHdf5Sink(RawSink):
+    """Compresses each chunk once, outside h5py, which would take one core and hold up every other HDF5 reader."""
+
+    def __init__(self, path: Path, layout: Layout) -> None:
+        self._spool = Spool(path, layout.grid.height, layout.grid.width, layout.dtype)
+        super().__init__(path, layout, self._spool)
+        self._order = list(range(len(layout.grid.stack)))
+
+    def _complete(self) -> None:
+        *planes, height, width = self._layout.shape
+        rows, cols = map(min, (height, width), self._layout.packing.plane_chunk(CHUNK))
+        starts = product(*map(range, planes), range(0, height, rows), range(0, width, cols))
+        chunks = (chunk for page in range(math.prod(planes)) for _, _, chunk in self._spool.parts(page, rows, cols))
+        file = Hdf5Sink(self._path, self._layout)
+        try:
+            for start, compressed in zip(starts, deflated(chunks, (rows, cols)), strict=True):
+                file.write_chunk(start, compressed)
+            file.finish()
+        finally:
+            file.abandon()
+
+
 def _create_dataset(file: h5py.File, layout: Layout) -> h5py.Dataset:
     shape, spacing = layout.shape, layout.grid.spacing
-    chunks = (1,) * (len(shape) - 2) + tuple(min(side, CHUNK_SIDE) for side in shape[-2:])
-    dataset = file.create_dataset(layout.content, shape, layout.dtype, chunks=chunks)
+    chunks = (1,) * (len(shape) - 2) + tuple(map(min, shape[-2:], layout.packing.plane_chunk(CHUNK)))
+    compression = DEFLATE_LEVEL if layout.packing.compress else None
+    dataset = file.create_dataset(layout.content, shape, layout.dtype, chunks=chunks, compression=compression)
     dataset.attrs["DIMENSION_LABELS"] = list(layout.axes.lower())
     tags = [
         {"key": axis.lower(), "typeFlags": AXIS_TYPES.get(axis, 64), "resolution": 0, "description": ""}

@@ -1,14 +1,15 @@
-"""The metadata of a multiscale image in OME-Zarr 0.4, the version that most viewers read, on Zarr 2."""
+"""The metadata of a multiscale image: OME-Zarr 0.4 on Zarr 2, which most viewers read, or 0.5 on sharded Zarr 3."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from gpuclassify.box import Box
+from gpuclassify.box import Box, Triple
 from gpuclassify.images.base.sink import Layout, time_and_depth
-from gpuclassify.images.writers.chunking import Chunking
-from gpuclassify.images.writers.colours import class_colour
+from gpuclassify.images.writers.chunking import Chunking, at_level
+from gpuclassify.images.writers.colours import Colour, class_colour
 
 KINDS = {"T": "time", "C": "channel", "Z": "space", "Y": "space", "X": "space"}
 UNITS = {"time": "second", "space": "micrometer"}
@@ -35,32 +36,72 @@ def places(layout: Layout, chunking: Chunking, index: tuple[int, ...]) -> list[i
     return [stack[roles[axis]] if axis in roles else axis for axis in axis_sizes(layout)]
 
 
-def chunks_in(layout: Layout, chunking: Chunking, level: int, box: Box) -> Iterator[tuple[int, Box, str]]:
-    """The band, the box and the file of each chunk in a box of one level."""
-    shape, axes = chunking.chunk(level), places(layout, chunking, box.index)
-    for chunk in box.split(shape):
+def files(layout: Layout, chunking: Chunking, level: int, box: Box) -> Iterator[str]:
+    """Those that hold a box of one level: a chunk of one band each, or a shard of all."""
+    shape, axes = chunking.file(level), places(layout, chunking, box.index)
+    folder, bands = (f"{level}/c", 1) if chunking.is_sharded else (level, len(layout.bands))
+    for part in box.split(shape):
         numbers: dict[int | str, int] = {
-            axis: at // side for axis, at, side in zip("ZYX", chunk.start, shape, strict=True)
+            axis: at // side for axis, at, side in zip("ZYX", part.start, shape, strict=True)
         }
-        for band in range(len(layout.bands)):
+        for band in range(bands):
             numbers["C"] = band
-            yield band, chunk, "/".join(map(str, [level, *(numbers.get(axis, axis) for axis in axes)]))
+            yield "/".join(map(str, [folder, *(numbers.get(axis, axis) for axis in axes)]))
+
+
+def block_files(layout: Layout, chunking: Chunking, block: Box) -> Iterator[str]:
+    for level in range(chunking.block_levels):
+        yield from files(layout, chunking, level, at_level(block, level))
+
+
+def count_files(layout: Layout, chunking: Chunking) -> int:
+    """The most that hold a store's pixels."""
+    loops = math.prod(layout.grid.stack) // chunking.extent[0]
+    counts = (
+        np.ceil(np.divide(chunking.whole(level).shape, chunking.file(level))).prod() for level in range(chunking.levels)
+    )
+    return int(sum(counts)) * loops * (1 if chunking.is_sharded else len(layout.bands))
 
 
 def array_metadata(layout: Layout, chunking: Chunking, level: int) -> dict[str, Any]:
-    """One level's `.zarray`."""
-    chunk: dict[int | str, int] = dict(zip("ZYX", chunking.chunk(level), strict=True))
+    """One level's `.zarray` or `zarr.json`."""
+
+    def along_axes(shape: Triple, bands: int = 1) -> list[int]:
+        sides: dict[int | str, int] = dict(zip("CZYX", (bands, *shape), strict=True))
+        return [sides.get(axis, 1) for axis in places(layout, chunking, (0,) * len(layout.grid.stack))]
+
+    sizes, dtype, chunk = axis_sizes(layout), np.dtype(layout.dtype), along_axes(chunking.chunk(level))
+    shape = [*list(sizes.values())[:-2], *chunking.whole(level).shape[1:]]
+    if not chunking.is_sharded:
+        return {
+            "zarr_format": 2,
+            "shape": shape,
+            "chunks": chunk,
+            "dtype": dtype.str,
+            "compressor": {"id": "blosc", "cname": "zstd", "clevel": 1, "shuffle": 1, "blocksize": 0},
+            "fill_value": 0,
+            "filters": None,
+            "order": "C",
+            "dimension_separator": "/",
+        }
+    plain = _named("bytes", endian="little")
+    blosc = _named("blosc", cname="zstd", clevel=1, shuffle="shuffle", typesize=dtype.itemsize, blocksize=0)
+    index = {"index_codecs": [plain, {"name": "crc32c"}], "index_location": "end"}
     return {
-        "zarr_format": 2,
-        "shape": [*list(axis_sizes(layout).values())[:-2], *chunking.whole(level).shape[1:]],
-        "chunks": [chunk.get(axis, 1) for axis in places(layout, chunking, (0,) * len(layout.grid.stack))],
-        "dtype": np.dtype(layout.dtype).str,
-        "compressor": {"id": "blosc", "cname": "zstd", "clevel": 1, "shuffle": 1, "blocksize": 0},
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": shape,
+        "data_type": dtype.name,
+        "chunk_grid": _named("regular", chunk_shape=along_axes(chunking.file(level), len(layout.bands))),
+        "chunk_key_encoding": _named("default", separator="/"),
         "fill_value": 0,
-        "filters": None,
-        "order": "C",
-        "dimension_separator": "/",
+        "codecs": [_named("sharding_indexed", chunk_shape=chunk, codecs=[plain, blosc], **index)],
+        "dimension_names": [axis.lower() for axis in sizes],
     }
+
+
+def _named(name: str, **configuration: object) -> dict[str, Any]:
+    return {"name": name, "configuration": configuration}
 
 
 def image_attributes(layout: Layout, chunking: Chunking) -> dict[str, Any]:
@@ -71,13 +112,29 @@ def image_attributes(layout: Layout, chunking: Chunking) -> dict[str, Any]:
         axes.append({"name": axis.lower(), "type": KINDS[axis], **unit})
     levels = range(chunking.levels)
     multiscale = {
-        "version": "0.4",
         "name": layout.content,
         "axes": axes,
         "datasets": [{"path": str(level), "coordinateTransformations": _placing(layout, level)} for level in levels],
         "type": "nearest" if layout.holds_classes else "mean",
     }
-    return {"multiscales": [multiscale], "omero": {"version": "0.4", "channels": _channels(layout)}}
+    version = {} if chunking.is_sharded else {"version": "0.4"}
+    image = {"multiscales": [version | multiscale], "omero": version | {"channels": _channels(layout)}}
+    if layout.holds_classes and len(layout.bands) == 1:
+        image["image-label"] = version | _label_values(layout.class_names)
+    return {"ome": {"version": "0.5", **image}} if chunking.is_sharded else image
+
+
+def _label_values(names: tuple[str, ...]) -> dict[str, Any]:
+    """Class 0 is clear, as in an overlay."""
+    colours = [[*class_colour(number), 255 if number else 0] for number in range(len(names))]
+    return (
+        {
+            "colors": [{"label-value": number, "rgba": rgba} for number, rgba in enumerate(colours)],
+            "properties": [{"label-value": number, "name": name} for number, name in enumerate(names)],
+        }
+        if names
+        else {}
+    )
 
 
 def _placing(layout: Layout, level: int) -> list[dict[str, Any]]:
@@ -91,28 +148,16 @@ def _placing(layout: Layout, level: int) -> list[dict[str, Any]]:
     ]
 
 
+def band_colours(layout: Layout) -> list[Colour]:
+    """A class's own among several, else white."""
+    numbers = {name: number for number, name in enumerate(layout.class_names) if len(layout.bands) > 1}
+    return [class_colour(numbers[band]) if band in numbers else (255, 255, 255) for band in layout.bands]
+
+
 def _channels(layout: Layout) -> list[dict[str, Any]]:
     low, high = layout.value_range or (-RAW_WINDOW, RAW_WINDOW)
     window = {"min": low, "max": high, "start": low, "end": high}
-    numbers = {name: number for number, name in enumerate(layout.class_names) if len(layout.bands) > 1}
-    colours = [class_colour(numbers[band]) if band in numbers else (255, 255, 255) for band in layout.bands]
     return [
         {"label": band, "color": bytes(colour).hex().upper(), "active": True, "window": window}
-        for band, colour in zip(layout.bands, colours, strict=True)
+        for band, colour in zip(layout.bands, band_colours(layout), strict=True)
     ]
-
-
-def halve(pixels: np.ndarray, holds_classes: bool) -> np.ndarray:
-    """(band, z, y, x) one level coarser: the mean of each 2 x 2 pixels, or for class numbers the first of them."""
-    if holds_classes:
-        return pixels[..., ::2, ::2]
-    rows, cols = pixels.shape[2:]
-    if rows % 2 or cols % 2:
-        pixels = np.pad(pixels, ((0, 0), (0, 0), (0, rows % 2), (0, cols % 2)), "edge")
-    wide = {"uint8": np.uint16, "uint16": np.uint32, "float32": np.float32}[pixels.dtype.name]
-    pairs = np.add(pixels[:, :, ::2], pixels[:, :, 1::2], dtype=wide)
-    sums = pairs[..., ::2] + pairs[..., 1::2]
-    if pixels.dtype.kind == "f":
-        return sums / 4
-    is_odd = sums >> 2 & 1  # Halves go to even, or each level would brighten.
-    return ((sums + 1 + is_odd) >> 2).astype(pixels.dtype)

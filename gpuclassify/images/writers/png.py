@@ -1,13 +1,7 @@
-"""Grey PNG, 8 or 16 bits.
+"""Grey PNG, 8 or 16 bits. The libraries want the whole picture in memory to write it."""
 
-PNG is one stream from top to bottom, and the libraries want the whole picture in memory to write it. So tiles
-gather in a nameless file beside the output, which is compressed part by part at the end.
-"""
-
-import contextlib
 import os
 import struct
-import tempfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,8 +10,9 @@ import numpy as np
 
 from gpuclassify.errors import OutputError
 from gpuclassify.images.base.record import KEY, describe
-from gpuclassify.images.base.sink import Layout, Sink, writing
-from gpuclassify.images.writers.raw_planes import RawPlanes
+from gpuclassify.images.base.sink import Layout, Sink, check_one_band
+from gpuclassify.images.writers.raw_planes import RawSink
+from gpuclassify.images.writers.spool import Spool
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 PART_BYTES = 2**22
@@ -31,9 +26,7 @@ def check(path: Path, layout: Layout) -> None:
         raise OutputError(path, f"PNG cannot hold float32: use {'' if layout.raw else '--dtype uint16, or '}{others}")
     if any(size > 1 for size in layout.grid.stack):
         raise OutputError(path, f"PNG cannot hold a stack: use {others}")
-    if len(layout.bands) > 1:
-        remedy = "choose one with --classes, or use" if layout.content == "probabilities" else "use"
-        raise OutputError(path, f"a grey PNG cannot hold {len(layout.bands)} classes: {remedy} {others}")
+    check_one_band(path, layout, "a grey PNG")
 
 
 def create(path: Path, layout: Layout) -> Sink:
@@ -53,27 +46,16 @@ def is_whole(path: Path, layout: Layout) -> bool:
         return file.read(4) == b"IEND"
 
 
-class PngSink(Sink):
+class PngSink(RawSink):
     def __init__(self, path: Path, layout: Layout) -> None:
-        self._path, self._layout = path, layout
-        with writing(path):
-            self._spool = tempfile.TemporaryFile(buffering=0, prefix=".", dir=path.parent)  # noqa: SIM115
-        self._planes = RawPlanes(self._spool, 0, layout.grid.height, layout.grid.width)
+        self._spool = Spool(path, layout.grid.height, layout.grid.width, layout.dtype)
+        super().__init__(path, layout, self._spool)
 
-    def write(self, plane: tuple[int, ...], top: int, left: int, tile: np.ndarray) -> None:
-        self._layout.check_tile(plane, top, left, tile)
-        with writing(self._path):
-            self._planes.write(0, top, left, tile[0])
-
-    def finish(self) -> None:
-        with writing(self._path), contextlib.closing(self._planes), self._path.open("wb") as file:
+    def _complete(self) -> None:
+        with self._path.open("wb") as file:
             file.write(SIGNATURE)
             for kind, data in self._chunks():
                 file.write(struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data)))
-
-    def abandon(self) -> None:
-        with contextlib.suppress(OSError):
-            self._planes.close()
 
     def _chunks(self) -> Iterator[tuple[bytes, bytes]]:
         grid, bits = self._layout.grid, 8 * np.dtype(self._layout.dtype).itemsize
@@ -92,13 +74,9 @@ class PngSink(Sink):
         grid, dtype = self._layout.grid, np.dtype(self._layout.dtype)
         row_bytes = grid.width * dtype.itemsize
         step, above = max(PART_BYTES // row_bytes, 1), np.zeros(row_bytes, np.uint8)
-        self._spool.truncate(grid.height * row_bytes)
-        self._spool.seek(0)
-        for top in range(0, grid.height, step):
-            count = min(step, grid.height - top)
-            values = np.fromfile(self._spool, dtype, count * grid.width)
-            rows = values.astype(dtype.newbyteorder(">"), copy=False).view(np.uint8).reshape(count, row_bytes)
-            filtered = np.full((count, 1 + row_bytes), UP_FILTER, np.uint8)
+        for _, _, values in self._spool.parts(0, step, grid.width):
+            rows = values.astype(dtype.newbyteorder(">"), copy=False).view(np.uint8)
+            filtered = np.full((len(rows), 1 + row_bytes), UP_FILTER, np.uint8)
             filtered[0, 1:], filtered[1:, 1:] = rows[0] - above, rows[1:] - rows[:-1]
             above = rows[-1]
             yield filtered

@@ -3,38 +3,92 @@
 A memory map would count towards resident memory and turn a full disk into SIGBUS, so these are plain writes.
 """
 
+import contextlib
 import os
 import threading
-from typing import IO
+from collections.abc import Iterator
+from io import FileIO
+from pathlib import Path
 
 import numpy as np
+
+from gpuclassify.images.base.sink import Layout, Sink, time_and_depth, writing
+
+
+def write_at(file: FileIO, position: int, data: bytes | memoryview) -> None:
+    while data:  # A write may stop short.
+        if hasattr(os, "pwrite"):
+            count = os.pwrite(file.fileno(), data, position)
+        else:  # Windows.
+            file.seek(position)
+            count = file.write(data)
+        position, data = position + count, data[count:]
 
 
 class RawPlanes:
     """Planes of one shape, end to end from `offset` in an unbuffered file, which this object closes."""
 
-    def __init__(self, file: IO[bytes], offset: int, height: int, width: int) -> None:
-        self._file, self._offset, self._height, self._width = file, offset, height, width
+    def __init__(self, file: FileIO, offset: int, height: int, width: int) -> None:
+        self._file, self._offset, self.height, self.width = file, offset, height, width
         self._lock = threading.Lock()  # Closing must wait for writes, or they could reach a reused descriptor.
 
     def write(self, index: int, top: int, left: int, pixels: np.ndarray) -> None:
         """Store (y, x) in one plane, in native byte order."""
-        data = np.ascontiguousarray(pixels).data.cast("B")
-        start = self._offset + ((index * self._height + top) * self._width + left) * pixels.itemsize
-        run = len(data) if pixels.shape[1] == self._width else pixels.shape[1] * pixels.itemsize
+        pixels = np.ascontiguousarray(pixels)
         with self._lock:
-            for row, first in enumerate(range(0, len(data), run)):
-                self._write_at(start + row * self._width * pixels.itemsize, data[first : first + run])
+            for position, data in self._runs(index, top, left, pixels):
+                write_at(self._file, position, data)
 
-    def _write_at(self, position: int, data: memoryview) -> None:
-        while data:  # A write may stop short.
-            if hasattr(os, "pwrite"):
-                count = os.pwrite(self._file.fileno(), data, position)
-            else:  # Windows.
+    def read_into(self, index: int, top: int, left: int, zeros: np.ndarray) -> None:
+        """Fill contiguous (y, x), as far as the file reaches."""
+        with self._lock:
+            for position, data in self._runs(index, top, left, zeros):
                 self._file.seek(position)
-                count = self._file.write(data)
-            position, data = position + count, data[count:]
+                while data and (count := self._file.readinto(data)):
+                    data = data[count:]
+
+    def _runs(self, index: int, top: int, left: int, pixels: np.ndarray) -> Iterator[tuple[int, memoryview]]:
+        data = pixels.data.cast("B")
+        start = self._offset + ((index * self.height + top) * self.width + left) * pixels.itemsize
+        run = len(data) if pixels.shape[1] == self.width else pixels.shape[1] * pixels.itemsize
+        for row, first in enumerate(range(0, len(data), run)):
+            yield start + row * self.width * pixels.itemsize, data[first : first + run]
 
     def close(self) -> None:
         with self._lock:
             self._file.close()
+
+
+class RawSink(Sink):
+    """Puts tiles into raw planes, which are ordered by time, depth and band, or else as the input's are."""
+
+    def __init__(self, path: Path, layout: Layout, planes: RawPlanes) -> None:
+        self._path, self._layout, self._planes = path, layout, planes
+        roles = time_and_depth(layout.grid)
+        self._order = list(range(len(layout.grid.stack)) if roles is None else roles.values())
+
+    def write(self, plane: tuple[int, ...], top: int, left: int, tile: np.ndarray) -> None:
+        self._layout.check_tile(plane, top, left, tile)
+        with writing(self._path):
+            for band, pixels in enumerate(tile):
+                self._put(self._index(plane, band), top, left, pixels)
+
+    def _index(self, plane: tuple[int, ...], band: int) -> int:
+        index = 0
+        for axis in self._order:
+            index = index * self._layout.grid.stack[axis] + plane[axis]
+        return index * len(self._layout.bands) + band
+
+    def _put(self, index: int, top: int, left: int, pixels: np.ndarray) -> None:
+        self._planes.write(index, top, left, pixels)
+
+    def finish(self) -> None:
+        with writing(self._path), contextlib.closing(self._planes):
+            self._complete()
+
+    def _complete(self) -> None:
+        """Write what needs all the pixels."""
+
+    def abandon(self) -> None:
+        with contextlib.suppress(OSError):
+            self._planes.close()

@@ -1,11 +1,15 @@
-"""Uncompressed TIFF with ImageJ's hyperstack metadata.
+"""TIFF with ImageJ's hyperstack metadata.
 
-tifffile writes the directories around a hole for the pixels, and tiles then go straight to their place in it.
+Unless it is compressed, tifffile writes the directories around a hole, and tiles go straight to their place in it.
 """
 
-import contextlib
+import functools
 import logging
 import math
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from io import BytesIO, FileIO
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +18,8 @@ import tifffile
 
 from gpuclassify.images.base.record import describe
 from gpuclassify.images.base.sink import Layout, Sink, time_and_depth, writing
-from gpuclassify.images.writers.raw_planes import RawPlanes
+from gpuclassify.images.writers.raw_planes import RawPlanes, RawSink, write_at
+from gpuclassify.images.writers.spool import Spool, deflated
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +28,10 @@ CLASSIC_LIMIT = 2**32 - 2**25
 
 STRIP_BYTES = 2**22
 """The size of a strip, so that readers that decode whole strips can still take a large plane in parts."""
+
+PATTERN_BYTES = 2**22
+"""Up to this many bytes of pixels, making the directories anew would be much of a file's cost."""
+BLANK, INFO_ENCODING = "\uffff", "utf-16-le" if np.little_endian else "utf-16-be"
 
 DIRECTORY_BYTES = 512
 SOFTWARE = "gpuclassify"
@@ -33,7 +42,15 @@ def check(path: Path, layout: Layout) -> None:
 
 
 def create(path: Path, layout: Layout) -> Sink:
-    return TiffSink(path, layout)
+    if time_and_depth(layout.grid) is None:
+        log.warning("ImageJ has no place for the axes %s, and will show this TIFF as one long stack", layout.axes)
+    if layout.packing.compress:
+        return CompressedTiffSink(path, layout)
+    with writing(path), ExitStack() as opened:
+        file = opened.enter_context(path.open("w+b", buffering=0))
+        planes = RawPlanes(file, _write_directories(path, file, layout), layout.grid.height, layout.grid.width)
+        opened.pop_all()
+    return RawSink(path, layout, planes)
 
 
 def read_document(path: Path) -> object:
@@ -42,56 +59,68 @@ def read_document(path: Path) -> object:
 
 
 def is_whole(path: Path, layout: Layout) -> bool:
-    """The pixels follow the first directory, and the other directories the pixels."""
+    """Uncompressed pixels follow the first directory, and the other directories the pixels."""
     with tifffile.TiffFile(path) as tiff:
         if tiff.pages.first.software != SOFTWARE:  # Somebody has edited it, and that work must not be undone.
             return True
+        if layout.packing.compress:
+            return lies_within(tiff.pages[math.prod(layout.shape[:-2]) - 1], tiff)
         end = tiff.pages.first.dataoffsets[0] + math.prod(layout.shape) * np.dtype(layout.dtype).itemsize
         return end <= tiff.filehandle.size and bool(tiff.pages[math.prod(layout.shape[:-2]) - 1].dataoffsets)
 
 
-class TiffSink(Sink):
+def lies_within(page: tifffile.TiffPage | tifffile.TiffFrame, tiff: tifffile.TiffFile) -> bool:
+    return page.dataoffsets[-1] + page.databytecounts[-1] <= tiff.filehandle.size
+
+
+class CompressedTiffSink(RawSink):
     def __init__(self, path: Path, layout: Layout) -> None:
-        self._path, self._layout = path, layout
-        grid, roles = layout.grid, time_and_depth(layout.grid)
-        self._order = list(range(len(grid.stack)) if roles is None else roles.values())
-        if roles is None:
-            log.warning("ImageJ has no place for the axes %s, and will show this TIFF as one long stack", layout.axes)
-        with writing(path):
-            offset = _write_directories(path, layout, roles)
-            self._planes = RawPlanes(path.open("r+b", buffering=0), offset, grid.height, grid.width)
+        self._spool = Spool(path, layout.grid.height, layout.grid.width, layout.dtype)
+        super().__init__(path, layout, self._spool)
 
-    def write(self, plane: tuple[int, ...], top: int, left: int, tile: np.ndarray) -> None:
-        self._layout.check_tile(plane, top, left, tile)
-        index = 0
-        for axis in self._order:
-            index = index * self._layout.grid.stack[axis] + plane[axis]
-        with writing(self._path):
-            for band, pixels in enumerate(tile):
-                self._planes.write(index * len(tile) + band, top, left, pixels)
-
-    def finish(self) -> None:
-        with writing(self._path):
-            self._planes.close()
-
-    def abandon(self) -> None:
-        with contextlib.suppress(OSError):
-            self._planes.close()
+    def _complete(self) -> None:
+        pages, rows = range(math.prod(self._layout.shape[:-2])), _strip_rows(self._layout)
+        strips = (strip for page in pages for _, _, strip in self._spool.parts(page, rows, self._spool.width))
+        _write(self._path, self._layout, describe(self._layout), deflated(strips))
 
 
-def _write_directories(path: Path, layout: Layout, roles: dict[str, int] | None) -> int:
+def _strip_rows(layout: Layout) -> int:
+    return max(STRIP_BYTES // (layout.grid.width * np.dtype(layout.dtype).itemsize), 1)
+
+
+def _write_directories(path: Path, file: FileIO, layout: Layout) -> int:
     """Write all but the pixels, and return where those start."""
-    grid = layout.grid
+    info = describe(layout)
+    if math.prod(layout.shape) * np.dtype(layout.dtype).itemsize > PATTERN_BYTES:
+        return _write(path, layout, info)[0]
+    head, end, tail = _pattern(replace(layout, record={}), len(info))
+    write_at(file, 0, head.replace((BLANK * len(info)).encode(INFO_ENCODING), info.encode(INFO_ENCODING)))
+    file.truncate(end)
+    write_at(file, end, tail)
+    return len(head)
+
+
+@functools.lru_cache(16)
+def _pattern(layout: Layout, letters: int) -> tuple[bytes, int, bytes]:
+    """What precedes the pixels, where they end, and what follows, with a blank info. A run's files are much alike."""
+    start, size = _write(file := BytesIO(), layout, BLANK * letters)
+    return file.getvalue()[:start], start + size, file.getvalue()[start + size :]
+
+
+def _write(path: Path | BytesIO, layout: Layout, info: str, strips: Iterator[bytes] | None = None) -> Any:
+    """Write compressed strips, or else leave a hole for the pixels and return its start and size."""
+    grid, roles = layout.grid, time_and_depth(layout.grid)
     pages, row_bytes = math.prod(layout.shape[:-2]), grid.width * np.dtype(layout.dtype).itemsize
-    strip_rows = max(STRIP_BYTES // row_bytes, 1)
-    extras: dict[str, Any] = {"Info": describe(layout), "Labels": _page_labels(layout)}
+    strip_rows = _strip_rows(layout)
+    extras: dict[str, Any] = {"Info": info, "Labels": _page_labels(layout)}
     if len(layout.bands) > 1 and layout.value_range:
         extras["Ranges"] = tuple(map(float, layout.value_range)) * len(layout.bands)
     tags = tifffile.imagej_metadata_tag(extras, "<" if np.little_endian else ">")
     page_bytes = grid.height * row_bytes + DIRECTORY_BYTES + 8 * (grid.height // strip_rows)
     resolution = _resolution(grid.spacing)
     with tifffile.TiffWriter(path, bigtiff=pages * page_bytes + tags[0][2] > CLASSIC_LIMIT, ome=False) as tiff:
-        place = tiff.write(
+        return tiff.write(
+            strips,
             shape=layout.shape if roles is None else (pages, grid.height, grid.width),
             dtype=layout.dtype,
             photometric="minisblack",
@@ -102,10 +131,9 @@ def _write_directories(path: Path, layout: Layout, roles: dict[str, int] | None)
             resolutionunit="NONE",
             software=SOFTWARE,
             extratags=tags,
+            compression="zlib" if strips else None,
             returnoffset=True,
         )
-    assert place is not None
-    return place[0]
 
 
 def _page_labels(layout: Layout) -> list[str]:

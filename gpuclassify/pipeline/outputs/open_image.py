@@ -1,26 +1,32 @@
 """An open input, the outputs that it should have, and the blocks of those that are stores."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-from gpuclassify.box import triple
-from gpuclassify.images.base.sink import writing
+from gpuclassify.box import Triple, triple
+from gpuclassify.images.base.sink import Layout, writing
 from gpuclassify.images.read import open_source
 from gpuclassify.images.write import check_layout
-from gpuclassify.images.writers import zarr as zarr_sink
-from gpuclassify.images.writers.chunking import PLANE_BLOCK, Chunking, blended_block, halo_block
+from gpuclassify.images.writers import zarr
+from gpuclassify.images.writers.chunking import Chunking, blended_block, halo_block, packed_block, plane_block
+from gpuclassify.images.writers.ome_zarr import count_files
 from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.pipeline.outputs import provenance
 from gpuclassify.pipeline.outputs.blocks import BlockGrid
-from gpuclassify.pipeline.outputs.journal import Journal
+from gpuclassify.pipeline.outputs.journal import open_journal
 from gpuclassify.pipeline.outputs.target import Target
 from gpuclassify.pipeline.plan.identity import identify, stamp
 from gpuclassify.pipeline.plan.shards import own_blocks
 from gpuclassify.pipeline.plan.work import Unit
 from gpuclassify.pipeline.tiles.mask import Mask
+from gpuclassify.storage.folder import open_folder
+from gpuclassify.storage.location import Location
+
+MANY_FILES = 10**6
 
 
 class OpenImage:
@@ -47,31 +53,54 @@ class OpenImage:
                 self.identity.record, masked.record if masked else None, model, settings.recorded(item.path)
             )
             outputs = settings.products.outputs(model, self.geometry.output.grid, record)
-            self.targets = [
-                Target(path, "png" if layout.content == "overlay" else item.format, layout, unit, self._identities)
-                for path, layout in zip(item.outputs, outputs, strict=True)
-            ]
+            settings.packing.check(item.format, model.footprint.axes == 3)
+            self.targets = [self._target(*output) for output in zip(item.outputs, outputs, strict=True)]
             for target in self.targets:
                 check_layout(target.path, target.format, target.layout)
             self._opened = opened.pop_all()
-        self.notices = [*self.source.notices, *self.geometry.scale.notices]
+        self.notices = [*self.source.notices, *self.geometry.scale.notices, *self._many_files()]
         """What is known before the work."""
+
+    def _target(self, path: Location, layout: Layout) -> Target:
+        if layout.content == "overlay":
+            return Target(path, "png", layout, self.unit, self._identities)
+        format, packing = self.unit.item.format, self.unit.settings.packing
+        record = layout.record | {"settings": layout.record["settings"] | packing.recorded(format)}
+        return Target(path, format, replace(layout, record=record, packing=packing), self.unit, self._identities)
 
     @cached_property
     def chunking(self) -> Chunking:
-        """Of every store. A volume keeps the blocks that it was begun with, whichever outputs are added."""
-        frame, footprint = self.geometry.output, self._model.footprint
-        if frame.depth_axis is None:
-            return Chunking(frame.extent.shape, PLANE_BLOCK)
+        """Of every store. They keep the blocks that they were begun with, whichever outputs are added."""
         begun = [target for target in self.targets if target.is_store and not target.difference()]
-        for target in sorted(begun, key=Target.is_complete):
-            if block := zarr_sink.stored_block(target.path):
-                return Chunking(frame.extent.shape, block, frame.depth_axis)
+        blocks = (zarr.stored_block(target.path) for target in sorted(begun, key=Target.is_complete))
+        return self._cut(next(filter(None, blocks), None))
+
+    def _cut(self, block: Triple | None = None) -> Chunking:
+        frame = self.geometry.output
+        return Chunking(frame.extent.shape, block or self._new_block(), frame.depth_axis, self.unit.settings.packing)
+
+    def _new_block(self) -> Triple:
+        """It depends on the model, the image and the options, and never on the device."""
+        frame, footprint, packing = self.geometry.output, self._model.footprint, self.unit.settings.packing
         extent, size = frame.extent.shape, sum(target.layout.pixel_bytes for target in self.targets)
+        if frame.depth_axis is None:
+            return plane_block(extent, size, packing)
         if footprint.way == "blended":
             window = np.divide(footprint.window, self.geometry.scale.factors) if footprint.window else extent
-            return Chunking(extent, blended_block(extent, list(window), size), frame.depth_axis)
-        return Chunking(extent, halo_block(extent, triple(np.add(*footprint.halo)), size), frame.depth_axis)
+            block = blended_block(extent, list(window), size)
+        else:
+            block = halo_block(extent, triple(np.add(*footprint.halo)), size)
+        return packed_block(block, extent, size, packing)
+
+    def _many_files(self) -> list[str]:
+        """A notice, if the whole run would make too many files, were its other inputs like this one."""
+        item, stores = self.unit.item, [target.layout for target in self.targets if target.is_store]
+        if not stores or self.unit.settings.packing.zarr_version == 3:
+            return []
+        files = sum(count_files(layout, self._cut()) for layout in stores)
+        if files * max(item.run_work / item.work, 1) <= MANY_FILES:
+            return []
+        return [f"this run may make over {MANY_FILES:,} files; --zarr-version 3 packs the chunks into far fewer"]
 
     @cached_property
     def blocks(self) -> BlockGrid:
@@ -104,11 +133,13 @@ class OpenImage:
     def intact_blocks(self, store: Target, wanted: np.ndarray) -> np.ndarray:
         """Whether each block is a wanted one that is done, and has lost no chunk since."""
 
+        scales = open_folder(store.path).scales()
+
         def measure(number: int) -> int:
-            return zarr_sink.block_bytes(store.path, store.layout, self.chunking, self.blocks[number])
+            return zarr.weigh_block(scales, store.layout, self.chunking, self.blocks[number])
 
         with writing(store.path, doing="read"):
-            return Journal(store.path).intact(wanted, measure)
+            return open_journal(store.path).intact(wanted, measure)
 
     def part_done(self, left: np.ndarray) -> float:
         """How much of this shard's work lies outside these blocks."""

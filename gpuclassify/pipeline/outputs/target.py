@@ -5,16 +5,18 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from gpuclassify.errors import OutputError, printable
 from gpuclassify.images.base.sink import Layout, writing
 from gpuclassify.images.write import is_whole, read_record
-from gpuclassify.images.writers import zarr as zarr_sink
+from gpuclassify.images.writers import zarr
 from gpuclassify.images.writers.chunking import Chunking
 from gpuclassify.pipeline.outputs import provenance
 from gpuclassify.pipeline.plan.identity import Identity, Stamp, stamp
 from gpuclassify.pipeline.plan.work import Unit
+from gpuclassify.storage.atomic import Temporary
+from gpuclassify.storage.folder import RemoteFolder
+from gpuclassify.storage.location import Location, Url
 
 CLOCK_SKEW_SECONDS = 60
 """A file whose date lies further in the future was made by a wrong clock, and not during this run."""
@@ -24,7 +26,7 @@ CLOCK_SKEW_SECONDS = 60
 class Target:
     """One output of a unit. A store is *complete* once every block is in, and *whole* while it has lost nothing."""
 
-    path: Path
+    path: Location
     format: str
     layout: Layout
     unit: Unit
@@ -39,6 +41,9 @@ class Target:
 
     def is_vacant(self) -> bool:
         """Whether nothing has its name, or for a store an empty folder."""
+        if isinstance(self.path, Url):
+            with writing(self.path, doing="read"):
+                return not (zarr.read_attributes(self.path) or RemoteFolder(self.path).names())
         if self.is_store and self.path.is_dir():
             with writing(self.path, doing="read"):
                 return not any(self.path.iterdir())
@@ -48,7 +53,7 @@ class Target:
         return is_whole(self.path, self.format, self.layout)
 
     def is_complete(self) -> bool:
-        return not self.is_store or zarr_sink.is_complete(self.path)
+        return not self.is_store or zarr.is_complete(self.path)
 
     def is_as_found(self) -> bool:
         return stamp(self.path, follow=False) == self.found
@@ -62,7 +67,7 @@ class Target:
             if error.errno and not (self.unit.settings.overwrite and error.errno == errno.EACCES):
                 raise
             return error.cause
-        if found or not chunking or self.is_complete() or zarr_sink.fits(self.path, self.layout, chunking):
+        if found or not chunking or self.is_complete() or zarr.fits(self.path, self.layout, chunking):
             return found
         return "has other arrays or blocks"
 
@@ -76,7 +81,7 @@ class Target:
             if self._is_overwritten() or self.is_vacant() or not self.difference(chunking):
                 return False
             raise self.refusal(difference)
-        self.was_damaged = not self.is_whole()
+        self.was_damaged = self._is_damaged()
         if self.was_damaged and not self._may_be_mended():
             raise self.refusal("has lost or changed parts since it was finished")
         return not self.was_damaged and self.is_complete()
@@ -90,12 +95,16 @@ class Target:
             return False
         if self.difference(chunking):
             return self._is_overwritten()
-        return self._is_redone() or (self._may_be_mended() and not self.is_whole())
+        return self._is_redone() or (self._may_be_mended() and self._is_damaged())
 
     def refusal(self, difference: str) -> OutputError:
         late = self.unit.settings.overwrite
         advice = "it came after this run began, and stays" if late else "give --overwrite to replace it"
         return OutputError(self.path, f"{printable(difference)}; {advice}")
+
+    def _is_damaged(self) -> bool:
+        """On a server an incomplete store may lack its arrays for a moment, and gets them from whoever goes on."""
+        return not ((isinstance(self.path, Url) and not self.is_complete()) or self.is_whole())
 
     def _may_be_mended(self) -> bool:
         """Damage to a complete store looks like the corrections that people paint into one."""
@@ -105,10 +114,24 @@ class Target:
         """Whether `--overwrite` holds for what lies under its name. It does not for what came after the run began."""
         if self.unit.began is None:
             return self.unit.settings.overwrite
-        made = stamp(self.path / ".zgroup" if self.is_store else self.path)
+        # Of a store, a file that is written only when it is begun, in either version of Zarr.
+        made = (stamp(self.path / ".zgroup") or stamp(self.path / "0/zarr.json")) if self.is_store else stamp(self.path)
         return not (made and self.unit.began < made.written <= time.time_ns() + CLOCK_SKEW_SECONDS * 10**9)
 
     def _is_redone(self) -> bool:
         """Whether to do again even a finished result that is the wanted one. Never one that other workers fill."""
         shared = self.unit.item.shard.total > 1 or (self.is_store and self.unit.identity is not None)
         return not shared and self._is_overwritten() and self.is_complete()
+
+
+def probe(folder: Location) -> int:
+    """Make a folder for results, try it out, and return the time by its own clock. A server's is not asked."""
+    if isinstance(folder, Url):
+        with writing(folder):
+            for content in (b"", None):
+                RemoteFolder(folder).write({".gpuclassify-probe": content})
+        return time.time_ns()
+    with Temporary(folder / "probe") as trial, writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        trial.path.touch()
+        return trial.path.stat().st_ctime_ns

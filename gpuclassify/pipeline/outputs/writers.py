@@ -1,11 +1,13 @@
 """Puts tiles of results into one output, so that its name never stands for less than it seems to."""
 
+import secrets
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,14 +16,20 @@ from gpuclassify.box import Box
 from gpuclassify.errors import OutputError
 from gpuclassify.images.base.sink import writing
 from gpuclassify.images.write import create_sink
-from gpuclassify.images.writers import zarr as zarr_sink
-from gpuclassify.pipeline.outputs.journal import Journal
+from gpuclassify.images.writers import zarr
+from gpuclassify.images.writers.zarr_sink import ZarrSink
+from gpuclassify.pipeline.outputs.journal import open_journal
 from gpuclassify.pipeline.outputs.open_image import OpenImage
 from gpuclassify.pipeline.outputs.target import Target
 from gpuclassify.storage.atomic import Temporary
+from gpuclassify.storage.folder import RemoteFolder
+from gpuclassify.storage.location import Url
 
-CLAIM_SECONDS = 10.0
+CLAIM_SECONDS, REMOTE_CLAIM_SECONDS = 10.0, 60.0
 """A claim to replace a store that has stood this long is a dead job's."""
+
+SETTLING_SECONDS = 1.0
+CLAIM = ".replacing"
 
 _LOST = "has lost blocks while it was being written: the same command makes them again"
 
@@ -47,9 +55,12 @@ class FileWriter(Writer):
 
     def __init__(self, image: OpenImage, target: Target) -> None:
         self._image, self._target, self._finished = image, target, False
-        self._final, self._temporary = target.path, Temporary(target.path)
+        self._final = Path(target.path)
+        self._temporary = Temporary(self._final)
         try:
             with self._writing():
+                if not self._final.parent.is_dir():
+                    self._final.parent.mkdir(parents=True, exist_ok=True)
                 self._sink = create_sink(self._temporary.path, target.format, target.layout)
         except BaseException:
             self._temporary.discard()
@@ -106,11 +117,11 @@ class StoreWriter(Writer):
         self._image, self._target, self._path = image, target, target.path
         self._blocks, self._lock = image.blocks, threading.Lock()
         self._gathering: dict[int, _Gathering] = {}
-        self._sink = zarr_sink.ZarrSink(target.path, target.layout, image.chunking)
+        self._sink = ZarrSink(target.path, target.layout, image.chunking)
         if difference := target.difference(image.chunking):
             raise target.refusal(difference)
         self._sink.check_name()
-        self.journal, self.left = Journal(self._sink.folder, image.check_inputs), image.blocks_left(target)
+        self.journal, self.left = open_journal(self._sink.folder.path, image.check_inputs), image.blocks_left(target)
         with self._writing():
             self.journal.open()
 
@@ -131,8 +142,8 @@ class StoreWriter(Writer):
                 array = self._gathering.pop(block).array
         with self._writing():
             self._image.check_inputs()  # Before the write too, so that no chunk holds what a changed input gave.
-            if not self._is_complete():  # A twin's pixels may be rounded otherwise, and have been measured.
-                self.journal.add(block, self._sink.write(whole, array))
+            if (weight := self._sink.write(whole, array)) is not None:
+                self.journal.add(block, weight)
 
     def finish(self) -> bool:
         self.journal.close()  # Over NFS, others see the list once it is closed.
@@ -151,7 +162,7 @@ class StoreWriter(Writer):
             raise OutputError(self._path, _LOST)
 
     def _is_complete(self) -> bool:
-        return zarr_sink.is_complete(self._sink.folder)
+        return zarr.is_complete(self._sink.folder.path)
 
     def close(self) -> None:
         self.journal.close()
@@ -165,8 +176,8 @@ class StoreWriter(Writer):
             with writing(self._path):
                 yield
         except (OutputError, ValueError, AssertionError):
-            self._sink.check_name()
-            if not self._is_complete():  # Else a twin has finished it, and removed the lists and our temporary files.
+            # A twin that has finished a local store has removed the lists and our temporary files.
+            if isinstance(self._path, Url) or not self._sink.check_name():
                 raise
 
 
@@ -175,16 +186,44 @@ def prepare_store(image: OpenImage, target: Target) -> None:
     if image.unit.identity is not None:
         return  # The run has made it. Whatever else lies there now is another's.
     image.check_inputs()
+    must_go = partial(target.must_go, image.chunking)
+    create = partial(zarr.create_store, target.path, target.layout, image.chunking)
     with writing(target.path):
-        target.path.parent.mkdir(parents=True, exist_ok=True)
-        _clear(target.path, lambda: target.must_go(image.chunking))
-    with Temporary(target.path) as staging:
-        zarr_sink.create_store(target.path, target.layout, image.chunking, staging.path)
+        if isinstance(target.path, Url):
+            _replace(RemoteFolder(target.path), must_go, create)
+        else:
+            target.path.parent.mkdir(parents=True, exist_ok=True)
+            _clear(target.path, must_go)
+    create()
+
+
+def _replace(folder: RemoteFolder, must_go: Callable[[], bool], create: Callable[[], None]) -> None:
+    """As `_clear`, on a server. That takes many requests, so the claim is renewed until the new store stands.
+
+    Servers differ on conditional writes. So of jobs that claim at once, the one whose claim stays for a while has it.
+    """
+    seen, since = None, time.monotonic()
+    while must_go():
+        (claim,), own = folder.read(CLAIM), secrets.token_bytes(8)
+        if claim != seen:
+            seen, since = claim, time.monotonic()
+        if claim is None or time.monotonic() - since > REMOTE_CLAIM_SECONDS:
+            folder.write({CLAIM: own})
+        time.sleep(SETTLING_SECONDS)
+        if folder.read(CLAIM) != [own]:
+            continue
+        if must_go():
+            folder.remove(list(zarr.ATTRIBUTES.values()))  # First, so that no half of it passes for a result.
+            names = [name for name in folder.names() if name != CLAIM]
+            folder.remove(names, lambda: folder.write({CLAIM: secrets.token_bytes(8)}))
+            create()
+        folder.remove([CLAIM])
+        return
 
 
 def _clear(path: Path, must_go: Callable[[], bool]) -> None:
     """Of several shards, one removes the old store. The others must not go on to remove the new one."""
-    claim, deadline = path / ".replacing", time.monotonic() + CLAIM_SECONDS
+    claim, deadline = path / CLAIM, time.monotonic() + CLAIM_SECONDS
     while must_go():
         try:
             if path.is_dir() and not path.is_symlink() and time.monotonic() < deadline:

@@ -14,13 +14,13 @@ from gpuclassify.images.base.formats import ZARR_MARKERS
 from gpuclassify.images.base.sink import SUFFIXES, writing
 from gpuclassify.images.base.source import ReadOptions
 from gpuclassify.images.find import find_inputs
-from gpuclassify.images.write import read_record
+from gpuclassify.images.write import read_record, split_result, suffix_of
 from gpuclassify.options.running import FORMATS
 from gpuclassify.pipeline.plan.shards import weights
 from gpuclassify.pipeline.plan.work import Item
-from gpuclassify.storage.location import Location, Url
+from gpuclassify.storage.folder import open_folder
+from gpuclassify.storage.location import Location, Url, locate
 
-_SPELLINGS = {"tiff": "tif", "hdf5": "h5"}
 _MAIN = SUFFIXES["probabilities"]
 
 STORE_BYTES = 2**30
@@ -29,7 +29,7 @@ STORE_BYTES = 2**30
 
 def into_folder(
     inputs: Sequence[Location],
-    folder: Path,
+    folder: Location,
     format: str,
     contents: Sequence[str],
     recursive: bool,
@@ -37,62 +37,79 @@ def into_folder(
     read: ReadOptions | None = None,
 ) -> list[Item]:
     """`folder/<name>_classified.<format>` for each image among some files and folders."""
+    folder, order = locate(folder), "the order is INPUT... OUTPUT MODEL"
+    _check_server(folder, format, contents)
     with writing(folder):
-        if folder.exists() and not folder.is_dir():
-            raise OutputError(folder, "is a file, but OUTPUT is a folder; the order is INPUT... OUTPUT MODEL")
-        if any((folder / name).exists() for name in ZARR_MARKERS):
-            order = "the order is INPUT... OUTPUT MODEL"
+        if isinstance(folder, Path) and folder.exists() and not folder.is_dir():
+            raise OutputError(folder, f"is a file, but OUTPUT is a folder; {order}")
+        if any(content is not None for content in open_folder(folder).read(*ZARR_MARKERS)):
             raise OutputError(folder, f"is a Zarr store, but OUTPUT is a plain folder; {order}")
-    found = find_inputs(inputs, recursive, folder, overwrite, read)
-    # A pattern such as *.tif takes in the last run's results.
-    found = [one for one in found if isinstance(one.path, Url) or not _is_result(one.path, folder)] or found
-    named = [(one.path, folder / f"{one.name}{_MAIN}.{format}", format) for one in found]
+    found = find_inputs(inputs, recursive, folder if isinstance(folder, Path) else None, overwrite, read)
+    if isinstance(folder, Path):  # A pattern such as *.tif takes in the last run's results.
+        found = [one for one in found if isinstance(one.path, Url) or not _is_result(one.path, folder)] or found
+    named = [(one.path, folder / f"{one.name}{_MAIN}{suffix_of(format)}", format) for one in found]
     return _items(named, contents)
 
 
 def to_names(
-    images: Sequence[Location], names: Sequence[Path], format: str | None, contents: Sequence[str]
+    images: Sequence[Location], names: Sequence[Location], format: str | None, contents: Sequence[str]
 ) -> list[Item]:
     """The probabilities of each image go to the name beside it."""
     if len(images) != len(names) or not images:
         raise UsageError(f"{len(images)} images for {len(names)} output names: give one for each, or one folder")
     named = []
-    for image, name in zip(images, names, strict=True):
+    for image, name in zip(images, map(locate, names), strict=True):
         own = format_of(name)
+        if own == "tif" and format == "ome-tiff":
+            own = format
         if not (own or format) or (own and format and own != format):
-            raise UsageError(f"the output name {name} must end in .{format or ', .'.join(FORMATS)}")
+            suffixes = suffix_of(format) if format else ", ".join(map(suffix_of, FORMATS))
+            raise UsageError(f"the output name {name} must end in {suffixes}")
+        _check_server(name, str(own or format), contents)
         named.append((image, name, str(own or format)))
     return _items(named, contents)
 
 
-def format_of(name: Path) -> str | None:
-    suffix = name.suffix.lower().removeprefix(".")
-    return suffix if suffix in FORMATS else _SPELLINGS.get(suffix)
+def format_of(name: Location) -> str | None:
+    """By the last suffix alone, so `.ome.tif` means ImageJ's TIFF."""
+    format = split_result(name.name)[1]
+    return "tif" if format == "ome-tiff" else format
 
 
-def _items(named: Sequence[tuple[Location, Path, str]], contents: Sequence[str]) -> list[Item]:
-    planned = [(path.absolute(), _outputs(main.absolute(), contents), format) for path, main, format in named]
+def _check_server(output: Location, format: str, contents: Sequence[str]) -> None:
+    if not isinstance(output, Url):
+        return
+    if output.scheme not in ("s3", "gs"):
+        raise UsageError(f"{output} cannot be written to: OUTPUT is a folder, or begins with s3:// or gs://")
+    if format != "zarr" or "overlay" in contents:
+        raise UsageError(f"only Zarr can be written to {output.scheme}://: give --format zarr, and no --overlay")
+
+
+def _items(named: Sequence[tuple[Location, Location, str]], contents: Sequence[str]) -> list[Item]:
+    planned = [(path.absolute(), _outputs(main.absolute(), format, contents), format) for path, main, format in named]
     work = weights([_size(path) for path, _, _ in planned])
-    return [Item(number, *entry, work[number]) for number, entry in enumerate(planned)]
+    total = sum(work)
+    return [Item(number, *entry, work[number], run_work=total) for number, entry in enumerate(planned)]
 
 
 def _is_result(path: Path, folder: Path) -> bool:
-    if not (path.stem.endswith(tuple(SUFFIXES.values())) and os.path.realpath(path.parent) == os.path.realpath(folder)):
+    stem, format = split_result(path.name)
+    if not (stem.endswith(tuple(SUFFIXES.values())) and os.path.realpath(path.parent) == os.path.realpath(folder)):
         return False
-    format = format_of(path)
     try:
         return format is not None and read_record(path, format) is not None
     except OutputError:  # A newer version's, or one that cannot be opened.
         return True
 
 
-def _outputs(main: Path, contents: Sequence[str]) -> tuple[Path, ...]:
+def _outputs(main: Location, format: str, contents: Sequence[str]) -> tuple[Location, ...]:
     """The other products' names add to that of the probabilities."""
-
-    def name(content: str) -> str:
-        return main.stem + SUFFIXES[content].removeprefix(_MAIN) + (".png" if content == "overlay" else main.suffix)
-
-    return tuple(main.with_name(name(content)) for content in contents)
+    stem = split_result(main.name)[0] if format == "ome-tiff" else main.stem
+    suffix = main.name.removeprefix(stem)
+    ends = (
+        SUFFIXES[content].removeprefix(_MAIN) + (".png" if content == "overlay" else suffix) for content in contents
+    )
+    return tuple(main.parent / (stem + end) for end in ends)
 
 
 def _size(path: Location) -> int:
@@ -111,11 +128,13 @@ def check_names(items: Sequence[Item], also_read: Sequence[Path], report: Path |
     """No two outputs may share a name, and none may replace, hold or lie in something that is read."""
     real_folder = functools.cache(os.path.realpath)
 
-    def place(path: Path) -> str:
+    def place(path: Location) -> str:
+        if isinstance(path, Url):
+            return str(path).replace("/", os.sep)
         folder, name = os.path.split(path)
         return _as_compared(os.path.join(real_folder(folder), name))  # noqa: PTH118 (a fifth of the time)
 
-    read = {place(path): path for path in (*(item.path for item in items), *also_read) if isinstance(path, Path)}
+    read = {place(path): path for path in (*(item.path for item in items), *also_read)}
     read |= {_as_compared(os.path.realpath(path)): path for path in read.values() if os.path.islink(path)}  # noqa: PTH114
     holders = {parent: path for name, path in read.items() for parent in _folders_above(name)}
     written = [(output, item.path) for item in items for output in item.outputs]

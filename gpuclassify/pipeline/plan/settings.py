@@ -9,6 +9,7 @@ from typing import Any
 from gpuclassify.box import Triple, triple
 from gpuclassify.engines.base.interface import Engine
 from gpuclassify.errors import UsageError
+from gpuclassify.images.base.sink import Packing
 from gpuclassify.images.base.source import ReadOptions, Source
 from gpuclassify.model.adaptation import Adaptation, AnyModel
 from gpuclassify.model.graph.network import GraphModel
@@ -38,6 +39,7 @@ class Settings:
     overwrite: bool
     precision: str
     """As asked for. What `auto` came to does not count, so that a run may be resumed on another device."""
+    packing: Packing
 
     def geometry(self, source: Source, model: AnyModel) -> Geometry:
         spacing = source.grid.spacing | self.pixel_sizes.of(source.path)
@@ -107,6 +109,7 @@ def take_settings(options: Options, model: AnyModel, precision: str) -> Settings
         mask=mask and mask.absolute(),
         overwrite=options.take("overwrite"),
         precision=precision,
+        packing=options.group(Packing),
     )
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
@@ -19,13 +18,15 @@ class Item:
 
     number: int
     path: Location
-    outputs: tuple[Path, ...]
+    outputs: tuple[Location, ...]
     """A path for each of `Products.outputs`."""
     format: str
     work: int
     """A guess at its share of the run, made without opening it."""
     shard: Shard = ALONE
     """Which blocks of its stores are this job's."""
+    run_work: int = 0
+    """The `work` of all the run's inputs."""
 
 
 @dataclass(frozen=True, eq=False)

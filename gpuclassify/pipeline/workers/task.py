@@ -18,7 +18,6 @@ from gpuclassify.box import Box
 from gpuclassify.engines.base.interface import Engine
 from gpuclassify.errors import DeviceError, GpuClassifyError, ImageError, OutputError, printable, system_cause
 from gpuclassify.images.base import held
-from gpuclassify.images.base.sink import writing
 from gpuclassify.images.base.source import Source
 from gpuclassify.images.writers.overlay import shown_plane
 from gpuclassify.pipeline.outputs.open_image import OpenImage
@@ -105,9 +104,6 @@ class Task:
         return self._unit.blocks is None and self._unit.item.shard.number == 0
 
     def _open(self, image: OpenImage, target: Target) -> Writer:
-        with writing(target.path):
-            if not target.path.parent.is_dir():
-                target.path.parent.mkdir(parents=True, exist_ok=True)
         if not target.is_store:
             return FileWriter(image, target)
         prepare_store(image, target)

@@ -10,22 +10,23 @@ import tifffile
 from PIL import Image
 
 from gpuclassify.box import Box
-from gpuclassify.images.base.sink import Layout
+from gpuclassify.images.base.sink import Layout, Packing
 from gpuclassify.images.base.source import Grid
-from gpuclassify.images.write import create_sink
+from gpuclassify.images.write import create_sink, split_result
 from gpuclassify.images.writers.chunking import Chunking
-from gpuclassify.images.writers.zarr import ZarrSink, create_store
+from gpuclassify.images.writers.zarr import create_store
+from gpuclassify.images.writers.zarr_sink import ZarrSink
 
 FORMATS = ("tif", "png", "h5", "zarr")
 RECORD = {"model": {"sha256": "ab" * 32}, "settings": {"border": "mirror"}}
 
 
-def layout_of(values, axes="", spacing=None, names=None, content="probabilities"):
+def layout_of(values, axes="", spacing=None, names=None, content="probabilities", **packing):
     """For (stack axes, band, y, x)."""
     *stack, bands, height, width = values.shape
     names = names or tuple(f"c{band}" for band in range(bands))
     grid = Grid(height, width, tuple(stack), axes, spacing or {})
-    return Layout(grid, names[:bands], values.dtype.name, RECORD, content, names)
+    return Layout(grid, names[:bands], values.dtype.name, RECORD, content, names, packing=Packing(**packing))
 
 
 def blocks_of(values, tile):
@@ -38,10 +39,10 @@ def blocks_of(values, tile):
 
 def open_sink(path, layout, block_side=2048):
     if path.suffix != ".zarr":
-        return create_sink(path, path.suffix[1:], layout)
+        return create_sink(path, split_result(path.name)[1], layout)
     pytest.importorskip("tensorstore")
-    chunking = Chunking((1, layout.grid.height, layout.grid.width), (1, block_side, block_side))
-    create_store(path, layout, chunking, path.with_name("staging"))
+    chunking = Chunking((1, layout.grid.height, layout.grid.width), (1, block_side, block_side), None, layout.packing)
+    create_store(path, layout, chunking)
     return PlaneStore(path, layout, chunking)
 
 
@@ -73,6 +74,8 @@ def read(path, content="probabilities"):
         return tifffile.imread(path)
     if path.suffix == ".zarr":
         return zarr_group(path)["0"][...]
+    if path.suffix == ".mrc":
+        return pytest.importorskip("mrcfile").read(path)
     if path.suffix == ".h5":
         with h5py.File(path, "r") as file:
             return file[content][...]

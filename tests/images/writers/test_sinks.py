@@ -16,6 +16,7 @@ from PIL import Image
 from gpuclassify.errors import OutputError
 from gpuclassify.images.base import record
 from gpuclassify.images.write import check_layout, read_record
+from gpuclassify.images.writers import ome_tiff, spool, tiff
 from gpuclassify.images.writers import png as png_sink
 from tests.conftest import ROOT
 from tests.images.writers.files import FORMATS, RECORD, blocks_of, document, layout_of, open_sink, read, write
@@ -101,14 +102,18 @@ def test_other_files_have_no_record(tmp_path, format):
         assert read_record(path, format) is None
 
 
-@pytest.mark.parametrize("format", ["tif", "png", "h5"])
+@pytest.mark.parametrize("format", ["tif", "png", "h5", "ome.tif", "mrc", "compressed.tif", "compressed.h5"])
 def test_memory_does_not_grow_with_the_plane(tmp_path, format, monkeypatch):
+    monkeypatch.setattr(spool, "READ_PIXELS", 2**16)
+    monkeypatch.setattr(tiff, "STRIP_BYTES", 2**15)
+    monkeypatch.setattr(ome_tiff, "TILE", (128, 256))
+    compress = "compressed" in format
     monkeypatch.setattr(png_sink, "PART_BYTES", 2**16)
     values = np.broadcast_to(noise((1, 1, 4000)), (1, 4000, 4000))
-    write(tmp_path / f"imports.{format}", values[:, :1])
+    write(tmp_path / f"imports.{format}", values[:, :1], compress=compress)
     tracemalloc.start()
     try:
-        path = write(tmp_path / f"a.{format}", values, tile=(100, 4000))
+        path = write(tmp_path / f"a.{format}", values, tile=(100, 4000), compress=compress)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -144,7 +149,7 @@ print(json.dumps([attempt(Path(sys.argv[1], f"{n}{sys.argv[2]}"), *case) for n, 
 """
 
 
-@pytest.mark.parametrize("name", [".tif", ".png", ".h5", ".zarr", "overlay.png"])
+@pytest.mark.parametrize("name", [".tif", ".png", ".h5", ".zarr", "overlay.png", ".ome.tif", ".mrc"])
 def test_no_room_is_an_output_error_and_no_crash(tmp_path, name):
     """A limit on file sizes fails writes as a full disk does. Libraries may crash as late as at exit."""
     pytest.importorskip("resource")

@@ -78,3 +78,12 @@ def test_bigtiff_only_past_4_gib(tmp_path, height, big):
         assert max(tiff.pages[1].databytecounts) <= tiff_sink.STRIP_BYTES
     assert_array_equal(np.array(tifffile.memmap(path, mode="r")[1, -2:, -3:]), corner[0])
     path.unlink()
+
+
+@pytest.mark.parametrize("shape", [(1, 5, 7), (3, 2, 5, 7)])
+def test_a_small_file_from_a_pattern_is_what_tifffile_writes(tmp_path, monkeypatch, shape):
+    values, axes = noise(shape), "Z" * (len(shape) - 3)
+    small = [write(tmp_path / "a.tif", values, axes=axes, spacing={"X": x, "Y": x}).read_bytes() for x in (0.25, 0.75)]
+    monkeypatch.setattr("gpuclassify.images.writers.tiff.PATTERN_BYTES", 0)
+    large = [write(tmp_path / "b.tif", values, axes=axes, spacing={"X": x, "Y": x}).read_bytes() for x in (0.25, 0.75)]
+    assert small == large

@@ -1,5 +1,4 @@
 import json
-import os
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gpuclassify.errors import OutputError
 from gpuclassify.images.write import read_record
-from gpuclassify.images.writers import chunking, zarr
+from gpuclassify.images.writers import chunking
+from gpuclassify.images.writers.ome_zarr import count_files
 from gpuclassify.images.writers.zarr import is_complete
 from tests.images.writers.files import RECORD, blocks_of, layout_of, open_sink, write, zarr_group
 from tests.networks import noise
@@ -106,15 +106,6 @@ def test_blocks_share_no_file_and_may_be_written_twice(tmp_path, deep):
     assert_array_equal(zarr_group(together)["0"][...], values.transpose(1, 0, 2, 3))
 
 
-def test_a_chunk_that_is_cut_off_as_soon_as_it_is_written_counts_in_full(tmp_path, monkeypatch):
-    values, chunk, wait = noise((1, 20, 20)), tmp_path / "a.zarr/0/0/0", zarr._wait
-    sink = open_sink(tmp_path / "a.zarr", layout_of(values))
-    size = sink.write((), 0, 0, values)
-    assert size == chunk.stat().st_size
-    monkeypatch.setattr(zarr, "_wait", lambda writes: (wait(writes), os.truncate(chunk, size // 2)))
-    assert sink.write((), 0, 0, values) == size
-
-
 def test_part_of_a_block_is_refused(tmp_path):
     values = noise((1, 20, 20))
     sink = open_sink(tmp_path / "a.zarr", layout_of(values), 16)
@@ -150,4 +141,36 @@ def test_another_store_is_left_alone(tmp_path):
         open_sink(tmp_path / "mine.zarr", layout).write((), 0, 0, values)
     assert contents(path) == before
     assert list(contents(tmp_path / "mine.zarr").values()) == [b"keep"]
-    assert not (tmp_path / "staging").exists()
+    assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+@pytest.mark.parametrize(("axes", "shape"), [("", (1, 150, 67)), ("TZ", (2, 2, 3, 70, 130))])
+def test_shards_hold_what_chunks_hold_in_fewer_files(tmp_path, deep, axes, shape, dtype):
+    values, details = noise(shape, dtype), {"axes": axes, "spacing": {"X": 0.5, "Y": 0.5}, "chunks": (16,)}
+    old, new = (write(tmp_path / f"{n}.zarr", values, (64, 64), zarr_version=n, **details) for n in (2, 3))
+    image = pytest.importorskip("ome_zarr_models.v05.image").Image.from_zarr(zarr_group(new))
+    for dataset in image.attributes.ome.multiscales[0].datasets:
+        assert_array_equal(zarr_group(new)[dataset.path][...], zarr_group(old)[dataset.path][...], strict=True)
+    assert (zarr_group(new)["0"].chunks[-2:], zarr_group(new)["0"].shards[-2:]) == ((16, 16), (64, 64))
+    assert len(contents(new)) < len(contents(old)) / 2
+    for path, version in ((old, 2), (new, 3)):
+        layout = layout_of(values, zarr_version=version, **details)
+        cut = chunking.Chunking((1, *shape[-2:]), (1, 64, 64), None, layout.packing)
+        assert count_files(layout, cut) == sum(name.name.isdigit() for name in contents(path))
+
+
+@pytest.mark.parametrize(("version", "ome"), [(2, "v04"), (3, "v05")])
+def test_labels_are_an_ome_label_image(tmp_path, version, ome):
+    names = "background", 'myelin "<&>"', "\N{MICRO SIGN}"
+    path = write(tmp_path / "a.zarr", noise((1, 9, 300)) % 3, names=names, content="labels", zarr_version=version)
+    pytest.importorskip(f"ome_zarr_models.{ome}.image_label").ImageLabel.from_zarr(zarr_group(path))
+    attributes = zarr_group(path).attrs
+    label = attributes.get("ome", attributes)["image-label"]
+    assert label["properties"] == [{"label-value": value, "name": name} for value, name in enumerate(names)]
+    assert [colour["rgba"] for colour in label["colors"]] == [
+        [128, 128, 128, 0],
+        [230, 159, 0, 255],
+        [0, 114, 178, 255],
+    ]
+    assert "image-label" not in zarr_group(write(tmp_path / "b.zarr", noise((1, 4, 5)))).attrs

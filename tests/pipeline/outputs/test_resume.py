@@ -13,7 +13,7 @@ import tifffile
 
 from gpuclassify.model import native
 from gpuclassify.pipeline.outputs import provenance
-from gpuclassify.pipeline.outputs.journal import Journal
+from gpuclassify.pipeline.outputs.journal import open_journal
 from gpuclassify.pipeline.plan import identity
 from gpuclassify.storage import atomic
 from tests.networks import noise, small_model
@@ -165,4 +165,4 @@ def test_a_record_of_version_1_is_recognised_and_a_newer_one_refused(classify, t
 def test_a_list_of_blocks_of_version_1_is_read_and_a_torn_entry_ignored(tmp_path):
     (tmp_path / ".progress").mkdir()
     shutil.copy(STORED / "version1.blocks", tmp_path / ".progress")
-    assert np.flatnonzero(Journal(tmp_path).listed(20)).tolist() == [0, 3, 12]
+    assert np.flatnonzero(open_journal(tmp_path).listed(20)).tolist() == [0, 3, 12]

@@ -10,7 +10,7 @@ from gpuclassify.box import Box
 from gpuclassify.engines.base.pixels import measure, stretch
 from gpuclassify.errors import ImageError, UsageError
 from gpuclassify.model.normalization import between
-from gpuclassify.pipeline.outputs.journal import Journal
+from gpuclassify.pipeline.outputs.journal import open_journal
 from gpuclassify.pipeline.tiles.statistics import population
 from tests.pipeline.tiles.statistics.sources import InMemory, reader_of
 
@@ -155,7 +155,7 @@ def test_the_volume_is_never_in_memory(monkeypatch, recipe):
 
 def test_statistics_are_kept_and_a_stopped_run_measures_nothing(tmp_path):
     (tmp_path / ".progress").mkdir()
-    source, box, kept = InMemory(volume()), Box((0, 0, 0), (1, 1, 1)), Journal(tmp_path)
+    source, box, kept = InMemory(volume()), Box((0, 0, 0), (1, 1, 1)), open_journal(tmp_path)
     with pytest.raises(CancelledError):
         reader_of(source, "zscore", 0, kept=kept, is_stopped=lambda: True).scaling(box)
     assert not source.reads
@@ -173,7 +173,7 @@ def test_records_of_version_1_are_read(tmp_path):
         "v1-extremes-volume": "[[[-1, 2]]]",
     }.items():
         (tmp_path / f".progress/{name}.statistics").write_text(text)
-    reader = reader_of(InMemory(volume()), "zscore", 0, kept=Journal(tmp_path), crops_zeros=True)
+    reader = reader_of(InMemory(volume()), "zscore", 0, kept=open_journal(tmp_path), crops_zeros=True)
     assert reader.scaling(Box((0, 0, 0), (1, 1, 1))) == ((3.5, 2, -np.inf, np.inf),)
     assert reader.nonzero_box(()) == Box((1, 2, 3), (3, 4, 5)) and reader.extremes(()).tolist() == [[[-1, 2]]]
     assert reader.notices() == ["the image is odd: so it is"]

@@ -1,0 +1,115 @@
+"""OME-TIFF: a tiled, compressed BigTIFF, with the reduced levels of each plane in its sub-directories."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+import tifffile
+
+from gpuclassify.errors import OutputError, printable
+from gpuclassify.images.base.record import describe
+from gpuclassify.images.base.sink import Layout, Sink, time_and_depth
+from gpuclassify.images.writers import tiff as plain_tiff
+from gpuclassify.images.writers.chunking import count_levels, halve
+from gpuclassify.images.writers.ome_zarr import band_colours
+from gpuclassify.images.writers.raw_planes import RawSink
+from gpuclassify.images.writers.spool import Spool, deflated
+
+TILE = 512, 512
+SCHEMA = "http://www.openmicroscopy.org/Schemas/OME/2016-06"
+STEPS = {"X": "PhysicalSizeX", "Y": "PhysicalSizeY", "Z": "PhysicalSizeZ", "T": "TimeIncrement"}
+"""The schema's default units are ours: micrometres and seconds."""
+
+
+def check(path: Path, layout: Layout) -> None:
+    if time_and_depth(layout.grid) is None:
+        cause = f"OME-TIFF holds two stack axes, not the {layout.grid.axes} of this one"
+        raise OutputError(path, f"{cause}: use --format h5")
+
+
+def create(path: Path, layout: Layout) -> Sink:
+    return OmeTiffSink(path, layout)
+
+
+def read_document(path: Path) -> object:
+    """Also that of an ImageJ TIFF, which may have the same name."""
+    with tifffile.TiffFile(path) as tiff:
+        xml = tiff.ome_metadata
+    return ElementTree.fromstring(xml).findtext("{*}Image/{*}Description") if xml else plain_tiff.read_document(path)
+
+
+def is_whole(path: Path, layout: Layout) -> bool:
+    """The last plane's coarsest level is written last."""
+    with tifffile.TiffFile(path) as tiff:
+        if tiff.pages.first.software != plain_tiff.SOFTWARE:  # Somebody has edited it.
+            return True
+        last = tiff.pages[math.prod(layout.shape[:-2]) - 1].aspage()
+        reduced = count_levels(layout.grid.height, layout.grid.width) - 1
+        return plain_tiff.lies_within(tifffile.TiffPages(last)[reduced - 1] if reduced else last, tiff)
+
+
+class OmeTiffSink(RawSink):
+    def __init__(self, path: Path, layout: Layout) -> None:
+        self._spool = Spool(path, layout.grid.height, layout.grid.width, layout.dtype)
+        super().__init__(path, layout, self._spool)
+        self._pages, self._tile = math.prod(layout.shape[:-2]), layout.packing.plane_chunk(TILE)
+
+    def _complete(self) -> None:
+        layout, spool = self._layout, self._spool
+        levels = count_levels(spool.height, spool.width)
+        with ExitStack() as spools, tifffile.TiffWriter(self._path, bigtiff=True, ome=False) as tiff:
+            for level in range(levels):
+                coarser = Spool(self._path, -(-spool.height // 2), -(-spool.width // 2), layout.dtype)
+                spools.enter_context(closing(coarser))
+                first: dict[str, Any] = {"description": _xml(layout), "subifds": levels - 1}
+                tiff.write(
+                    deflated(self._tiles(spool, coarser), self._tile),
+                    shape=(self._pages, spool.height, spool.width),
+                    dtype=layout.dtype,
+                    tile=self._tile,
+                    compression="zlib",
+                    photometric="minisblack",
+                    software=plain_tiff.SOFTWARE,
+                    metadata=None,
+                    **({"subfiletype": 1} if level else first),
+                )
+                spool.close()
+                spool = coarser
+
+    def _tiles(self, spool: Spool, coarser: Spool) -> Iterator[np.ndarray]:
+        """Those of one level. Meanwhile they make the next."""
+        for page in range(self._pages):
+            for top, left, tile in spool.parts(page, *self._tile):
+                coarser.write(page, top // 2, left // 2, halve(tile, self._layout.holds_classes))
+                yield tile
+
+
+def _xml(layout: Layout) -> str:
+    def add(parent: ElementTree.Element, tag: str, **attributes: object) -> ElementTree.Element:
+        return ElementTree.SubElement(parent, tag, {name: str(value) for name, value in attributes.items()})
+
+    grid = layout.grid
+    stack = {role: grid.stack[axis] for role, axis in (time_and_depth(grid) or {}).items()}
+    sizes = {"X": grid.width, "Y": grid.height, "C": len(layout.bands), "Z": 1, "T": 1} | stack
+    root = ElementTree.Element("OME", xmlns=SCHEMA, Creator=plain_tiff.SOFTWARE)
+    image = add(root, "Image", ID="Image:0", Name=layout.content)
+    add(image, "Description").text = describe(layout)
+    pixels = add(
+        image,
+        "Pixels",
+        ID="Pixels:0",
+        DimensionOrder="XYCZT",
+        Type=layout.dtype.replace("float32", "float"),
+        BigEndian=str(not np.little_endian).lower(),
+        **{f"Size{axis}": size for axis, size in sizes.items()},
+        **{STEPS[axis]: float(grid.spacing[axis]) for axis in (*"XY", *stack) if axis in grid.spacing},
+    )
+    for number, (band, colour) in enumerate(zip(layout.bands, band_colours(layout), strict=True)):
+        rgba = int.from_bytes([*colour, 255], signed=True)
+        add(pixels, "Channel", ID=f"Channel:0:{number}", Name=printable(band), SamplesPerPixel=1, Color=rgba)
+    add(pixels, "TiffData", IFD=0, PlaneCount=math.prod(layout.shape[:-2]))
+    return '<?xml version="1.0" encoding="UTF-8"?>' + ElementTree.tostring(root).decode()

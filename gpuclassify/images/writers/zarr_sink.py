@@ -1,0 +1,127 @@
+"""Writes one multiscale OME-Zarr image, block by block, from many processes.
+
+A block is a box of one plane or volume, in all bands. It covers whole files of the finest levels, and is written to
+all of those at once, so every file has one writer and no locks are needed. `finish` makes the coarser levels, which
+hold under 1% of the pixels, and only then adds the attributes by which viewers know an image.
+
+Every file lands whole, with contents that do not depend on who wrote it. Doing anything twice is harmless.
+"""
+
+import contextlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from gpuclassify.box import Box
+from gpuclassify.errors import OutputError
+from gpuclassify.images.base.record import KEY
+from gpuclassify.images.base.sink import Layout, writing
+from gpuclassify.images.writers import ome_zarr, zarr
+from gpuclassify.images.writers.chunking import Chunking, at_level, halve
+from gpuclassify.storage.folder import TEMPORARY_SUFFIX, LocalFolder, open_folder, tensorstore, wait
+from gpuclassify.storage.location import Location
+
+
+class ZarrSink:
+    """A writer to the store that lies under a name now. It takes whole blocks."""
+
+    def __init__(self, path: Location, layout: Layout, chunking: Chunking) -> None:
+        self._path, self._layout, self._chunking, self.folder = path, layout, chunking, open_folder(path)
+        with writing(path):
+            if isinstance(self.folder, LocalFolder):
+                self.folder.hold()
+            self._attributes = zarr.read_attributes(self.folder.path)
+
+    def check_name(self) -> bool:
+        """Whether the store is complete. Raises `OutputError` if it has gone from under its name."""
+        now = zarr.read_attributes(self._path)
+        if KEY not in self._attributes or now.get(KEY) != self._attributes[KEY]:
+            raise OutputError(self._path, "was removed or replaced while it was being written")
+        return now.get("complete") is True and zarr.is_complete(self.folder.path)  # The name may be a twin's by now.
+
+    def write(self, block: Box, pixels: np.ndarray | None) -> int | None:
+        """Store (band, z, y, x), or zeros, durably, and return the weight of the files.
+
+        None if a twin has completed the store: its pixels may be rounded otherwise, and have been weighed.
+        """
+        shape, dtype = (len(self._layout.bands), *block.shape), self._layout.dtype
+        is_misfit = pixels is not None and (pixels.shape != shape or pixels.dtype != dtype)
+        if is_misfit or not self._chunking.is_block(block):
+            raise ValueError(f"what is given for {block} does not fit blocks of {self._chunking.block}")
+        if self.check_name():
+            return None
+        with writing(self._path, ValueError):
+            if pixels is None:
+                return self.folder.write(dict.fromkeys(ome_zarr.block_files(self._layout, self._chunking, block)))
+            pieces = block.split(self._chunking.piece)
+            return sum(self._write_levels(piece, pixels[:, *piece.within(block)]) for piece in pieces)
+
+    def finish(self, confirm: Callable[[], None] = lambda: None) -> None:
+        """Make it an image, once every block is in. `confirm` raises if one is not, after the chunks are weighed."""
+        self.check_name()
+        folder, levels = self.folder, self._chunking.levels
+        with writing(self._path, ValueError):
+            for level in range(self._chunking.block_levels, levels):
+                self._fill_from_finer(level)
+            ending = {"complete": True, f"chunk_{folder.unit}": zarr.weigh_chunks(folder, levels)}
+            confirm()
+            image = ome_zarr.image_attributes(self._layout, self._chunking)
+            folder.write(zarr.attributes_file(self._layout, self._attributes | image | ending))
+        if isinstance(folder, LocalFolder):
+            with contextlib.suppress(OSError):
+                for name in folder.names():
+                    if name.endswith(TEMPORARY_SUFFIX):  # A killed writer's.
+                        (folder.path / name).unlink(missing_ok=True)
+
+    def _view(self, keys: Any, level: int, box: Box) -> Any:
+        """(band, z, y, x) of the array in a key-value store."""
+        driver = "zarr" if self._layout.packing.zarr_version == 2 else "zarr3"
+        spec = {"driver": driver, "metadata": ome_zarr.array_metadata(self._layout, self._chunking, level)}
+        array = tensorstore().open(spec, kvstore=keys / f"{level}/", open=True, assume_metadata=True).result()
+        places = ome_zarr.places(self._layout, self._chunking, box.index)
+        kept = [place for place in places if isinstance(place, str)]
+        array = array[tuple(slice(None) if isinstance(place, str) else place for place in places)]
+        array = array.transpose([kept.index(axis) for axis in "CZYX" if axis in kept])
+        array = array[tuple(slice(None) if axis in kept else np.newaxis for axis in "CZYX")]
+        return array[:, *box.within(self._chunking.whole(level))]
+
+    def _write_levels(self, box: Box, pixels: np.ndarray) -> int:
+        parts = [(0, box, pixels)]
+        for level in range(1, self._chunking.block_levels):
+            parts.append((level, at_level(box, level), halve(parts[-1][2], self._layout.holds_classes)))
+        return self._store(parts)
+
+    def _store(self, parts: list[tuple[int, Box, np.ndarray]]) -> int:
+        """Write whole files of some levels, and return their weight. Zeros alone leave no file.
+
+        They are encoded in memory, so their weight is known without asking the disk or the server.
+        """
+        memory = tensorstore().KvStore.open("memory://").result()
+        views = [(self._view(memory, level, box), pixels) for level, box, pixels in parts]
+        wait([view.write(pixels, can_reference_source_data_indefinitely=True) for view, pixels in views])
+        names = [name for level, box, _ in parts for name in ome_zarr.files(self._layout, self._chunking, level, box)]
+        files = {name: memory.read(name).result().value or None for name in names}
+        del views, memory
+        return self.folder.write(files)
+
+    def _fill_from_finer(self, level: int) -> None:
+        chunking = self._chunking
+        loops = (side for axis, side in enumerate(self._layout.grid.stack) if axis != chunking.depth_axis)
+        wholes = (replace(chunking.whole(level), index=index) for index in np.ndindex(*loops))
+        boxes = (box for whole in wholes for box in whole.split(chunking.file(level)))
+        with ThreadPoolExecutor(self.folder.threads) as threads:
+            while batch := list(islice(boxes, 8 * self.folder.threads)):
+                list(threads.map(partial(self._fill, level), batch))
+
+    def _fill(self, level: int, box: Box) -> None:
+        (z, y, x), (depth, rows, cols) = box.start, box.shape
+        finer = Box((z, 2 * y, 2 * x), (depth, 2 * rows, 2 * cols), box.index)
+        with self.folder.translating():
+            view = self._view(self.folder.keys, level - 1, finer.intersect(self._chunking.whole(level - 1)))
+            pixels = view.read().result()
+        self._store([(level, box, halve(pixels, self._layout.holds_classes))])
