@@ -14,8 +14,7 @@ from gpuclassify.box import triple
 from gpuclassify.errors import ImageError, UsageError
 from gpuclassify.images.base.source import ReadOptions, Source
 from gpuclassify.images.read import open_labels, open_source
-from gpuclassify.images.write import read_document
-from gpuclassify.options.running import FORMATS
+from gpuclassify.images.write import read_document, split_result
 from gpuclassify.pipeline.tiles.frame import Frame
 from gpuclassify.pipeline.tiles.scale.pixel_sizes import PixelSizes, Spacing
 from gpuclassify.storage.location import Location
@@ -30,8 +29,8 @@ def result_document(path: Location) -> dict[str, Any]:
     """What a result of ours says of itself. It is empty for any other image."""
     if not isinstance(path, Path):
         return {}
-    suffix = {".tiff": ".tif", ".hdf5": ".h5"}.get(path.suffix.lower(), path.suffix.lower())
-    return (read_document(path, suffix[1:]) if suffix[1:] in FORMATS else None) or {}
+    format = split_result(path.name)[1]
+    return (read_document(path, format) if format else None) or {}
 
 
 def holds_labels(document: dict[str, Any]) -> bool:

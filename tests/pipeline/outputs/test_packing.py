@@ -11,6 +11,7 @@ import tifffile
 from numpy.testing import assert_array_equal
 
 import gpuclassify
+from gpuclassify.analysis.objects.labels import result_document
 from gpuclassify.images.base.source import ReadOptions
 from gpuclassify.images.read import open_source
 from gpuclassify.pipeline.outputs import open_image
@@ -44,6 +45,7 @@ def test_it_holds_the_networks_numbers_and_is_no_input(classify, tmp_path, model
     assert_array_equal(read(tmp_path / f"in/a_classified_labels{suffix}", "labels"), wanted.argmax(1))
     with open_source(result, ReadOptions(), 1) as source:
         assert_array_equal(source.read((1,), slice(0, 20), slice(0, 300))[0], read(result)[1])
+    assert result_document(result)["bands"] == ["membrane"]
     assert "1 input: 0 done, 1 already done" in classify(*options, output="in").stdout
     assert "1 input: 1 done" in classify(*options, "--overwrite", output="in").stdout
 

@@ -59,7 +59,7 @@ def stack(shape=(8, 256, 384), dtype="u1"):
 
 @pytest.fixture(autouse=True)
 def scaled_down(monkeypatch):
-    monkeypatch.setattr(open_image, "PLANE_BLOCK", (1, 128, 128))
+    monkeypatch.setattr("gpuclassify.images.writers.chunking.PLANE_BLOCK", (1, 128, 128))
     monkeypatch.setattr(walk, "COLUMN_SIDES", (128, 64))
     monkeypatch.setattr(population, "PART_BYTES", 2**17)
     with standing_in():
