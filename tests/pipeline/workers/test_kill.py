@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import signal
 import time
 
@@ -19,7 +20,8 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_pixels(workload, tmp_
     rng, output, kills = random.Random(0), tmp_path / "out", 0
     for attempt in range(5 * KILLS):
         steps = rng.randrange(4)
-        process, goal = runs.start(*workload.arguments(output)), runs.finished_parts(output) + steps
+        goal = runs.finished_parts(output) + steps
+        process = runs.start(*workload.arguments(output), f"--workers={1 + attempt % 2}")
         runs.wait_until(lambda: process.poll() is not None or (output.exists() and runs.finished_parts(output) >= goal))  # noqa: B023
         time.sleep(rng.uniform(0, 0.02 if steps else 0.5))  # Without steps, some time during start-up.
         process.kill()
@@ -54,6 +56,31 @@ def test_a_signal_keeps_what_is_finished_and_writes_the_report(workload, cli, tm
     assert cli("classify", *arguments).exit_code == 0
     assert 0 < json.loads(path.read_text())["pixels"] < workload.pixels
     runs.assert_same_results(output, workload.undisturbed)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_several_workers_stop_with_the_command_and_another_run_ends_their_work(workload, cli, tmp_path, number):
+    """SIGKILL meets the command alone once a child is at work. Ctrl-C meets them all while the child starts."""
+    output = tmp_path / "out"
+    process = runs.start(*workload.arguments(output), "--workers=2", start_new_session=True)
+    if number == signal.SIGKILL:
+        own = f"-{process.pid}[-.]"
+        runs.wait_until(lambda: any(not re.search(own, name) for name in writers_marks(output)))
+        process.kill()
+    else:
+        runs.wait_until(output.exists)
+        os.killpg(process.pid, number)
+    messages = process.communicate(timeout=60)[0]  # It ends when the last of them has.
+    assert process.returncode == (1 if number == signal.SIGINT else -number)
+    assert "Traceback" not in messages
+    assert cli("classify", *workload.arguments(output)).exit_code == 0
+    runs.assert_same_results(output, workload.undisturbed)
+
+
+def writers_marks(output):
+    """The names of temporary files and of lists of blocks, which hold their writers' process numbers."""
+    names = [name for _, _, names in os.walk(output) for name in names]
+    return [name for name in names if name.endswith((".partial", ".blocks"))]
 
 
 def test_four_shards_at_once_and_a_twin_give_the_same_pixels(workload, cli, tmp_path):

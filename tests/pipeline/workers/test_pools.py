@@ -137,14 +137,14 @@ def test_a_process_for_each_device_and_the_death_of_one(workload, cli, tmp_path,
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("pool", ["processes", "dask"])
-def test_two_workers_on_one_device_are_right(classify, request, tmp_path, model, monkeypatch, device, pool):
+def test_two_workers_on_one_device_are_right(classify, request, tmp_path, model, device, pool):
     images = runs.write_images(tmp_path / "in", 12)
     if pool == "dask":
         options = "--dask", request.getfixturevalue("cluster").scheduler_address, "--device", device
     else:
-        monkeypatch.setattr(run, "choose_devices", lambda *_: [device, device])
-        options = "--device", "all"
-    classify(*options, "--dtype=float32", "--precision=fp32")
+        options = "--workers=2", "--device", device
+    summary = classify(*options, "--dtype=float32", "--precision=fp32").stdout
+    assert pool == "dask" or "2 workers" in summary
     for number, image in enumerate(images):
         assert (
             worst_error(tifffile.imread(tmp_path / f"out/{number}_classified.tif"), runs.expected(model, image)[0])

@@ -1,0 +1,153 @@
+"""How many workers a run takes, and the memory that they keep to."""
+
+import json
+import multiprocessing
+import threading
+import time
+from dataclasses import replace
+
+import pytest
+
+import gpuclassify
+from gpuclassify.commands.common.run_display import summary
+from gpuclassify.engines import choose
+from gpuclassify.gpu.cards import Card
+from gpuclassify.pipeline import run
+from gpuclassify.pipeline.outputs.writers import FileWriter
+from gpuclassify.pipeline.workers import process_pool, staffing, task, worker
+from gpuclassify.pipeline.workers.staffing import Staffing
+from tests.networks import noise
+from tests.pipeline import runs
+
+
+@pytest.fixture
+def large_machine(monkeypatch):
+    monkeypatch.setattr(staffing, "find_card", lambda _: Card(0, "card", 90, 132, 0, 80 * 2**30))
+    monkeypatch.setattr(staffing, "usable_cores", lambda: 16)
+    monkeypatch.setattr(staffing, "host_memory", lambda: 128e9)
+
+
+@pytest.fixture
+def staff(tmp_path, model_file, large_machine):
+    """Of a run over one image many times."""
+
+    def of(files, workers=None, memory=4e9, **options):
+        runs.write_images(tmp_path / "in", 1, (256, 256))
+        job = run.Run(model_file, options)
+        job.plan_folder([tmp_path / "in"], tmp_path / "out")
+        return staffing.staff(job._units * files, job._model, job._engine, [job._engine.device], workers, memory)
+
+    return of
+
+
+def test_auto_goes_by_the_work_the_cores_and_the_card(staff, monkeypatch):
+    assert (staff(1).most, staff(50).first, staff(5000, device="cpu").most) == (1, 1, 1)
+    assert staff(50).most == staff(5000).first > 4
+    monkeypatch.setattr(staffing, "usable_cores", lambda: 6)
+    assert staff(5000).first == 3
+    monkeypatch.setattr(staffing, "find_card", lambda _: Card(0, "card", 86, 28, 0, 8 * 2**30))
+    assert staff(5000).first == 2
+    monkeypatch.setattr(staffing, "CARD_FLOPS", 1e9)
+    assert staff(5000).first == 1
+
+
+@pytest.mark.parametrize(("memory", "group"), [(1.5e9, 128e9), (4e9, 128e9), (4e9, 2e9), (64e9, 8e9)])
+@pytest.mark.parametrize("workers", [None, 99])
+def test_all_workers_fit_the_bound_and_the_control_group(staff, monkeypatch, caplog, memory, group, workers):
+    monkeypatch.setattr(staffing, "host_memory", lambda: group)
+    found = staff(5000, workers, memory)
+    assert found.most > 1
+    for count in range(2, found.most + 1):
+        assert count * (found.process_bytes + found.cache + found.room(count)) <= min(memory, group)
+    assert (f"--workers is cut to {found.most}" in caplog.text) == bool(workers)
+
+
+def test_more_join_only_where_the_card_waits_and_the_run_is_long():
+    auto = Staffing(4e9, 0, is_auto=True, most=6)
+    assert [auto.wanted(2, *load) for load in ((0.5, 60), (0.01, 60), (0.9, 60), (0.5, 1), (0, 60))] == [4, 6, 2, 2, 2]
+    assert replace(auto, is_auto=False).wanted(2, 0.5, 60) == 2
+
+
+@pytest.mark.parametrize("can_start", [True, False])
+def test_a_worker_joins_a_slow_run_or_is_done_without(classify, tmp_path, monkeypatch, can_start):
+    """This process crawls until the other has been heard from."""
+    runs.write_images(tmp_path / "in", 150, (9, 9))
+    classify(output="alone")
+    heard, open_engine, take, start = threading.Event(), choose.open_engine, run.Tally.take, task.Task.start
+
+    def as_card(*arguments):
+        engine = open_engine(*arguments)
+        engine.info, engine.concurrency = replace(engine.info, driver="stand-in"), 1
+        return engine
+
+    def listen(tally, event):
+        take(tally, event)
+        if len(tally.workers) > 1 or "without it" in getattr(event, "text", ""):
+            heard.set()
+
+    monkeypatch.setattr(choose, "open_engine", as_card)
+    monkeypatch.setattr(run.Tally, "take", listen)
+    monkeypatch.setattr(task.Task, "start", lambda self: (heard.wait(0.3), start(self)))
+    monkeypatch.setattr(run, "staff", lambda *_: Staffing(4e9, 0, is_auto=True, most=2))
+    monkeypatch.setattr(worker, "GPU_SPARE_THREADS", 0)
+    monkeypatch.setattr(process_pool, "WATCH_SECONDS", 0.3)
+    if not can_start:
+        monkeypatch.setattr(run, "Staging", lambda name, *rest, staging=run.Staging: staging(name + "?", *rest))
+    result = classify("--report", tmp_path / "report.json")
+    assert len(json.loads((tmp_path / "report.json").read_text())["workers"]) == 1 + can_start
+    assert ("goes on without it" in result.stderr) != can_start
+    runs.assert_same_results(tmp_path / "out", runs.results(tmp_path / "alone"))
+
+
+def test_python_spawns_nothing_unasked_and_nonsense_is_refused(classify, tmp_path, model_file, monkeypatch):
+    runs.write_images(tmp_path / "in", 2)
+    monkeypatch.setattr(multiprocessing, "get_context", None)
+    monkeypatch.setattr(staffing, "_most", lambda *_: 2)
+    monkeypatch.setattr(staffing, "WORTHWHILE_SECONDS", 1e-9)
+    assert len(gpuclassify.classify(tmp_path / "in", model_file, tmp_path / "out", device="cpu")["workers"]) == 1
+    for option in ("--workers=0", "--workers=many", "--workers=1.5", "--memory=0", "--memory=nan", "--memory=4G"):
+        assert option.partition("=")[0] in classify(option, status=2).stderr
+    assert "more Dask workers" in classify("--workers=2", "--dask=scheduler.json", status=2).stderr
+
+
+def test_tiles_wait_for_room(classify, tmp_path, monkeypatch):
+    runs.write_stack(tmp_path / "in.tif", noise((8, 20, 20)))
+    in_hand, counts, write = [], [], FileWriter.write
+
+    def slowly(*arguments):
+        in_hand.append(None)
+        time.sleep(0.01)
+        counts.append(len(in_hand))
+        in_hand.pop()
+        write(*arguments)
+
+    monkeypatch.setattr(FileWriter, "write", slowly)
+    monkeypatch.setattr(Staffing, "room", lambda *_: 10_000)
+    classify("--tile=20", inputs=["in.tif"])
+    assert counts == [1] * 8
+
+
+def test_files_that_wait_for_the_disk_hold_no_feeder_up(classify, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # So that there are two feeders.
+    runs.write_images(tmp_path / "in", 6)
+    all_classified, finish = threading.Barrier(6, timeout=30), FileWriter.finish
+    monkeypatch.setattr(FileWriter, "finish", lambda self: (all_classified.wait(), finish(self))[1])
+    assert "6 done" in classify().stdout
+
+
+@pytest.mark.parametrize(
+    ("stages", "cards", "words"),
+    [
+        ({"classify": 9, "write": 50}, 1, ("the card (card 90% busy)", "--device all")),
+        ({"classify": 9, "write": 50, "read": 9}, 2, ("writing (card 45% busy)", "--no-probabilities")),
+        ({"classify": 1, "write": 5, "read": 4, "open": 2}, 1, ("reading", "--workers")),
+        ({"classify": 9, "write": 5}, 0, ("the network on the CPU", "GPU")),
+    ],
+)
+def test_the_summary_names_the_limit(stages, cards, words):
+    report = json.loads((runs.ROOT / "tests/pipeline/stored/report_version1.json").read_text())
+    report["workers"] = [{"name": f"a:{n}", "device": f"cuda:{n % cards}", "driver": "cupy"} for n in range(2 * cards)]
+    report["stages"], report["seconds"]["work"] = stages, 10
+    line = summary(report).splitlines()[-1]
+    assert line.startswith(f"Limited by {words[0]}")
+    assert words[1] in line
