@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -141,15 +140,17 @@ class Run:
     def _open_pool(self) -> Pool:
         bundled = self._model_path == bundled_models().get(self._model_path.stem)  # Installations differ in place.
         name = self._model_path.stem if bundled else str(self._model_path)
-        staging = partial(Staging, name, self._model.digest, self._settings.adaptation, self._engine)
-        if self._dask:
-            from gpuclassify.pipeline.workers.dask_pool import DaskPool
+        devices = [] if self._dask else choose_devices(self._engine.device, self._shard.local_rank)
+        staffing = Staffing(self._memory, process_bytes(self._model))
+        if devices:
+            staffing = staff(self._units, self._model, self._engine, devices, self._workers, self._memory)
+        adaptation = self._settings.adaptation
+        staging = Staging(name, self._model.digest, adaptation, self._engine, staffing.room(1), staffing.cache)
+        if devices:
+            return ProcessPool(self._model, staging, devices, staffing, self._events.put)
+        from gpuclassify.pipeline.workers.dask_pool import DaskPool
 
-            room = Staffing(self._memory, process_bytes(self._model)).room(1)
-            return DaskPool(str(self._dask), staging(room), self._events.put)
-        devices = choose_devices(self._engine.device, self._shard.local_rank)
-        staffing = staff(self._units, self._model, self._engine, devices, self._workers, self._memory)
-        return ProcessPool(self._model, staging(staffing.room(1)), devices, staffing, self._events.put)
+        return DaskPool(str(self._dask), staging, self._events.put)
 
     def _prepare(self, folders: set[Location]) -> None:
         """Find out before the work whether its results can be kept."""
@@ -166,24 +167,25 @@ class Run:
         for folder in folders:
             clear_leftovers(folder)
 
-    def _divide(self, pool: Pool, tally: Tally) -> tuple[list[Unit], list[Unit]]:
-        """The units to do first, and those that then complete the stores which several workers have filled."""
+    def _divide(self, pool: Pool, tally: Tally) -> tuple[list[Unit], ...]:
+        """The units in three rounds: those that measure a shared store's input, most, and those that complete one."""
         large = set() if pool.is_local else store_parts.large_stores([unit.item for unit in self._units], pool.width)
-        parts, last = list[Unit](), list[Unit]()
+        first, parts, last = list[Unit](), list[Unit](), list[Unit]()
         for unit in self._units:
             if unit.item.number not in large:
                 parts.append(unit)
                 continue
             try:
-                blocks, closing, done = store_parts.split_store(unit, self._model, pool.width)
+                leading, blocks, closing, done = store_parts.split_store(unit, self._model, pool.width)
             except Exception as error:
                 tally.take(failure(unit, error))
                 continue
-            tally.expect(unit.item.number, len(blocks))
+            tally.expect(unit.item.number, len(leading) + len(blocks))
             tally.take(Advance(unit.item.number, 0, done))
+            first += leading
             parts += blocks
             last.append(closing)
-        return parts, last
+        return first, parts, last
 
     def _follow(
         self, pool: Pool, units: int, tally: Tally, show: Callable[[Progress], None], check: Callable[[], None]

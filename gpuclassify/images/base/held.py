@@ -13,6 +13,7 @@ import numpy as np
 
 from gpuclassify.images.base.stored import Index, Stored, lengths, overlaps
 
+USUAL_SHARE = 2**29
 IMAGE_PART, LABELS_PART = 3 / 4, 1 / 8
 """Of the share, what one slab may take. The rest bridges the step from one slab to the next."""
 PIECE_BYTES, PIECE_PIXELS = 2**22, 2**20
@@ -28,13 +29,9 @@ Area = tuple[int, int]
 """Rows and columns."""
 _Key = tuple[tuple[int, int], ...]
 
-_share = 2**29
+_share = USUAL_SHARE
 _lock = threading.Lock()
 _images: "weakref.WeakSet[Held]" = weakref.WeakSet()
-
-
-def share() -> int:
-    return _share
 
 
 def set_share(size: int) -> None:

@@ -3,6 +3,7 @@
 A file has one writer. So has a Zarr output, unless it is too large a part of the run: then its blocks are shared.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -38,8 +39,8 @@ def share(items: Sequence[Item], shard: Shard) -> list[Item]:
     return sorted(own, key=lambda item: item.number)
 
 
-def split_store(unit: Unit, model: AnyModel, workers: int) -> tuple[list[Unit], Unit, float]:
-    """Make an input's stores. Return units for the blocks left, one to run after those, and the part done before."""
+def split_store(unit: Unit, model: AnyModel, workers: int) -> tuple[list[Unit], list[Unit], Unit, float]:
+    """Make an input's stores. Return units to run first, for the other blocks, and last; and the part done before."""
     with OpenImage(unit, model) as image:
         stores = [target for target in image.unfinished() if target.is_store]
         for store in stores:
@@ -50,6 +51,19 @@ def split_store(unit: Unit, model: AnyModel, workers: int) -> tuple[list[Unit], 
         part = replace(
             last, identity=image.identity.shallow(), mask_identity=unit.mask_identity and unit.mask_identity.shallow()
         )
-        runs = Walk(image.source, image.geometry, image.blocks).runs(left, size, workers)
-        parts = [replace(part, blocks=run) for run in runs]
-        return parts, last, image.part_done(left)
+        leading = _leading_blocks(image, left, size)
+        runs = Walk(image.source, image.geometry, image.blocks).runs(np.setdiff1d(left, leading), size, workers)
+        first, parts = ([replace(part, blocks=run) for run in some] for some in (leading[:, None], runs))
+        return first, parts, last, image.part_done(left)
+
+
+def _leading_blocks(image: OpenImage, left: np.ndarray, size: int) -> np.ndarray:
+    """A block of each plane or volume that several units share. Otherwise each of those would measure all of it."""
+    recipe, together = image.unit.settings.adaptation.normalization, math.prod(image.blocks.counts[-3:])
+    is_flat = image.geometry.input.depth_axis is None
+    if is_flat and recipe.over == "volume":
+        return left[:1]
+    if recipe.fixed or together <= size:
+        return left[:0]
+    together *= math.prod(image.source.chunk_planes) if is_flat else 1  # Those planes are measured in one pass.
+    return left[np.unique(left // together, return_index=True)[1]]

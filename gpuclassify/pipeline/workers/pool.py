@@ -9,7 +9,8 @@ from gpuclassify import __version__
 from gpuclassify.engines import choose
 from gpuclassify.engines.base.interface import EngineOptions
 from gpuclassify.errors import GpuClassifyError, ModelError
-from gpuclassify.model.adaptation import Adaptation
+from gpuclassify.images.base import held
+from gpuclassify.model.adaptation import Adaptation, AnyModel
 from gpuclassify.model.load import load_model
 from gpuclassify.pipeline.plan.work import Emit, Message, Unit
 from gpuclassify.pipeline.workers.worker import Worker
@@ -45,6 +46,8 @@ class Staging:
     options: EngineOptions
     room: int = 2**31
     """The memory for pixels of a worker that has its device to itself."""
+    cache: int = held.USUAL_SHARE
+    """For decoded chunks."""
     version: str = __version__
 
     def on(self, device: str) -> "Staging":
@@ -56,7 +59,12 @@ class Staging:
         model = load_model(self.model)
         if model.digest != self.digest:
             raise ModelError(self.model, "a worker finds another model under this name")
-        return Worker(choose.open_engine(self.adaptation.apply(model), self.options), self.room)
+        return self.stage(self.adaptation.apply(model))
+
+    def stage(self, model: AnyModel) -> Worker:
+        """For the model as it has been read and adapted."""
+        held.set_share(self.cache)
+        return Worker(choose.open_engine(model, self.options), self.room)
 
 
 class Forward(logging.Handler):

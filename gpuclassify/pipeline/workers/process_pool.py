@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
-from gpuclassify.engines import choose
+from gpuclassify.images.base import held
 from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.pipeline.plan.work import Advance, Breakdown, Emit, Event, Message, Outcome, Ready, Unit
 from gpuclassify.pipeline.workers.pool import Pool, Staging
@@ -52,7 +52,7 @@ class ProcessPool(Pool):
             for device in devices[1:]:
                 self._spawn(device, is_first=True)
             self._reinforce(staffing.first - 1)
-            self._local = Worker(choose.open_engine(model, staging.on(devices[0]).options), staging.room)
+            self._local = staging.on(devices[0]).stage(model)
         except BaseException:
             self.close()
             raise
@@ -96,17 +96,17 @@ class ProcessPool(Pool):
             return
         part = self._waiting_seconds / (2 * len(self._members))
         ahead = min(max(part, LEAST_AHEAD_SECONDS), MOST_AHEAD_SECONDS) if self._may_be_several else float("inf")
-        held, units = sum(member.held), list[Unit]()
-        if len(member.held) > 1 and held > ahead / 2:
+        holds, units = sum(member.held), list[Unit]()
+        if len(member.held) > 1 and holds > ahead / 2:
             return
         while self._waiting:
             least = 2 if len(self._waiting) >= len(self._members) else 1
-            if len(member.held) >= least and held + self._waiting[0][1] > ahead:
+            if len(member.held) >= least and holds + self._waiting[0][1] > ahead:
                 break
             unit, seconds = self._waiting.popleft()
             units.append(unit)
             member.held.append(seconds)
-            held, self._waiting_seconds = held + seconds, self._waiting_seconds - seconds
+            holds, self._waiting_seconds = holds + seconds, self._waiting_seconds - seconds
         if units:
             self._tell_place(member)
             member.worker.submit(units, partial(self._hear, member))
@@ -159,5 +159,6 @@ class ProcessPool(Pool):
         if self._local:
             self._emit(self._local.ready())  # The precision may have changed.
             self._local.close()
+        held.set_share(held.USUAL_SHARE)
         for child, member in self._children.items():
             child.end(deadline - time.monotonic() if self._local and not member.is_spare else 0)

@@ -12,6 +12,8 @@ from gpuclassify.engines.base.sharing import dense_obstacle
 from gpuclassify.engines.cpu.machine import host_memory, usable_cores
 from gpuclassify.errors import DeviceError, UsageError
 from gpuclassify.gpu.open import find_card
+from gpuclassify.images.base import held
+from gpuclassify.images.base.source import Source
 from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.graph.network import GraphModel
 from gpuclassify.pipeline.outputs.open_image import OpenImage
@@ -23,7 +25,8 @@ log = logging.getLogger(__name__)
 
 PROCESS_BYTES = 400 * 10**6
 """An interpreter with its libraries and a CUDA context, before any weights or pixels."""
-LEAST_ROOM = 200 * 10**6
+LEAST_ROOM, LEAST_CACHE = 200 * 10**6, 32 * 10**6
+CACHE_SHARE = 1 / 8
 GROUP_SHARE = 0.8
 """Of the memory that the machine or the control group allows. The rest is for files on their way to the disk."""
 
@@ -50,10 +53,17 @@ class Staffing:
     is_auto: bool = False
     first: int = 1
     most: int = 1
+    useful_cache: float = math.inf
+
+    @property
+    def cache(self) -> int:
+        """Each worker's memory for decoded chunks."""
+        return int(min(self.useful_cache, CACHE_SHARE * self.memory))
 
     def room(self, workers: int) -> int:
-        """The memory for pixels that each of so many workers has."""
-        return int(max(self.memory / workers - self.process_bytes, LEAST_ROOM))
+        """The memory for tiles that each of so many workers has. That of one does not depend on the inputs."""
+        cache = self.cache if workers > 1 else CACHE_SHARE * self.memory
+        return int(max(self.memory / workers - self.process_bytes - cache, LEAST_ROOM))
 
     def wanted(self, workers: int, busy: float, seconds_left: float) -> int:
         """How many there should be, given the share of the time that so many keep their device busy."""
@@ -70,6 +80,7 @@ class Workload:
     card_seconds: float = math.inf
     room: int = LEAST_ROOM
     """What a worker cannot do without."""
+    useful_cache: float = math.inf
 
 
 def parse_workers(value: object) -> int | None:
@@ -100,7 +111,8 @@ def staff(
     if min(parts, workers or parts) < 2 or (most := int(min(parts, workers or _most(model, options, devices)))) < 2:
         return alone
     workload = survey(units, model)
-    fitting = max(int(allowed / (alone.process_bytes + workload.room)), 1)
+    alone = replace(alone, useful_cache=workload.useful_cache)
+    fitting = max(int(allowed / (alone.process_bytes + alone.cache + workload.room)), 1)
     if workers:
         if fitting < most:
             limit = "--memory" if allowed == memory else "this machine or job"
@@ -132,8 +144,18 @@ def survey(units: Sequence[Unit], model: AnyModel) -> Workload:
         if largest.item.format == "zarr":
             host += pixels / math.prod(image.chunking.block) * BLOCK_SECONDS
             room += storing_bytes(image.blocks[0].pixels * written)
-        return Workload(host, pixels * _flops(model) * len(largest.settings.covering.views) / CARD_FLOPS, room)
+        card = pixels * _flops(model) * len(largest.settings.covering.views) / CARD_FLOPS
+        return Workload(host, card, room, _useful_cache(source, model))
     return Workload()
+
+
+def _useful_cache(source: Source, model: AnyModel) -> float:
+    """With this much, each chunk is decoded once."""
+    if not source.held:
+        return LEAST_CACHE
+    planes = max(math.prod(source.chunk_planes), held.LEAST_PLANES) if model.footprint.axes == 2 else math.inf
+    plane = source.grid.height * source.grid.width * source.channels * source.dtype.itemsize
+    return LEAST_CACHE + planes * plane / held.IMAGE_PART
 
 
 def _flops(model: AnyModel) -> float:

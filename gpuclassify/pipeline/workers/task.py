@@ -17,7 +17,6 @@ import numpy as np
 from gpuclassify.box import Box
 from gpuclassify.engines.base.interface import Engine
 from gpuclassify.errors import DeviceError, GpuClassifyError, ImageError, OutputError, printable, system_cause
-from gpuclassify.images.base import held
 from gpuclassify.images.base.source import Source
 from gpuclassify.images.writers.overlay import shown_plane
 from gpuclassify.pipeline.outputs.open_image import OpenImage
@@ -44,10 +43,8 @@ def failure(unit: Unit, error: Exception) -> Outcome:
 
 
 def held_bytes(source: Source) -> int:
-    """What a source keeps in memory once it is read from: a chunk, or if chunks are deep, the planes of one."""
-    pixel, planes = source.channels * source.dtype.itemsize, math.prod(source.chunk_planes)
-    slab = planes * source.grid.height * source.grid.width * pixel if planes > 1 else 0
-    return max(math.prod(source.chunk) * pixel, min(slab, held.share()))
+    """What a source keeps in memory once it is read from, whatever the cache's share: a chunk."""
+    return math.prod(source.chunk) * source.channels * source.dtype.itemsize
 
 
 def storing_bytes(block: int) -> int:

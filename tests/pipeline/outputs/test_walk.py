@@ -20,6 +20,7 @@ from gpuclassify.pipeline.outputs.blocks import BlockGrid
 from gpuclassify.pipeline.outputs.journal import Journal
 from gpuclassify.pipeline.tiles.geometry import Covering, Geometry
 from gpuclassify.pipeline.tiles.statistics import population
+from gpuclassify.pipeline.workers.staffing import Staffing
 from tests import reference
 from tests.images.readers.reading import noise
 from tests.pipeline.runs import read_store
@@ -71,7 +72,7 @@ def run(tmp_path, monkeypatch):
     """Gives the first class's probabilities, and how often the mean chunk was decoded."""
 
     def run(pixels, chunks, share, model=FLAT, format="zarr", **options):
-        monkeypatch.setattr(held, "_share", share)
+        monkeypatch.setattr(Staffing, "cache", share)
         decoded, read = [], RawArray.read
 
         def counted(array, index):

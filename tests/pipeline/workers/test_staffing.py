@@ -13,6 +13,7 @@ from gpuclassify.commands.common.run_display import summary
 from gpuclassify.engines import choose
 from gpuclassify.gpu.cards import Card
 from gpuclassify.pipeline import run
+from gpuclassify.pipeline.outputs.store_parts import split_store
 from gpuclassify.pipeline.outputs.writers import FileWriter
 from gpuclassify.pipeline.workers import process_pool, staffing, task, worker
 from gpuclassify.pipeline.workers.staffing import Staffing
@@ -71,7 +72,7 @@ def test_more_join_only_where_the_card_waits_and_the_run_is_long():
 @pytest.mark.parametrize("can_start", [True, False])
 def test_a_worker_joins_a_slow_run_or_is_done_without(classify, tmp_path, monkeypatch, can_start):
     """This process crawls until the other has been heard from."""
-    runs.write_images(tmp_path / "in", 150, (9, 9))
+    runs.write_images(tmp_path / "in", 100, (9, 9))
     classify(output="alone")
     heard, open_engine, take, start = threading.Event(), choose.open_engine, run.Tally.take, task.Task.start
 
@@ -151,3 +152,16 @@ def test_the_summary_names_the_limit(stages, cards, words):
     line = summary(report).splitlines()[-1]
     assert line.startswith(f"Limited by {words[0]}")
     assert words[1] in line
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"), [({}, [0, 3]), ({"normalize_over": "volume"}, [0]), ({"normalize": "none"}, [])]
+)
+def test_one_block_of_what_is_measured_together_goes_first(tmp_path, model_file, options, expected):
+    pytest.importorskip("tensorstore")
+    runs.write_stack(tmp_path / "in.tif", noise((2, 9, 5000)))
+    job = run.Run(model_file, {"format": "zarr", **options})
+    job.plan_folder([tmp_path / "in.tif"], tmp_path / "out")
+    first, others, _, _ = split_store(job._units[0], job._model, 2)
+    assert [int(*unit.blocks) for unit in first] == expected
+    assert sorted(block for unit in first + others for block in unit.blocks) == list(range(6))
