@@ -98,20 +98,11 @@ def train(images: Path, labels: Path, output: Path, options: dict[str, Any], is_
     """Train, save, print the model's name, and tell the held-out score. After a signal it saves, and aborts."""
     from gpuclassify.training.run import Training
 
-    training, was_stopped = Training(images, labels, output, options, is_lenient), False
+    training = Training(images, labels, output, options, is_lenient)
     with stop_on_signals() as check:
-
-        def is_stopped() -> bool:
-            nonlocal was_stopped
-            try:
-                check()
-            except KeyboardInterrupt:
-                was_stopped = True
-            return was_stopped
-
-        model = training.run(is_stopped)
-    click.echo(printable(str(output)))
-    if was_stopped:
+        model, path, is_whole = training.run(check)
+    click.echo(printable(str(path)))
+    if not is_whole:
         log.warning("Stopped early. The model is saved as it was after %s steps.", model.provenance["steps taken"])
         raise click.Abort
     if scores := training.score(model):

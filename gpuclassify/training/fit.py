@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -28,8 +28,8 @@ LONGEST_PAUSE_SECONDS = 60
 Batch = tuple[Tensor, Tensor]
 
 
-def fit(network: Network, crops: Crops, held_out: Crops | None, recipe: Recipe, is_stopped: Callable[[], bool]) -> int:
-    """Train in place, with a rate that warms up and then falls to zero. Returns the number of steps taken."""
+def fit(network: Network, crops: Crops, held_out: Crops | None, recipe: Recipe) -> Iterator[int]:
+    """Train in place, with a rate that warms up and then falls to zero. Yields the count of steps after each."""
     optimisers, shown, spoken = _optimisers(network), 0, 0.0
     checks = [held_out.draw(recipe.batch, 1, 0) for _ in range(BATCHES_AT_ONCE)] if held_out else []
     for step, (pixels, classes) in enumerate(_batches(crops, recipe)):
@@ -37,8 +37,8 @@ def fit(network: Network, crops: Crops, held_out: Crops | None, recipe: Recipe, 
         if step <= 1:  # The first step tunes the convolutions, which takes seconds.
             start = now
         progress = max((step + 0.5) / recipe.steps, (now - start) / recipe.seconds)
-        if progress >= 1 or (step and is_stopped()):
-            break
+        if progress >= 1:
+            return
         network.average_over(min(1 + step / 3, AVERAGED_STEPS))
         scores, classes = _scores(network, pixels), classes[:, *network.scored]
         # Unlike a mean, this stays finite when no pixel of a batch has a label.
@@ -55,7 +55,7 @@ def fit(network: Network, crops: Crops, held_out: Crops | None, recipe: Recipe, 
                 raise GpuClassifyError(f"the training diverged by step {step}: lower --rate")
             score = f"  held-out crops {_accuracy(network, checks):.1%}" if checks else ""
             log.info("%3.0f%%  step %d  %.0f s  loss %.3f%s", 100 * progress, step, now - start, loss.item(), score)
-    return step
+        yield step + 1
 
 
 def _batches(crops: Crops, recipe: Recipe) -> Iterator[Batch]:

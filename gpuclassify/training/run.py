@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -39,6 +39,13 @@ EACH_CHANNEL = "0.25%:99.75%, clip=0:1"
 """The percentile stretch, for channels that may differ widely in brightness."""
 
 
+class Outcome(NamedTuple):
+    model: AnyModel
+    path: Path
+    is_whole: bool
+    """Whether the recipe ran to its end."""
+
+
 class Training:
     """Reads and checks everything, so that a mistake shows before the work. `options` are all of `gpuclassify train`.
 
@@ -54,8 +61,8 @@ class Training:
         self._channels = len((options["channel"] or "").split(","))
         self._check_options()
         normalization = Normalization.parse(EACH_CHANNEL) if self._channels > 1 else Normalization()
-        self._description = {"class_names": self._names, "normalization": normalization}
-        untrained = self._network((None, None, None)).export(**self._description)
+        self._description: dict[str, Any] = {"class_names": self._names, "normalization": normalization}
+        untrained = self._network(1).export(**self._description)
         wanted_size = _parse_working_size(options["working_size"])
         reader = self._reader(untrained)
         pairs = pair_files(images, labels, options["label_suffix"], options["recursive"], reader.settings.read).pairs
@@ -63,9 +70,11 @@ class Training:
         examples = [example for pair in self._trained for example in reader.read(pair)]
         _check_classes(examples, self._names, is_lenient)
         held = [] if is_lenient else [example for pair in self._held for example in reader.read(pair)]
-        self._size = _working_size(examples) if wanted_size is None else wanted_size
-        self._size = self._size if options["dimensions"] == 3 else (None, *self._size[1:])
-        sized = replace(untrained, pixel_size=self._size)  # type: ignore[arg-type]
+        depth, *sides = (wanted or own for wanted, own in zip(wanted_size, _median_size(examples), strict=True))
+        self._anisotropy = depth / sides[1] if depth and sides[1] else 1
+        if options["working_size"] != "off":
+            self._description["pixel_size"] = (depth if options["dimensions"] == 3 else None, *sides)
+        sized = replace(untrained, **self._description)
         self._examples, self._held_examples = _at_size(examples, sized), _at_size(held, sized)
 
     def _check_options(self) -> None:
@@ -95,43 +104,61 @@ class Training:
         label_map = LabelMap.parse(options["label_map"], options["ignore"], model)
         return ExampleReader(model, settings, label_map, options["label_dataset"], options["instances"])
 
-    def _network(self, size: Sizes) -> Network:
+    def _network(self, anisotropy: float) -> Network:
         if self._options["network"] == "patch":
             return PatchNetwork(self._channels, len(self._names))
         from gpuclassify.training.unet import UNet  # The patch network needs no ONNX.
 
-        anisotropy = None if self._options["dimensions"] == 2 else size[0] / size[2] if size[0] and size[2] else 1
-        return UNet(self._channels, len(self._names), self._recipe.widths, anisotropy)
+        is_3d = self._options["dimensions"] == 3
+        return UNet(self._channels, len(self._names), self._recipe.widths, anisotropy if is_3d else None)
 
-    def run(self, is_stopped: Callable[[], bool]) -> AnyModel:
-        """Train until the recipe's end, or until stopped, and save the model."""
-        recipe, device = self._recipe, self._device
+    def run(self, check: Callable[[], None]) -> Outcome:
+        """Train until the recipe's end or a `KeyboardInterrupt`, which `check` may raise, and save the model."""
+        recipe, device, steps, is_whole = self._recipe, self._device, 0, True
         torch.manual_seed(recipe.seed)
         torch.backends.cudnn.benchmark = True
-        network, noun = self._network(self._size), "Volumes" if self._options["dimensions"] == 3 else "Planes"
-        where = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-        log.info("Training on the %s, with %s. %s: %d", where, recipe, noun, len(self._examples))
-        if any(self._size):
-            log.info("The model works at %s um a pixel.", spell_size(self._size))
+        network = self._network(self._anisotropy)
+        self._announce()
         try:
             crops = Crops(self._examples, network.crop, device, recipe.seed)
             held = Crops(self._held_examples, network.crop, device, recipe.seed) if self._held_examples else None
-            steps = fit(network.to(device), crops, held, recipe, is_stopped)
+            for steps in fit(network.to(device), crops, held, recipe):  # noqa: B007
+                check()
         except torch.OutOfMemoryError:
             raise DeviceError("the GPU's memory is full: lower --batch, or train on fewer or smaller images") from None
-        provenance = {
+        except KeyboardInterrupt:
+            if not steps:
+                raise
+            is_whole = False
+        model, path = network.export(**self._description, provenance=self._provenance(steps)), self._output
+        if not is_whole and path.exists():  # A half-trained model must not take the place of a finished one.
+            path = path.with_stem(f"{path.stem}-stopped")
+        native.write(model, path)
+        return Outcome(model, path, is_whole)
+
+    def _announce(self) -> None:
+        where = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else "CPU"
+        noun = "Volumes" if self._options["dimensions"] == 3 else "Planes"
+        log.info("Training on the %s, with %s. %s: %d", where, self._recipe, noun, len(self._examples))
+        if any(size := self._description.get("pixel_size", ())):
+            log.info("The model works at %s um a pixel.", spell_size(size))
+        if reading := self._reading():
+            log.warning("the model does not apply %s by itself: give it to classify and evaluate too", reading)
+
+    def _reading(self) -> str:
+        """The options that changed what the network saw."""
+        channel, invert = self._options["channel"], self._options["invert"]
+        return " ".join([f"--channel {channel}"] * bool(channel) + ["--invert"] * invert)
+
+    def _provenance(self, steps: int) -> dict[str, str]:
+        return {
             "trained on": ", ".join(pair.name for pair in self._trained),
             "held out": ", ".join(pair.name for pair in self._held),
-            "recipe": str(recipe),
+            **({"read with": self._reading()} if self._reading() else {}),
+            "recipe": str(self._recipe),
             "steps taken": str(steps),
             "trainer": f"gpuclassify {__version__}, PyTorch {torch.__version__}",
         }
-        provenance |= {
-            f"read with --{key}": str(value) for key in ("channel", "invert") if (value := self._options[key])
-        }
-        model = network.export(**self._description, pixel_size=self._size, provenance=provenance)
-        native.write(model, self._output)
-        return model
 
     def score(self, model: AnyModel) -> dict[str, Any] | None:
         """The scores of `evaluate` over all that was held out, as `classify` would label it. None if nothing was."""
@@ -148,8 +175,8 @@ class Training:
         return counts.scores(model.names) if by_size else None
 
     def _scoring_device(self) -> str:
-        """PyTorch may have a GPU where gpuclassify has no driver for it."""
-        return "cpu" if self._device.type == "cpu" else "auto"
+        """`auto` takes the first GPU, or the CPU where only PyTorch has a driver for it."""
+        return "auto" if self._device == torch.device("cuda", 0) else "cpu"
 
 
 def _check_output(output: Path, overwrite: bool) -> None:
@@ -182,15 +209,13 @@ def _check_classes(examples: list[Example], names: tuple[str, ...], is_lenient: 
         log.warning("%s", message)
 
 
-def _parse_working_size(text: str) -> Sizes | None:
-    if text == "auto":
-        return None
-    if (spacing := {} if text == "off" else parse_size(text)) is None:
+def _parse_working_size(text: str) -> Sizes:
+    if (spacing := {} if text in ("auto", "off") else parse_size(text)) is None:
         raise UsageError(f"--working-size {text!r} is not auto, off, or micrometres as N, YxX or ZxYxX")
     return tuple(spacing.get(axis) for axis in "ZYX")
 
 
-def _working_size(examples: list[Example]) -> Sizes:
+def _median_size(examples: list[Example]) -> Sizes:
     """The median of the files' sizes, with square pixels, since crops are turned."""
     sizes = {example.pair: example.pixel_size for example in examples}.values()
     depths, widths = [size[0] for size in sizes if size[0]], [side for size in sizes for side in size[1:] if side]

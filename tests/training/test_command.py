@@ -76,7 +76,8 @@ def test_volumes_with_channels_and_ids(train, save, cli, tmp_path):
     pixels = np.random.default_rng(0).integers(0, [[[9]], [[60000]]], (8, 2, 32, 32)).astype(np.uint16)
     for name in "ab":
         save(name, pixels, ids, (2, 0.5), "ZCYX")
-    result = train(*NAMES, "--instances", "--dimensions", "3", "--channel", "0,1", "--steps", "2", "--hold-out", "b")
+    options = "--instances", "--dimensions", "3", "--channel", "0,1", "--working-size", "0.5"
+    result = train(*NAMES, *options, "--steps", "2", "--hold-out", "b")
     assert result.exit_code == 0, result.stderr
     assert "Volumes: 1" in result.stderr
     assert "Held-out accuracy" in result.stderr
@@ -95,21 +96,26 @@ def test_the_working_size(train, save, section, tmp_path, given, size):
     assert load_model(tmp_path / "model.h5").pixel_size == (None, size, size)
 
 
-def test_ctrl_c_leaves_a_usable_model(train, save, section, cli, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("signals", "steps"), [(1, 4), (2, 3)])
+def test_ctrl_c_leaves_a_usable_model(train, save, section, cli, tmp_path, monkeypatch, signals, steps):
+    """The first signal lets the step end, and a second does not."""
     save("a", *section)
     batches = fit._batches
 
     def interrupted(*arguments):
         for step, batch in enumerate(batches(*arguments)):
-            if step == 3:
+            for _ in range(signals * (step == 3)):
                 signal.raise_signal(signal.SIGINT)
             yield batch
 
     monkeypatch.setattr(fit, "_batches", interrupted)
     result = train(*NAMES, "--seconds", "1000")
     assert result.exit_code == 1
-    assert "saved as it was after 3 steps" in result.stderr
+    assert f"saved as it was after {steps} steps" in result.stderr
     assert cli("classify", tmp_path / "images", tmp_path / "out", tmp_path / "model.h5").exit_code == 0
+    (tmp_path / "model.h5").write_text("finished")
+    assert train(*NAMES, "--overwrite").stdout == f"{tmp_path / 'model-stopped.h5'}\n"
+    assert (tmp_path / "model.h5").read_text() == "finished"
 
 
 def test_a_seed_gives_one_model(train, save, section, tmp_path):
