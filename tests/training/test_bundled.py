@@ -1,0 +1,37 @@
+"""The bundled U-Net, which needs no PyTorch."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+
+from gpuclassify.diagnostics.synthetic import nerve_section
+from gpuclassify.model.load import load_model, locate
+from tests.conftest import ROOT
+
+MODEL = "sem-myelin-unet"
+
+
+def test_it_is_the_one_on_its_card():
+    model = load_model(MODEL)
+    assert (model.class_names, model.pixel_size) == (("background", "myelin", "axon"), (None, 0.1, 0.1))
+    assert model.footprint.way == "tiles"
+    assert locate(MODEL).stat().st_size < 5e6
+    assert model.digest in (ROOT / f"models/{MODEL}.md").read_text(encoding="utf-8")
+
+
+def test_it_classifies_without_pytorch(tmp_path):
+    pixels, classes = (array[:256, :256] for array in nerve_section())
+    np.save(tmp_path / "image.npy", pixels)
+    np.save(tmp_path / "labels.npy", classes)
+    program = "import sys; sys.modules['torch'] = None; from gpuclassify.cli import main; main()"
+    arguments = "evaluate", tmp_path / "image.npy", tmp_path / "labels.npy", MODEL, "--device", "cpu", "--json"
+    result = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, check=True, cwd=ROOT)
+    assert json.loads(result.stdout)["accuracy"] > 0.85
+
+
+def test_it_fits_an_image_that_it_was_trained_on(cli, data):
+    files = data / "sem/images/rat4-data12.png", data / "sem/labels"
+    result = cli("evaluate", *files, MODEL, "--label-map", "0=0,127=1,255=2", "--device", "cpu", "--json")
+    assert json.loads(result.stdout)["accuracy"] > 0.85
