@@ -75,7 +75,7 @@ class Held(Stored):
         """`stack` and `plane` number its axes. `used` has the positions that are read along those of components."""
         self.header, self._stored, self._stack, self._plane = stored.header, stored, stack, plane
         shape = stored.header.shape
-        self._chunks, self._room = list(map(min, chunks, shape)), int(part * _share)
+        self._chunks, self._share, self._room = list(map(min, chunks, shape)), _share, int(part * _share)
         self._most = _share if part == IMAGE_PART else 2 * self._room
         self._bounds = [(min(used[at]), max(used[at]) + 1) if at in used else (0, n) for at, n in enumerate(shape)]
         self._pixel_bytes = self.header.dtype.itemsize * math.prod(
@@ -83,12 +83,16 @@ class Held(Stored):
         )
         self._order = [*stack, *(at for at in range(len(shape)) if at not in stack)]
         self._depths = tuple(self._chunks[at] for at in stack)
-        self._planes = LEAST_PLANES
+        self._planes = max(LEAST_PLANES, math.ceil(math.prod(self._depths) / IMAGE_PART))
+        """The most that it keeps."""
+        self._comes_back = part != IMAGE_PART or math.prod(self._depths) > 1
+        """Whether a plane that is read whole may be wanted again, as a mask's is."""
         self._pieces: OrderedDict[_Key, _Piece] = OrderedDict()
         """The one that was used last comes last."""
         self._loading: dict[_Key, _Piece] = {}
         self._bytes = 0
         self._whole: Area = shape[plane[0]], shape[plane[1]]
+        self._plane_bytes = self._pixel_bytes * math.prod(self._whole)
         self.follow(self._whole)
         with _lock:
             _images.add(self)
@@ -102,9 +106,8 @@ class Held(Stored):
         self._thin = [thinned.get(at, side) for at, side in enumerate(self._deep)]
 
     def keep(self, planes: int) -> None:
-        """Expect so many planes to be read again, and keep them if there is room."""
-        if self.fits(self._whole, planes):
-            self._planes = max(self._planes, planes)
+        """Expect so many planes to be read again."""
+        self._planes, self._comes_back = max(self._planes, planes), True
 
     def fits(self, area: Area, planes: int) -> bool:
         """Whether there is room for an area, wherever it lies, through so many planes."""
@@ -128,15 +131,18 @@ class Held(Stored):
 
     def _piece(self, area: Area) -> Area:
         """Smaller unless whole planes are held, since the pieces at a tile's rim may be decoded again."""
-        most = min(min(PIECE_BYTES, _share // 128) // (math.prod(self._depths) * self._pixel_bytes), PIECE_PIXELS)
-        is_held = self._is_whole(area) and math.prod(self._whole) * self._pixel_bytes <= self._room
+        most = min(min(PIECE_BYTES, self._share // 128) // (math.prod(self._depths) * self._pixel_bytes), PIECE_PIXELS)
+        is_held = self._is_whole(area) and self._plane_bytes <= self._room
         chunk = self._chunks[self._plane[0]], self._chunks[self._plane[1]]
         return joined(chunk, self._whole, most if is_held else most // 4)
 
     def read(self, index: Index) -> np.ndarray:
         shape = lengths(index)
         planes = math.prod(shape[at] for at in self._stack)
-        self._planes = max(self._planes, 2 * (planes + math.prod(self._depths)))
+        if planes > 1:
+            self.keep(2 * (planes + math.prod(self._depths)))
+        elif not self._comes_back and math.prod(shape) * self.header.dtype.itemsize == self._plane_bytes:
+            return self._stored.read(index)
         out, waiting = self._empty(shape), []
         sides = map(overlaps, index, self._thin if planes == 1 else self._deep, self._bounds)
         wanted = [tuple(zip(*part, strict=True)) for part in product(*sides)]
@@ -186,10 +192,9 @@ class Held(Stored):
 
     def _make_room(self) -> None:
         """An image keeps no more planes than it comes back to. Past the share, the one that holds most gives way."""
-        most = min(self._planes * math.prod(self._whole) * self._pixel_bytes, self._most)
-        while self._bytes > most and len(self._pieces) > LEAST_PIECES:
+        while self._bytes > min(self._planes * self._plane_bytes, self._most) and len(self._pieces) > LEAST_PIECES:
             self._drop()
-        while sum(image._bytes for image in _images) > _share:
+        while sum(image._bytes for image in _images) > max((image._share for image in _images), default=0):
             if not (others := [image for image in _images if len(image._pieces) > LEAST_PIECES]):
                 return
             max(others, key=lambda image: image._bytes)._drop()

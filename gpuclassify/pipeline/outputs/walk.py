@@ -50,6 +50,7 @@ class Walk:
         """Each layer of blocks shares chunks with the next."""
         (depth, rows, cols), extent = self.blocks.shape, self._geometry.input.extent.shape
         planes = min(self._read_for(self.blocks.shape)[0] + 2 * (chunk_planes - 1), extent[0])
+        held.keep(planes)
         if held.fits(extent[1:], planes):
             return
         for side in (*COLUMN_SIDES, 1):

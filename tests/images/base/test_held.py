@@ -35,6 +35,11 @@ class Counting(Stored):
         return counts
 
 
+@pytest.fixture(autouse=True)
+def ample(monkeypatch):
+    monkeypatch.setattr(held, "_share", 2**29)
+
+
 def volume(shape=(32, 64, 64), chunks=(16, 16, 16)):
     stored = Counting(noise(*shape), chunks)
     return stored, Held(stored, chunks, [0], (1, 2), {}, IMAGE_PART)
@@ -71,6 +76,14 @@ def test_planes_in_order_decode_each_chunk_as_seldom_as_the_share_allows(monkeyp
     assert kept.decodings((64, 64)) == decodings and (stored.counts() == decodings).all()
 
 
+def test_an_open_image_keeps_the_share_that_it_planned_with(monkeypatch):
+    stored, kept = volume()
+    held.set_share(2**15)
+    for z in range(32):
+        kept.read(plane(z))
+    assert (stored.counts() == 1).all() and volume()[1].decodings((64, 64)) == 4
+
+
 def test_threads_share_the_decoding():
     stored, kept = volume()
     with ThreadPoolExecutor(8) as pool:
@@ -86,13 +99,22 @@ def test_memory_stays_within_the_share_and_does_not_grow_with_a_stack(monkeypatc
     tracemalloc.start()
     for z in range(64):
         for kept in opened:
-            kept.read(plane(z, 256))
+            kept.read(plane(z, 255))
     peak = tracemalloc.get_traced_memory()[1]
     for kept in opened:
         kept.release()
     left = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert peak < 1.4 * most and left < most / 4
+
+
+def test_a_flat_plane_that_is_read_whole_is_kept_only_if_it_is_wanted_again():
+    stored, kept = volume(chunks=(1, 16, 16))
+    kept.read(plane(0))
+    kept.keep(1)
+    for z in 0, 0, 1, 1:
+        np.testing.assert_array_equal(kept.read(plane(z))[0], stored.pixels[z])
+    assert stored.counts()[:3].max((1, 2)).tolist() == [2, 1, 0]
 
 
 def test_a_server_is_asked_for_a_tiles_pieces_at_once():

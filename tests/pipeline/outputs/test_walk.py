@@ -63,6 +63,8 @@ def scaled_down(monkeypatch):
     monkeypatch.setattr("gpuclassify.images.writers.chunking.PLANE_BLOCK", (1, 128, 128))
     monkeypatch.setattr(walk, "COLUMN_SIDES", (128, 64))
     monkeypatch.setattr(population, "PART_BYTES", 2**17)
+    monkeypatch.setattr(held, "_share", AMPLE)
+    monkeypatch.setattr(held, "set_share", lambda _: None)
     with standing_in():
         yield
 

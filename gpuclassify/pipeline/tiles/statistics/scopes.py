@@ -154,7 +154,7 @@ class Statistics:
 
     def _whole(self, scope: Scope) -> Population:
         frame = Frame(self._source.grid, scope.depth_axis)
-        if held := self._source.held:
+        if (held := self._source.held) and held.fits(frame.extent.shape[1:], frame.extent.shape[0]):
             held.keep(frame.extent.shape[0])
         return Population(self._source, frame, replace(frame.extent, index=scope.place), self._is_stopped)
 
