@@ -63,8 +63,6 @@ def scaled_down(monkeypatch):
     monkeypatch.setattr("gpuclassify.images.writers.chunking.PLANE_BLOCK", (1, 128, 128))
     monkeypatch.setattr(walk, "COLUMN_SIDES", (128, 64))
     monkeypatch.setattr(population, "PART_BYTES", 2**17)
-    monkeypatch.setattr(held, "_share", AMPLE)
-    monkeypatch.setattr(held, "set_share", lambda _: None)
     with standing_in():
         yield
 
@@ -147,6 +145,22 @@ def test_a_volume_under_a_3d_model(run, monkeypatch, share, most):
     found, decodings = run(pixels, CUBES, share, DEEP, normalize="zscore")
     assert decodings <= most
     assert np.abs(found - expected((pixels - pixels.mean()) / pixels.std())).max() < 1e-6
+
+
+def test_columns_go_into_a_compressed_file(run):
+    pixels = stack()
+    found, decodings = run(pixels, CUBES, 2**18, format="tif", normalize="0:255", compress=True)
+    assert decodings <= 1.25 and np.abs(found - expected(pixels / 255)).max() < 1e-6
+
+
+def test_shards_that_follow_columns_complete_a_store(monkeypatch, run):
+    pixels = stack()
+    alone, _ = run(pixels, CUBES, AMPLE)
+    run(pixels, CUBES, 2**18, shard="0/2")
+    with monkeypatch.context() as patched:
+        patched.setattr(np, "save", lambda *_: None)  # The input must stay as it is.
+        found, _ = run(pixels, CUBES, 2**18, shard="1/2")
+    np.testing.assert_array_equal(found, alone)
 
 
 def test_a_compressed_tiff_is_decoded_once(tmp_path, monkeypatch):
