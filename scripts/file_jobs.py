@@ -44,7 +44,7 @@ JOBS = {
     "labels": Job("uint8", 1024, "--labels", into_memory=True),
     "overlay": Job("uint8", 128, "--labels --overlay --classes=all"),
     "top-k": Job("uint8", 128, "--top-k=2 --classes=all"),
-    "symmetries": Job("uint8", 128, "--symmetries=8"),
+    "symmetries": Job("uint8", 96, "--symmetries=8"),
     "float32": Job("float32", 512),
     "lzw": Job("lzw", 384),
     "small": Job("small", 4096),
@@ -109,23 +109,27 @@ def copy_rate(source: Path, folder: Path) -> float:
     return sum(path.stat().st_size for path in paths) / seconds
 
 
-def make_input(work: Path, kind: str, count: int, size: int) -> Path:
-    path = work / f"{kind}-{count}{'.zarr' if kind in CHUNKS else ''}"
-    if not path.exists():
-        (write_store if kind in CHUNKS else write_tiffs)(path, kind, count, size)
+def make_input(path: Path, kind: str, count: int, size: int) -> Path:
+    path = path.with_suffix(".zarr" if kind in CHUNKS else "")
+    (write_store if kind in CHUNKS else write_tiffs)(path, kind, count, size)
     return path
 
 
-def export(work: Path, network: str) -> str:
-    path = str(work / f"{network}.onnx")
-    subprocess.run([sys.executable, Path(__file__).with_name("torch_unets.py"), network, path], check=True)
-    return path
+def warm_model(work: Path, job: Job, model: str, size: int, options: Sequence[str]) -> str:
+    """The job's model, after a run on one file or plane has filled the cache of kernels."""
+    name = job.network or "model"
+    if job.network:
+        model = str(work / f"{name}.onnx")
+        subprocess.run([sys.executable, Path(__file__).with_name("torch_unets.py"), name, model], check=True)
+    source = make_input(work / f"one-for-{name}", job.kind, 1, size)
+    measure(source, work / f"warm-{name}", model, (*job.options.split(), *options))
+    return model
 
 
 def kernel_shares(model: str, shape: Sequence[int], rate: float) -> str:
     """How much of what the kernels allow a run over half-overlapping windows reaches."""
     command = [sys.executable, "-m", "gpuclassify", "bench", model, "--json", f"--size={WINDOW}", "--precision=fp16"]
-    results = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)["results"]
+    results = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["results"]
     kernels = results[0]["pixels_per_second"]
     windows = math.prod(max(math.ceil((side - WINDOW) / (WINDOW / 2)), 0) + 1 for side in shape)
     allowed = kernels * math.prod(shape) / (windows * WINDOW**3)
@@ -145,24 +149,35 @@ def describe(name: str, run: Measurement) -> str:
     )
 
 
+def run_job(name: str, work: Path, source: Path, model: str, options: Sequence[str]) -> Measurement:
+    job = JOBS[name]
+    with tempfile.TemporaryDirectory(dir=MEMORY_FOLDER if job.into_memory else work) as results:
+        run = measure(source, Path(results, "out"), model, (*job.options.split(), *options))
+    click.echo(describe(name, run))
+    if name == "plain":
+        click.echo(f"{'':11}A plain copy with fsync does {copy_rate(source, work / 'copy') / 1e6:.0f} MB/s.")
+    return run
+
+
 def run_jobs(
     names: Sequence[str], folder: str | None, model: str, size: int, scale: float, options: Sequence[str]
 ) -> None:
-    """A line for each. Before a model's first job, a run on one small input fills the cache of kernels."""
+    """All inputs and models are made ready side by side. Then each job runs alone, even if another has failed."""
+    counts, failed = {name: math.ceil(JOBS[name].count * scale) for name in names}, []
     with tempfile.TemporaryDirectory(dir=folder) as temporary:
-        work, warmed = Path(temporary), set[str]()
-        for name in names:
-            job = JOBS[name]
-            count, given = math.ceil(job.count * scale), (*job.options.split(), *options)
-            source, own = make_input(work, job.kind, count, size), export(work, job.network) if job.network else model
-            with tempfile.TemporaryDirectory(dir=MEMORY_FOLDER if job.into_memory else work) as results:
-                if own not in warmed:
-                    measure(make_input(work, job.kind, 1, size), Path(results, "warm"), own, given)
-                    warmed.add(own)
-                run = measure(source, Path(results, "out"), own, given)
-            click.echo(describe(name, run))
-            if name == "plain":
-                click.echo(f"{'':11}A plain copy with fsync does {copy_rate(source, work / 'copy') / 1e6:.0f} MB/s.")
-            if job.kind == "volume" and run.report["driver"]:
-                shape = count, *[size // CHUNKS[job.kind][1]] * 2
-                click.echo(" " * 11 + kernel_shares(own, shape, run.report["pixels_per_second"]))
+        work, users = Path(temporary), {JOBS[name].network: JOBS[name] for name in reversed(names)}
+        with ThreadPoolExecutor(THREADS) as threads:
+            models = {key: threads.submit(warm_model, work, job, model, size, options) for key, job in users.items()}
+            inputs = {n: threads.submit(make_input, work / n, JOBS[n].kind, counts[n], size) for n in counts}
+        for name, count in counts.items():
+            try:
+                own = models[JOBS[name].network].result()
+                report = run_job(name, work, inputs[name].result(), own, options).report
+                if JOBS[name].kind == "volume" and report["driver"]:
+                    shape = count, *[size // CHUNKS["volume"][1]] * 2
+                    click.echo(" " * 11 + kernel_shares(own, shape, report["pixels_per_second"]))
+            except (click.ClickException, subprocess.CalledProcessError) as error:
+                click.echo(f"{name} failed: {error}")
+                failed.append(name)
+    if failed:
+        raise click.ClickException(f"these jobs failed: {', '.join(failed)}")

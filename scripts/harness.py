@@ -1,7 +1,6 @@
 """What the scripts that measure whole runs share."""
 
 import json
-import os
 import subprocess
 import sys
 import time
@@ -15,7 +14,7 @@ import click
 import psutil
 
 PASS_ON = {"ignore_unknown_options": True}
-SAMPLE_SECONDS = 0.1
+SAMPLE_SECONDS = 0.05
 
 model_option = click.option("--model", default="sem-myelin", show_default=True, help="A file or a bundled name.")
 folder_option = click.option(
@@ -34,7 +33,7 @@ class Measurement:
     """From starting the process until the weights are staged."""
     first_result: float
     peak_bytes: int
-    """Of the resident memory of all its processes together. Libraries that they share count for each."""
+    """Of the resident memory of all its processes together, by samples. Libraries that they share count for each."""
 
     def __str__(self) -> str:
         report = self.report
@@ -54,20 +53,18 @@ def measure(source: Path, output: Path, model: str, options: Sequence[str]) -> M
     with output.with_suffix(".log").open("w+") as log:
         began = time.time()
         process = subprocess.Popen([*map(str, command), *options], stdout=log, stderr=log)
-        together = 0
-        while not (ending := os.wait4(process.pid, os.WNOHANG))[0]:
-            together = max(together, resident_bytes(process.pid))
+        peak = 0
+        while process.poll() is None:
+            peak = max(peak, resident_bytes(process.pid))
             time.sleep(SAMPLE_SECONDS)
-        _, status, usage = ending
-        seconds, process.returncode = time.time() - began, status
-        if status:
+        seconds = time.time() - began
+        if process.returncode:
             log.seek(0)
             raise click.ClickException(log.read()[-2000:])
     report = json.loads(path.read_text())
     startup = report["ended"] - report["seconds"]["total"] + report["seconds"]["startup"] - began
     first = min(result.stat().st_ctime for result in output.iterdir()) - began
-    largest = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Measurement(report, seconds, startup, first, max(largest, together))
+    return Measurement(report, seconds, startup, first, peak)
 
 
 def resident_bytes(pid: int) -> int:

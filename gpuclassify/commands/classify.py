@@ -29,9 +29,11 @@ def command(inputs: tuple[str, ...], output: str, model: str, dry_run: bool, **o
       gpuclassify classify volume.h5 results/ membranes.onnx --format zarr --device all
     """
     with stop_on_signals() as check:
+        from gpuclassify.engines.cpu.machine import share_one_heap
         from gpuclassify.pipeline.report import succeeded
         from gpuclassify.pipeline.run import Run
 
+        share_one_heap()
         run = Run(model, options)
         run.plan_folder(list(map(locate, inputs)), locate(output))
         if dry_run:

@@ -4,8 +4,10 @@ import json
 import platform
 import sys
 import time
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -84,8 +86,15 @@ def limit(report: Report) -> tuple[str, float | None]:
     if not cards:
         spent["cpu" if "cuda" not in str(report["device"]) else "card"] = stages["classify"]
         return max(spent, key=spent.__getitem__), None
-    busy = min(stages["classify"] / max(len(cards) * report["seconds"]["work"], 1e-9), 1)
+    busy = min(_kernel_seconds(report["images"]) / max(len(cards) * report["seconds"]["work"], 1e-9), 1)
     return "card" if busy >= BUSY else max(spent, key=spent.__getitem__), busy
+
+
+def _kernel_seconds(images: Sequence[Report]) -> float:
+    """At the pace of the quickest tenth of the pixels: the others' times include waits for their turn on the card."""
+    paces = sorted((one["stages"].get("classify", 0) / one["pixels"], one["pixels"]) for one in images if one["pixels"])
+    reached = list(accumulate(pixels for _, pixels in paces))
+    return paces[bisect_left(reached, reached[-1] / 10)][0] * reached[-1] if paces else 0
 
 
 def succeeded(report: Report) -> bool:

@@ -1,12 +1,15 @@
 """The cores and the memory that this process may use."""
 
+import ctypes
 import math
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 MEMBERSHIP, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+M_ARENA_MAX = -8
 
 
 def usable_cores() -> int:
@@ -23,6 +26,12 @@ def host_memory() -> float:
     whole = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
     limits = *_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes")
     return min([whole, *(size for (size,) in limits)])
+
+
+def share_one_heap() -> None:
+    """For a process that is ours alone. Otherwise glibc keeps the tiles that a thread frees for that thread."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
 
 
 def _limits(controller: str, *names: str) -> Iterator[list[int]]:

@@ -15,6 +15,7 @@ from gpuclassify.errors import ImageError
 from gpuclassify.storage.location import Location, Url, request
 
 WHOLLY_HASHED_BYTES = 32 * 2**20
+HASHED_AT_ONCE = 2**20
 SAMPLES, SAMPLE_BYTES = 16, 2**16
 LISTED_ENTRIES = 20_000
 LITTER = (".DS_Store", "._.DS_Store", "Thumbs.db", "desktop.ini", ".directory")
@@ -146,7 +147,8 @@ def _hash_file(path: Path, digest: "hashlib._Hash") -> int:
     with path.open("rb") as file:
         status = os.fstat(file.fileno())
         if status.st_size <= WHOLLY_HASHED_BYTES:
-            digest.update(file.read())
+            while part := file.read(HASHED_AT_ONCE):
+                digest.update(part)
             return status.st_size
         digest.update(str(status.st_mtime_ns).encode())
         for sample in range(SAMPLES):

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 
+from gpuclassify.engines.cpu.machine import share_one_heap
 from gpuclassify.errors import DeviceError, GpuClassifyError, system_cause
 from gpuclassify.pipeline.plan.work import Breakdown, Emit, Event, Unit
 from gpuclassify.pipeline.workers.pool import Forward, Staging
@@ -83,6 +84,7 @@ def _signals_held() -> Iterator[None]:
 def _serve(staging: Staging, announces: bool, orders: Connection, events: Connection) -> None:
     for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    share_one_heap()
     news: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
     sender = threading.Thread(target=_send_news, args=(news, events))
     sender.start()

@@ -25,7 +25,9 @@ log = logging.getLogger(__name__)
 
 PROCESS_BYTES = 400 * 10**6
 """An interpreter with its libraries and a CUDA context, before any weights or pixels."""
-LEAST_ROOM, LEAST_CACHE = 200 * 10**6, 32 * 10**6
+LEAST_ROOM, USUAL_ROOM, LEAST_CACHE = 50 * 10**6, 200 * 10**6, 32 * 10**6
+PLANES_IN_HAND = 12
+"""A worker does with less than the usual room if that holds so many of the input's planes."""
 CACHE_SHARE = 1 / 8
 GROUP_SHARE = 0.8
 """Of the memory that the machine or the control group allows. The rest is for files on their way to the disk."""
@@ -34,11 +36,11 @@ MOST_WORKERS, CORES_FOR_A_WORKER = 8, 2
 CARD_BYTES = {"windows": 4 * 2**30, "tiles": 16 * 2**30, "blended": math.inf}
 """The card's memory for each worker, by the model's way. Blended windows overlap, which keeps a card busy."""
 
-FILE_SECONDS, BYTES_A_SECOND, BLOCK_SECONDS = 0.002, 2e9, 0.008
-"""What one interpreter takes for each file that it reads or writes, for their bytes, and for a store's block."""
+FILE_SECONDS, BYTES_A_SECOND, BLOCK_SECONDS, OVERLAY_SECONDS = 0.0017, 7e9, 0.008, 2e-8
+"""What one worker takes for each file that it reads or writes, for their bytes, a store's block, an overlay's pixel."""
 CARD_FLOPS = 5e14
 """A fast card's. With a slower one, some workers are needless."""
-WORTHWHILE_SECONDS, JOINING_SECONDS = 0.5, 2.0
+WORTHWHILE_SECONDS, JOINING_SECONDS = 0.4, 2.0
 """The least work for which a worker is started with the run, and how long one takes to join later."""
 BUSY = 0.75
 """A device that works for this share of the time is what limits a run."""
@@ -78,7 +80,7 @@ class Workload:
 
     host_seconds: float = 0
     card_seconds: float = math.inf
-    room: int = LEAST_ROOM
+    room: int = USUAL_ROOM
     """What a worker cannot do without."""
     useful_cache: float = math.inf
 
@@ -138,9 +140,12 @@ def survey(units: Sequence[Unit], model: AnyModel) -> Workload:
         source, inputs = image.source, sum(unit.item.work / unit.item.shard.total for unit in units)
         pixels = math.prod(image.geometry.output.grid.shape) * inputs / largest.item.work
         written = sum(target.layout.pixel_bytes for target in image.targets)
-        moved = pixels * (source.channels * source.dtype.itemsize + written)
-        host = len(units) * (1 + len(image.targets)) * FILE_SECONDS + moved / BYTES_A_SECOND
-        room = LEAST_ROOM + held_bytes(source)
+        read, plane = source.channels * source.dtype.itemsize, source.grid.height * source.grid.width
+        host = len(units) * (1 + len(image.targets)) * FILE_SECONDS + pixels * (read + written) / BYTES_A_SECOND
+        if largest.settings.products.overlay:
+            host += len(units) * plane * OVERLAY_SECONDS
+        tiles = PLANES_IN_HAND * plane * (2 * read + written) if model.footprint.axes == 2 else USUAL_ROOM
+        room = min(max(tiles, LEAST_ROOM), USUAL_ROOM) + held_bytes(image)
         if largest.item.format == "zarr":
             host += pixels / math.prod(image.chunking.block) * BLOCK_SECONDS
             room += storing_bytes(image.blocks[0].pixels * written)

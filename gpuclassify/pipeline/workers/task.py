@@ -17,14 +17,16 @@ import numpy as np
 from gpuclassify.box import Box
 from gpuclassify.engines.base.interface import Engine
 from gpuclassify.errors import DeviceError, GpuClassifyError, ImageError, OutputError, printable, system_cause
-from gpuclassify.images.base.source import Source
-from gpuclassify.images.writers.overlay import shown_plane
+from gpuclassify.images.writers.overlay import LONGEST_SIDE, shown_plane
 from gpuclassify.pipeline.outputs.open_image import OpenImage
 from gpuclassify.pipeline.outputs.target import Target
 from gpuclassify.pipeline.outputs.walk import Walk
 from gpuclassify.pipeline.outputs.writers import FileWriter, StoreWriter, Writer, prepare_store
 from gpuclassify.pipeline.plan.work import Advance, Emit, Notice, Outcome, Unit
 from gpuclassify.pipeline.tiles.loop import TileLoop
+
+OVERLAY_BYTES = 14
+"""For each of its pixels, while it gets its legend and is encoded."""
 
 _NO_ROOM = [getattr(errno, name) for name in ("ENOSPC", "EDQUOT", "EROFS") if hasattr(errno, name)]
 
@@ -42,9 +44,12 @@ def failure(unit: Unit, error: Exception) -> Outcome:
     return Outcome(unit.item.number, "failed", error=text, fatal=fatal)
 
 
-def held_bytes(source: Source) -> int:
-    """What a source keeps in memory once it is read from, whatever the cache's share: a chunk."""
-    return math.prod(source.chunk) * source.channels * source.dtype.itemsize
+def held_bytes(image: OpenImage) -> int:
+    """What an input takes from its first tile to its end: a chunk, whatever the cache's share, and any overlay."""
+    source, grid = image.source, image.geometry.output.grid
+    pictures = sum(target.layout.content == "overlay" for target in image.targets)
+    picture = OVERLAY_BYTES * min(grid.height * grid.width, LONGEST_SIDE**2)
+    return math.prod(source.chunk) * source.channels * source.dtype.itemsize + pictures * picture
 
 
 def storing_bytes(block: int) -> int:
@@ -90,7 +95,7 @@ class Task:
             journal, loop = stores[0].journal if stores else None, self._unit.settings.loop
             self._loop = loop(self._engine, image.source, image.geometry, image.mask, journal, lambda: self._stopped)
             self._tiles = self._cut(image, stores, self._loop)
-            self.held_bytes = held_bytes(image.source)
+            self.held_bytes = held_bytes(image)
             self._block_bytes = sum(t.layout.pixel_bytes for t in unfinished if t.is_store) * (
                 image.blocks[0].pixels if stores else 0
             )

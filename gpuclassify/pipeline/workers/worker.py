@@ -1,6 +1,7 @@
 """Threads that keep one engine busy. Each reads, classifies and writes a tile, so those stages overlap."""
 
 import logging
+import math
 import os
 import socket
 import threading
@@ -67,7 +68,8 @@ class Worker:
 
     def share(self, room: int, engines: int) -> None:
         """Keep to this much memory from now on, as one of so many on its device."""
-        self._room = room
+        self._room, even = room, math.ceil(len(self._threads) / engines)
+        self._feeders = min(self._feeders, max(self.engine.concurrency, even))  # More only fight for the interpreter.
         self.engine.share(engines)
 
     def submit(self, units: Iterable[Unit], emit: Emit) -> None:

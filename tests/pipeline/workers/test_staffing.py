@@ -149,6 +149,8 @@ def test_the_summary_names_the_limit(stages, cards, words):
     report = json.loads((runs.ROOT / "tests/pipeline/stored/report_version1.json").read_text())
     report["workers"] = [{"name": f"a:{n}", "device": f"cuda:{n % cards}", "driver": "cupy"} for n in range(2 * cards)]
     report["stages"], report["seconds"]["work"] = stages, 10
+    waits = (1, 3, 3, 5, 8)  # Most of them share the card with another worker's.
+    report["images"] = [{"pixels": 7, "stages": {"classify": stages["classify"] / 5 * wait}} for wait in waits]
     line = summary(report).splitlines()[-1]
     assert line.startswith(f"Limited by {words[0]}")
     assert words[1] in line

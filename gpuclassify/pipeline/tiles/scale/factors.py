@@ -65,7 +65,7 @@ def _tell_of_auto(own: Sizes, wanted: Sizes, factors: tuple[float, ...]) -> Iter
             f"the {what} is unknown, and the model works at {spell_size(wanted)} um: "
             f"if that is not the image's, give --pixel-size{form}"
         )
-    if not np.allclose(factors, 1, 1e-6, 0):
+    if any(abs(factor - 1) > 1e-6 for factor in factors):
         yield (
             f"resampled from {spell_size(own)} um a pixel to the model's {spell_size(wanted)} um, "
             "and the results back; --rescale off leaves it as it is"
