@@ -26,6 +26,7 @@ MEMORY_FOLDER = "/dev/shm"
 WINDOW = 128
 THREADS = 8
 COPIES = 32
+FEW_PLANES = 8
 
 
 class Job(NamedTuple):
@@ -116,12 +117,12 @@ def make_input(path: Path, kind: str, count: int, size: int) -> Path:
 
 
 def warm_model(work: Path, job: Job, model: str, size: int, options: Sequence[str]) -> str:
-    """The job's model, after a run on one file or plane has filled the cache of kernels."""
+    """The job's model, after a run on one file or a few planes has filled the cache of kernels."""
     name = job.network or "model"
     if job.network:
         model = str(work / f"{name}.onnx")
         subprocess.run([sys.executable, Path(__file__).with_name("torch_unets.py"), name, model], check=True)
-    source = make_input(work / f"one-for-{name}", job.kind, 1, size)
+    source = make_input(work / f"one-for-{name}", job.kind, FEW_PLANES if job.kind in CHUNKS else 1, size)
     measure(source, work / f"warm-{name}", model, (*job.options.split(), *options))
     return model
 
