@@ -19,7 +19,7 @@ import tensorstore
 from harness import folder_option, model_option
 
 import gpuclassify
-from gpuclassify.storage.location import kvstore, locate
+from gpuclassify.storage.location import kvstore
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.storage.s3 import BUCKET, Seaweed
@@ -56,9 +56,9 @@ class Proxy:
             await sending
 
 
-def write_volume(url: str, planes: int, size: int) -> None:
+def write_volume(path: Path, planes: int, size: int) -> None:
     metadata = {"shape": [planes, size, size], "chunks": [1, 512, 512], "dtype": "|u1"}
-    spec = {"driver": "zarr", "kvstore": kvstore(locate(url)), "metadata": metadata}
+    spec = {"driver": "zarr", "kvstore": kvstore(path), "metadata": metadata}
     array, random = tensorstore.open(spec, create=True).result(), np.random.default_rng(0)
     for plane in range(planes):
         array[plane] = random.integers(0, 256, (size, size), np.uint8)
@@ -84,7 +84,8 @@ def main(
             for variable in [variable for variable in os.environ if variable.startswith("AWS_")]:
                 del os.environ[variable]
             os.environ |= server.environment
-            write_volume(source := f"s3://{BUCKET}/in.zarr", planes, size)
+            write_volume(Path(name, "in.zarr"), planes, size)
+            source = server.upload(Path(name, "in.zarr"), "in.zarr")
             proxies = [Proxy(server.ports["s3.port"], seconds) for seconds in (0, delay / 1000)]
             rates: list[list[float]] = [[], []]
             for repeat in range(repeats):
