@@ -31,7 +31,8 @@ class Grouped(click.Command):
     """A command whose help lists the table's options in titled groups, after its own."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        rows = {param.name: row for param in self.get_params(ctx) if (row := param.get_help_record(ctx))}
+        options = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
+        rows = {option.name: row for option in options if (row := option.get_help_record(ctx))}
         titled = {title: [rows.pop(o.name) for o in group if o.name in rows] for title, group in GROUPS.items()}
         for title, section in {"Options": list(rows.values()), **titled}.items():
             if section:

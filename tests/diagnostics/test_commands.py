@@ -8,6 +8,7 @@ import sys
 import pytest
 from PIL import Image
 
+from gpuclassify.cli import COMMANDS
 from gpuclassify.diagnostics import accuracy, benchmark
 from gpuclassify.model import native
 from tests.engines.cuda.checks import drivers
@@ -35,6 +36,13 @@ def test_a_gpu_that_was_asked_for_and_is_missing_is_an_error(tmp_path, model):
     done = without_gpu("classify", tmp_path / "a.png", tmp_path / "out", model)
     assert done.returncode == 0 and "A GPU cannot be used" in done.stderr and "Running on cpu" in done.stderr
     assert "cupy" not in done.stderr and "pycuda" not in done.stderr
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_lists_only_options_as_options(cli, command):
+    rows = cli(command, "--help").stdout.partition("\nOptions:\n")[2]
+    assert {row[2] for row in rows.splitlines() if row.startswith("  ")} <= {"-", " "}
+    assert "--help" in rows
 
 
 def test_help_loads_no_numerical_library():
