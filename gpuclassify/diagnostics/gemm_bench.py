@@ -16,7 +16,7 @@ def _seconds(
     driver: Driver, streams: Sequence[Stream], product: Product, calls: int, addresses: Sequence[int]
 ) -> float:
     """For these many products on consecutive matrices, dealt out to the streams."""
-    (m, n, k, _), (a, b, c), start, end = product, addresses, driver.event(), driver.event()
+    (m, n, k, *_), (a, b, c), start, end = product, addresses, driver.event(), driver.event()
     driver.record(start, streams[0])
     for stream in streams[1:]:
         driver.follow(stream, start)

@@ -34,11 +34,13 @@ class Product(NamedTuple):
     n: int
     k: int
     batches: int
+    step: int | None = None
+    """Columns from one A to the next, if not k: they may overlap."""
 
     def blas_arguments(self, a: int, b: int, c: int, one: Any, zero: Any) -> tuple[Any, ...]:
         """What cublasSgemmStridedBatched takes after the handle."""
-        m, n, k, batches = self
-        return 0, 0, m, n, k, one, a, m, m * k, b, k, 0, zero, c, m, m * n, batches
+        m, n, k, batches, step = self
+        return 0, 0, m, n, k, one, a, m, m * (step or k), b, k, 0, zero, c, m, m * n, batches
 
 
 class Driver(ABC):

@@ -16,7 +16,7 @@ from gpuclassify.kernels.chain.streamed import streamed
 from gpuclassify.kernels.operands import ceil_div, natural_order, round_up
 from gpuclassify.kernels.sgemm import steps as sgemm
 from gpuclassify.kernels.target import Target
-from gpuclassify.model.layers import Conv, Layer, Pair, Pool, Shape
+from gpuclassify.model.layers import Conv, Layer, Pair, Pool
 from gpuclassify.model.network import Model
 
 LARGE_FIRST_LAYER = 32768
@@ -41,21 +41,23 @@ def _image(model: Model) -> Map:
     return Map(natural_order(model.channels), model.window, (1, 1), "float")
 
 
-def plan_sgemm(model: Model) -> list[Step]:
+def plan_sgemm(model: Model, share: bool = True) -> list[Step]:
+    """Each convolution's im2col does the epilogue before it. With `share`, windows share the first one's products."""
     model = _starting_with_conv(model)
-    steps, source = [], _image(model)
+    steps, source, waiting = list[Step](), _image(model), Epilogue()
     for name, numbers in _sections(model):
         conv, shape = model.layers[numbers[0]], model.shapes[numbers[0] + 1]
         assert isinstance(conv, Conv)
-        raw = Map(natural_order(shape.channels), (shape.rows, shape.cols), None, "float")
-        steps += sgemm.convolution(name, conv, source, raw)
-        source, epilogues = raw, group_epilogues([model.layers[i] for i in numbers[1:]])
-        for epilogue in (replace(epilogues[0], bias=conv.bias), *epilogues[1:]):
-            channels, rows, cols = epilogue.pool.output(Shape(source.channels // epilogue.pieces, *source.extent))
-            result = Map(natural_order(channels), (rows, cols), None, "float")
-            steps.append(sgemm.pool(name, epilogue, source, result))
-            source = result
-    return steps
+        # Padding puts zeros where a neighbouring window has pixels. A single position has nothing to share.
+        shared = share and not steps and not any(conv.padding) and shape.rows * shape.cols > 1
+        result = Map(natural_order(shape.channels), (shape.rows, shape.cols), conv.stride if shared else None, "float")
+        steps += sgemm.convolution(name, waiting, conv, source, result)
+        first, *others = group_epilogues([model.layers[i] for i in numbers[1:]])
+        *early, waiting = replace(first, bias=conv.bias), *others
+        for epilogue in early:
+            steps.append(sgemm.pool(name, epilogue, steps[-1].result))
+        source = steps[-1].result
+    return [*steps, sgemm.pool(name, waiting, source)]
 
 
 def _unfold(conv: Conv) -> tuple[Conv, Conv] | None:

@@ -11,13 +11,13 @@ from gpuclassify.engines.cuda.chain_plans import plan_sgemm
 from gpuclassify.engines.cuda.plan import Mark, Plan, Program, Schedule, Scores
 from gpuclassify.gpu.cache import compile_all
 from gpuclassify.gpu.cards import Card
-from gpuclassify.gpu.driver import Driver, Product, Stream
+from gpuclassify.gpu.driver import Driver, Stream
 from gpuclassify.kernels.chain.maps import BUNDLE
 from gpuclassify.kernels.chain.step import ARRAYS, JOB, Step
 from gpuclassify.kernels.operands import ceil_div, round_up
 from gpuclassify.model.network import Model
 
-SGEMM_BATCH = 2048
+SGEMM_BATCH = 8192
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,8 @@ class ChainPlan(Plan):
         return [step.source for step in self.steps if step.source]
 
     def exact(self) -> Plan:
-        return ChainPlan(self.model, plan_sgemm(self.model))
+        """It shares nothing, so that it fits any tile that this plan does."""
+        return ChainPlan(self.model, plan_sgemm(self.model, share=False))
 
     def load(self, driver: Driver, stream: Stream) -> Program:
         return ChainProgram(driver, self, stream)
@@ -95,7 +96,7 @@ class ChainPlan(Plan):
     def best_batch(self, room: int, multiprocessors: int) -> int:
         """The most windows worth taking at once that fit in `room` bytes. It may be too many if none does."""
         each = max(sum(self._schedule(1, BUNDLE, 1, BUNDLE).sizes[2:]) // BUNDLE, 1)
-        if any(step.source is None for step in self.steps):
+        if any(step.product for step in self.steps):
             wanted = max(SGEMM_BATCH, (256 << 20) // each)
             fitting = min(wanted, room // each)
             return max(fitting // 128 * 128 or fitting // 8 * 8, 8)
@@ -121,9 +122,8 @@ class ChainProgram(Program):
         def launch(index: int, count: int, in_count: int, first: int) -> None:
             step, arrays = plan.steps[index], self._arrays[index]
             source, result = buffers[plan.slot(index - 1)], buffers[plan.slot(index)]
-            if step.source is None:
-                (filters, taps), (rows, cols) = step.arrays["weights"].shape, step.result.extent
-                product = Product(count, filters, taps, rows * cols)
+            if step.product:
+                product = step.product._replace(m=step.product.m * count)
                 self._driver.sgemm(product, source, arrays["weights"].address, result, self._stream)
             else:
                 blocks, *shares = step.launch(count, pitch)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuclassify.gpu.driver import Product
 from gpuclassify.kernels.chain.maps import Map
 from gpuclassify.model.layers import Pair
 
@@ -32,7 +33,7 @@ JOB = np.dtype(
 class Step:
     name: str
     source: str | None
-    """The kernel's text, or None for a cuBLAS product of the input with `weights`."""
+    """The kernel's text, or None for a `product`."""
     result: Map
     reach: Pair = (0, 0)
     """How many pixels down and to the right of its own a site reads, in a shared input."""
@@ -46,3 +47,5 @@ class Step:
     """Bytes past the end of its input that it may read, and ignore."""
     flops: int = 0
     """The model's multiplications and additions that it does for one site."""
+    product: Product | None = None
+    """What cuBLAS makes of the input and `weights`, for one site."""

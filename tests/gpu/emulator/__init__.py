@@ -147,12 +147,15 @@ class Emulator(Driver):
 
     @deferred
     def sgemm(self, product, a, b, c):
-        m, n, k, batches = product
-        a, b, c = (
-            view(at, 4 * size, np.float32) for at, size in ((a, batches * k * m), (b, n * k), (c, batches * n * m))
-        )
+        m, n, k, batches, step = product
+        step = step or k
+        sizes = (a, ((batches - 1) * step + k) * m), (b, n * k), (c, batches * n * m)
+        for at, size in sizes:
+            assert any(start <= at <= start + room - 4 * size for start, room in list(self._live)), "out of bounds"
+        a, b, c = (view(at, 4 * size, np.float32) for at, size in sizes)
+        matrices = np.lib.stride_tricks.sliding_window_view(a.reshape(-1, m), (k, m))[::step, 0]
         with np.errstate(all="ignore"):
-            np.matmul(b.reshape(n, k), a.reshape(batches, k, m), out=c.reshape(batches, n, m))
+            np.matmul(b.reshape(n, k), matrices, out=c.reshape(batches, n, m))
 
     def free_bytes(self):
         with self._lock:
