@@ -5,6 +5,8 @@
 The other networks have seeded random weights. Both sides are checked against the float64 reference, then timed by
 device events for a second, with the image on the card. Our time includes the stretch and the border; PyTorch's does
 not. PyTorch is compiled for each batch size, and its best one counts.
+
+The work `long-run` calls `Classifier.predict` on 2048 x 2048 for half a minute, and times the second half by the clock.
 """
 
 import sys
@@ -18,6 +20,7 @@ import numpy as np
 import torch
 import torch_peers
 
+from gpuclassify import Classifier
 from gpuclassify.diagnostics.accuracy import network_input, sample, worst_error
 from gpuclassify.diagnostics.benchmark import SECONDS, measure_engine
 from gpuclassify.engines.cuda.choose import make_engine
@@ -42,12 +45,14 @@ class Work(NamedTuple):
 WORKS = {
     "isbi49": Work("isbi49", "fused", "fp16", 1024, (8, 32)),
     "isbi49-mma.sync": Work("isbi49", "fused", "fp16", 1024, (8, 32), "sm_80"),
+    "isbi49-turing": Work("isbi49", "fused", "fp16", 1024, (8, 32), "sm_75"),
     "isbi49-fp32": Work("isbi49", "fused", "fp32", 1024, (8, 32)),
     "isbi49-sgemm": Work("isbi49", "sgemm", "fp32", 1024, (8, 32)),
     "tied": Work("tied", "dense", "fp16", 2048, (1024, 2048)),
     "padded": Work("padded", "fused", "fp16", 1024, (8, 32)),
     "connected": Work("connected", "dense", "fp16", 1024, (64, 256)),
 }
+LONG_RUN, LONG_SIZE, LONG_SECONDS = "long-run", 2048, 30
 
 
 def peer_of(work: Work, model: Model) -> torch_peers.Peer:
@@ -85,9 +90,20 @@ def time_peer(work: Work, model: Model) -> Iterator[tuple[float, float, int]]:
         )
 
 
+def long_run(model: Model) -> str:
+    """The rate that a card holds once it is hot, with the transfers and the host's work."""
+    image, ends = sample(model, (1, LONG_SIZE, LONG_SIZE)).pixels[0, 0], list[float]()
+    with Classifier(model, device="cuda") as classifier:
+        while not ends or ends[-1] < ends[0] + LONG_SECONDS:
+            classifier.predict(image)
+            ends.append(time.perf_counter())
+    rate = image.size / np.diff(ends[len(ends) // 2 :]).mean()
+    return f"{LONG_RUN:16} {rate / 1e6:7.4g} Mpx/s through Classifier.predict"
+
+
 @click.command(help=__doc__)
 @click.argument("isbi49", type=click.Path(exists=True))
-@click.argument("names", metavar="[WORK]...", nargs=-1, type=click.Choice(list(WORKS)))
+@click.argument("names", metavar="[WORK]...", nargs=-1, type=click.Choice([*WORKS, LONG_RUN]))
 def main(isbi49: str, names: tuple[str, ...]) -> None:
     torch.set_grad_enabled(False)
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
@@ -95,7 +111,10 @@ def main(isbi49: str, names: tuple[str, ...]) -> None:
     models |= {"padded": networks.padded_maxout_model(), "connected": networks.connected_model()}
     driver, peers = open_driver(find_card("cuda"), "auto"), {}
     click.echo(f"{driver.card.name}, PyTorch {torch.__version__}")
-    for name in names or WORKS:
+    for name in names or (*WORKS, LONG_RUN):
+        if name == LONG_RUN:
+            click.echo(long_run(models["isbi49"]))
+            continue
         work = WORKS[name]
         model, key = models[work.network], (work.network, work.precision)
         with make_engine(model, driver, work.engine, work.precision, work.imitate) as engine:

@@ -18,17 +18,15 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.engines.cuda.unets import fused
 from tests.networks import maxout_model
 
-ARCHITECTURES = {"sm_75": None, "sm_90a": 227, **SHARED_KIB}
-"""The shared memory of those that take the tensor-core engines."""
+ARCHITECTURES = {"sm_90a": 227, **SHARED_KIB}
+"""With their shared memory."""
 
 
-def graph_sources(architecture: str) -> Iterator[str]:
+def graph_sources(target: Target) -> Iterator[str]:
     """Each file with all that it can fuse, and a convolution of split operands."""
-    model, kib = fused(2, True, 32).model(), ARCHITECTURES[architecture]
-    if not kib:
+    model = fused(2, True, 32).model()
+    if target.turing:
         yield from GraphPlan(model, "float").sources()[:5]
-        return
-    target = Target(architecture == "sm_90a", kib << 10, 100)
     yield from GraphPlan(model, "half", target).sources()[:4]
     yield GraphPlan(fused(2, False, 32).model(), "half", target).sources()[1]
     yield GraphPlan(model, "split", target).sources()[1]
@@ -37,12 +35,10 @@ def graph_sources(architecture: str) -> Iterator[str]:
 def sources(architecture: str) -> Iterator[str]:
     """Each file at least once: in both layouts where it has two, and with split operands."""
     untied, tied = maxout_model(), maxout_model(untied=False)
-    steps = plan_sgemm(untied)[:3]
-    if kib := ARCHITECTURES[architecture]:
-        target = Target(architecture == "sm_90a", kib << 10, 100)
-        steps += plan_tensor_cores(untied, target, "fp16")
-        steps += plan_tensor_cores(tied, target, "fp16")[2:3] + plan_tensor_cores(untied, target, "fp32")[2:3]
-    yield from dict.fromkeys(graph_sources(architecture))
+    target = Target(architecture == "sm_90a", ARCHITECTURES[architecture] << 10, 100, architecture == "sm_75")
+    steps = plan_sgemm(untied)[2:5] + plan_tensor_cores(untied, target, "fp16")
+    steps += plan_tensor_cores(tied, target, "fp16")[2:3] + plan_tensor_cores(untied, target, "fp32")[1::2]
+    yield from dict.fromkeys(graph_sources(target))
     yield from pixels.sources()
     yield from (step.source for step in steps if step.source)
 

@@ -37,7 +37,7 @@ def explain(model: AnyModel) -> dict[str, dict[str, str]]:
     reason = f"{obstacle}, so each window is computed by itself" if obstacle else "windows can share all their work"
     return {
         "gpu": {"engine": "fused" if obstacle else "dense", "reason": reason},
-        "older gpu": {"engine": "sgemm", "reason": "before Ampere, tensor cores lack what the other engines need"},
+        "older gpu": {"engine": "sgemm", "reason": "the other engines need tensor cores, from Turing on"},
         "cpu": {"engine": "sgemm" if obstacle else "dense", "reason": reason},
     }
 

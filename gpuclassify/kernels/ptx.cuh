@@ -1,6 +1,7 @@
 // Every instruction that C++ cannot spell. No CUDA header is needed, so NVRTC alone compiles the kernels.
 // A `u32` holds two fp16 values. Shared memory is addressed in 16-byte vectors, from the start of `shared_memory()`.
 // Parameters, on Hopper alone: WGMMA; SHAPE: of a product; ACC, ACC_SLOTS, SLOT0 to 4: its operands, from source.py.
+// On other cards: TURING, below.
 // tests/gpu/emulator has a CPU version of this file: keep the two in step.
 #define INLINE __device__ __forceinline__
 typedef unsigned u32;
@@ -22,11 +23,6 @@ INLINE void barrier_wait(int id, int threads) { asm volatile("bar.sync %0, %1;" 
 INLINE void barrier_pass(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
 // Pairs of fp16.
-INLINE u32 pack(float low, float high) {
-  u32 pair;
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
 INLINE float2 unpack(u32 pair) {
   float2 v;
   asm("{ .reg .f16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }" : "=f"(v.x), "=f"(v.y) : "r"(pair));
@@ -35,15 +31,6 @@ INLINE float2 unpack(u32 pair) {
 INLINE u32 add2(u32 a, u32 b) {
   asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
-}
-INLINE u32 max2(u32 a, u32 b) {
-  asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
-// The larger of `peak` and |pair|. NaN sticks.
-INLINE u32 peak2(u32 peak, u32 pair) {
-  asm("{ .reg .b32 a; abs.f16x2 a, %1; max.NaN.f16x2 %0, %0, a; }" : "+r"(peak) : "r"(pair));
-  return peak;
 }
 // Transposes the 8 x 8 matrix of which lane i holds row i / 4, columns 2 * (i % 4) and the next.
 INLINE u32 transpose(u32 pair) {
@@ -63,18 +50,7 @@ INLINE void store_if(bool real, float* to, float v) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"((int)real), "l"(to), "f"(v));
 }
 
-// Background copies of one vector from device memory. One that is not `real` writes zeros.
-INLINE void copy_async(int to, const uint4* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_start() + 16 * to), "l"(from) : "memory");
-}
-INLINE void copy_async(int to, const uint4* from, bool real) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               ::"r"(shared_start() + 16 * to), "l"(from), "r"(real ? 16 : 0) : "memory");
-}
-INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int PENDING> INLINE void wait_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
-
-// Products of one warp. Each 8 lanes name the 8 vectors of one matrix.
+// Operands of one warp's products. Each 8 lanes name the 8 vectors of one matrix.
 INLINE uint2 load_two_matrices(int at) {
   uint2 m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
@@ -87,10 +63,61 @@ INLINE uint4 load_four_matrices(int at) {
                : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(shared_start() + 16 * at) : "memory");
   return m;
 }
+
+// What Turing lacks. The second half does the same without it, and TURING asks a later card for that half.
+#if __CUDA_ARCH__ >= 800 && !defined(TURING)
+INLINE u32 pack(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+INLINE u32 max2(u32 a, u32 b) {
+  asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+// The larger of `peak` and |pair|. NaN sticks.
+INLINE u32 peak2(u32 peak, u32 pair) {
+  asm("{ .reg .b32 a; abs.f16x2 a, %1; max.NaN.f16x2 %0, %0, a; }" : "+r"(peak) : "r"(pair));
+  return peak;
+}
 INLINE void mma_sync(float* d, uint4 a, uint2 b) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }
+
+// Background copies of one vector from device memory. One that is not `real` writes zeros.
+INLINE void copy_async(int to, const uint4* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_start() + 16 * to), "l"(from) : "memory");
+}
+INLINE void copy_async(int to, const uint4* from, bool real) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               ::"r"(shared_start() + 16 * to), "l"(from), "r"(real ? 16 : 0) : "memory");
+}
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> INLINE void wait_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+#else
+INLINE u32 pack(float low, float high) {
+  u32 pair;
+  asm("{ .reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+INLINE u32 max2(u32 a, u32 b) {
+  u32 larger;
+  asm("set.gt.u32.f16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+  return (a & larger) | (b & ~larger);
+}
+INLINE u32 peak2(u32 peak, u32 pair) { return max(peak & 0xffff, pair & 0x7fff) | max(peak & 0xffff0000, pair & 0x7fff0000); }
+INLINE void mma_sync(float* d, u32 top, u32 bottom, u32 b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(top), "r"(bottom), "r"(b));
+}
+INLINE void mma_sync(float* d, uint4 a, uint2 b) { mma_sync(d, a.x, a.y, b.x), mma_sync(d, a.z, a.w, b.y); }
+
+// A copy may land at any time before it is waited for, so also at once.
+INLINE void copy_async(int to, const uint4* from, bool real = true) { shared_memory()[to] = real ? __ldg(from) : uint4{}; }
+INLINE void commit_copies() {}
+template <int PENDING> INLINE void wait_copies() {}
+#endif
 
 // Products of one warpgroup, on Hopper.
 #ifdef WGMMA

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from gpuclassify.kernels.source import wgmma_operands
+
 
 class Unsupported(Exception):
     """An engine cannot run a model, for the reason in the message."""
@@ -14,7 +16,12 @@ class Target:
     wgmma: bool
     shared_bytes: int
     multiprocessors: int
+    turing: bool = False
 
     @property
     def instructions(self) -> str:
-        return "wgmma" if self.wgmma else "mma.sync"
+        return "wgmma" if self.wgmma else "mma.sync.m16n8k8" if self.turing else "mma.sync"
+
+    def definitions(self, cells: int) -> str:
+        """What selects its instructions in ptx.cuh, for products of these many cells."""
+        return wgmma_operands(cells) if self.wgmma else "#define TURING\n" * self.turing

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import re
 
 from gpuclassify.engines.base.interface import EngineOptions
 from gpuclassify.engines.cuda.chain_plans import plan_sgemm, plan_tensor_cores
@@ -19,20 +20,26 @@ from gpuclassify.model.graph.network import GraphModel
 
 log = logging.getLogger(__name__)
 
-SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_100": 227, "sm_120": 99}
+SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_100": 227, "sm_120": 99}
 """The cards that take the mma.sync path, and the shared memory that they give a block."""
+NO_TENSOR_CORES = re.compile(r"\b(GTX|MX\d+|T\d{3,4})\b")
+"""The names of Turing cards that have none, such as the GTX 1650, MX450 and T1000."""
 
 
 def target_of(card: Card, imitate: str | None = None) -> Target:
     """What to plan for: the card itself, or one of `SHARED_KIB` that it imitates."""
-    if card.capability < 80:
-        raise Unsupported(f"{card.name} is older than Ampere (compute capability 8.0)")
+    if card.capability < 75:
+        raise Unsupported(f"{card.name} is older than Turing (compute capability 7.5)")
+    turing = card.capability == 75
+    if turing and NO_TENSOR_CORES.search(card.name):
+        raise Unsupported(f"{card.name} has no tensor cores")
     imitate = imitate or os.environ.get("GPUCLASSIFY_PLAN_FOR")
     if not imitate:
-        return Target(card.capability == 90, card.shared_bytes, card.multiprocessors)
+        return Target(card.capability == 90, card.shared_bytes, card.multiprocessors, turing)
     if imitate not in SHARED_KIB:
         raise UsageError(f"GPUCLASSIFY_PLAN_FOR is {imitate!r}, not one of {', '.join(SHARED_KIB)}")
-    return Target(False, min(SHARED_KIB[imitate] << 10, card.shared_bytes), card.multiprocessors)
+    shared_bytes = min(SHARED_KIB[imitate] << 10, card.shared_bytes)
+    return Target(False, shared_bytes, card.multiprocessors, turing or imitate == "sm_75")
 
 
 def make_plan(model: AnyModel, precision: str, target: Target | None) -> Plan:

@@ -2,6 +2,8 @@
 // Each warpgroup is a *worker* that holds one slab for the whole launch. It takes one *item* after another and walks
 // down it, keeping the last KH input rows in a ring in shared memory, as [row][chunk][vector]. A tap is then only an
 // offset into the ring. An item is CELLS columns of 8 windows, or a strip of 8 * CELLS pixels of a shared map.
+// With SPLIT, a block's two workers are one *team*: each takes half of the channels, with both parts of their values and
+// weights, so it needs the registers and the ring of plain fp16. Worker 0 hands its sums over, and worker 1 stores.
 // Parameters, besides those of resident_load.cuh. Lengths are in vectors.
 //   KH, KW, CHUNKS: a filter's size.  SLABS: of filters.  POOL_Y, POOL_X: the box and stride of a max pool on the result.
 //   ACC_ROWS, ACC_COLS: a window's positions before that pool.  TILES: the items across them.
@@ -9,11 +11,12 @@
 //   REUSE_CELLS, REUSE_TAPS: so many cells span as much as so many taps.  AHEAD: rows that are fetched early.
 //   WORKER_VECTORS: a worker's shared memory.  TURNS: a block's two workers take turns on the tensor cores.
 #include "chain/accumulators.cuh"
-static_assert(!SPLIT && CHUNKS % 2 == 0, "a product takes 16 channels in plain fp16");
+static_assert(CHUNKS % (2 * PARTS) == 0, "a product takes 16 channels");
 static_assert(CELLS % POOL_X == 0 && (OUT_SHARED || CELLS <= ACC_COLS), "an item is whole pools, inside the window");
 
 constexpr int OWN_BARRIER = 1, TURN_BARRIER = 3;  // Plus the worker: for its own threads, and for its turn to multiply.
-constexpr int STEPS = KH * KW * CHUNKS / 2;  // Products of 16 channels.
+constexpr int OWN_CHUNKS = CHUNKS / PARTS;   // A worker's. Its ring has their high parts, then any low ones.
+constexpr int STEPS = KH * KW * CHUNKS / 2;  // Fragments of filters, each of 16 channels.
 constexpr int RING = STAGED ? KH : KH + AHEAD, RING_ROW = CHUNKS * LINE;
 
 struct Item {
@@ -60,8 +63,39 @@ INLINE void multiply(float* acc, const uint4* filters, int at) {
 #endif
 }
 
-// Maxout, pool and store for row `y` of an item. `above` carries a pool's earlier rows.
+// Adds one part of the filters times one part of the ring, whose last row is in `slot`.
+INLINE void multiply_ring(float* acc, const uint4* filters, int ring, int slot, int filter_part, int value_part) {
+#pragma unroll
+  for (int ky = 0; ky < KH; ky++) {
+    int back = slot - (KH - 1 - ky), at = ring + (back < 0 ? back + RING : back) * RING_ROW + value_part * OWN_CHUNKS * LINE;
+#pragma unroll
+    for (int k = 0; k < OWN_CHUNKS / 2; k++)
+      multiply(acc, filters + ((ky * PARTS + filter_part) * OWN_CHUNKS / 2 + k) * KW, at + 2 * k * LINE);
+  }
+}
+
+// A team's workers wait for each other here, which orders `hand_over` too. Racecheck sees no order in a mere pass.
+INLINE void pass_turn(int to) { SPLIT ? barrier_wait(TURN_BARRIER + to, 256) : barrier_pass(TURN_BARRIER + to, 256); }
+
+// Adds worker 0's accumulators to worker 1's, through the shared memory after the workers' own.
+INLINE void hand_over(int me, float* acc) {
+  float4* handed = (float4*)shared_memory() + 2 * WORKER_VECTORS + threadIdx.x % 128;
+  if (!TURNS) __syncthreads();
+#pragma unroll
+  for (int i = 0; i < 4 * CELLS; i += 4)
+    if (!me) handed[32 * i] = make_float4(acc[i], acc[i + 1], acc[i + 2], acc[i + 3]);
+  if (!TURNS) __syncthreads();
+  if (!me) return;
+#pragma unroll
+  for (int i = 0; i < 4 * CELLS; i += 4) {
+    const float4 four = handed[32 * i];
+    acc[i] += four.x, acc[i + 1] += four.y, acc[i + 2] += four.z, acc[i + 3] += four.w;
+  }
+}
+
+// Maxout, pool and store for row `y` of an item. A pool's earlier rows are `above`, or with SPLIT in shared memory.
 INLINE void store_row(const Job& job, Item item, int y, int slab, const float* acc, u32* above, u32& peak) {
+  float2* exact_above = (float2*)(shared_memory() + 2 * WORKER_VECTORS + 128 * CELLS) + threadIdx.x % 128;
   int start = OUT_SHARED ? item.site + y * walk_step(job) : out_start(item.site);
   if (!OUT_SHARED) start += out_offset(job, y / POOL_Y, item.col / POOL_X, 0);
 #pragma unroll
@@ -80,6 +114,9 @@ INLINE void store_row(const Job& job, Item item, int y, int slab, const float* a
         store_cell(job, start, 8 * j, chunk, unit, 8 * j < job.count - start, peak);
       } else if (POOL_Y == 1) {
         store_cell(job, start, j * BUNDLE, chunk, unit, true, peak);
+      } else if (SPLIT) {
+        float2& best = exact_above[128 * (j * WARP_CHUNKS + half)];
+        best = y % POOL_Y ? make_float2(fmaxf(best.x, unit.x), fmaxf(best.y, unit.y)) : unit;
       } else {
         u32 pair = pack(after(unit.x), after(unit.y)), &best = above[j * WARP_CHUNKS + half];
         best = y % POOL_Y ? max2(best, pair) : pair;
@@ -88,27 +125,36 @@ INLINE void store_row(const Job& job, Item item, int y, int slab, const float* a
     if (POOL_Y == 1 || y % POOL_Y != POOL_Y - 1) continue;
 #pragma unroll
     for (int j = 0; j < CELLS / POOL_X; j++) {
-      u32 best = above[j * WARP_CHUNKS + half];
-      peak = peak2(peak, best);
-      store_pairs(job, start + out_offset(job, 0, 0, chunk), j * BUNDLE, best);
+      if (SPLIT) {
+        store_cell(job, start, j * BUNDLE, chunk, exact_above[128 * (j * WARP_CHUNKS + half)], true, peak);
+      } else {
+        u32 best = above[j * WARP_CHUNKS + half];
+        peak = peak2(peak, best);
+        store_pairs(job, start + out_offset(job, 0, 0, chunk), j * BUNDLE, best);
+      }
     }
   }
 }
 
-// Starts the accumulators from their biases, which have landed at `untied` if each position has its own.
-INLINE void start_acc(const Job& job, int slab, int untied, float* acc) {
+// Starts the accumulators from their biases, which have landed at `untied` if there is a ROW_BIAS.
+// With SPLIT they already hold the products of low parts, and each worker adds half of the bias.
+INLINE void start_acc(const Job& job, int slab, int position, int untied, float* acc) {
   const float2* mine = (const float2*)(shared_memory() + untied) + threadIdx.x % 128 / 4;
 #pragma unroll
   for (int j = 0; j < CELLS; j++) {
-    float2 bias = UNTIED ? mine[32 * j] : bias_of(job, slab, 0, 1);
-    acc[4 * j] = acc[4 * j + 1] = bias.x, acc[4 * j + 2] = acc[4 * j + 3] = bias.y;
+    float2 bias = ROW_BIAS ? mine[32 * j] : bias_of(job, slab, position + j, ACC_ROWS * ACC_COLS);
+#pragma unroll
+    for (int i = 4 * j; i < 4 * j + 4; i++) {
+      const float start = i % 4 < 2 ? bias.x : bias.y;
+      acc[i] = SPLIT ? fmaf(acc[i], 1.f / LOW_SCALE, start) : start;
+    }
   }
 }
 
 extern "C" __global__ void __launch_bounds__(256, 1) layer(const Job job) {
-  const int me = warpgroup(), worker = blockIdx.x * 2 + me, slab = worker % SLABS;
-  const int first = worker / SLABS, stride = gridDim.x * 2 / SLABS;
-  const int end = job.items + first - blockIdx.x * 2 / SLABS;  // Both workers get the same number of items.
+  const int me = warpgroup(), team = (blockIdx.x * 2 + me) / PARTS, slab = team % SLABS, share = me % PARTS;
+  const int first = team / SLABS, stride = gridDim.x * 2 / PARTS / SLABS;
+  const int end = job.items + first - blockIdx.x * 2 / PARTS / SLABS;  // Both workers get the same number of items.
   const int rows = OUT_SHARED ? job.strip + KH - 1 : (ACC_ROWS - 1) * SY + KH;
   const int ring = me * WORKER_VECTORS, landing = STAGED ? ring + RING * RING_ROW : ring;
   const int biases = landing + LANDING_SLOTS * LANDING_ROW;
@@ -118,8 +164,8 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer(const Job job) {
   int ahead_index = first, ahead_row = 0, ahead_slot = 0;
   auto fetch_next = [&] {
     if (ahead_index < end) {
-      fetch_row(job, ahead, ahead_row, landing + ahead_slot * LANDING_ROW);
-      if (UNTIED && completes(ahead_row)) {
+      fetch_row(job, ahead, share, ahead_row, landing + ahead_slot * LANDING_ROW);
+      if (ROW_BIAS && completes(ahead_row)) {
         int position = (slab * ACC_ROWS + acc_row(ahead_row)) * ACC_COLS + ahead.col;
         copy_run<ROW_BIAS>(biases + ahead_slot * ROW_BIAS, (const uint4*)job.bias + position * 16);
       }
@@ -130,15 +176,19 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer(const Job job) {
   };
 #pragma unroll 1
   for (int i = 0; i < AHEAD; i++) fetch_next();
+  auto refill = [&] {
+    if (SPLIT && ROW_BIAS) barrier_wait(OWN_BARRIER + me, 128);  // All have read their biases.
+    fetch_next();
+  };
 
   uint4 filters[STEPS];
-  const uint4* my_filters = job.weights + slab * STEPS * 128 + threadIdx.x % 128;
+  const uint4* my_filters = job.weights + (slab * PARTS + share) * STEPS * 128 + threadIdx.x % 128;
 #pragma unroll
   for (int s = 0; s < STEPS; s++) filters[s] = __ldg(my_filters + s * 128);
 
   u32 peak = 0, above[CELLS / POOL_X * WARP_CHUNKS] = {};
   int slot = RING - 1;
-  if (TURNS && me) barrier_pass(TURN_BARRIER, 256);  // Worker 0 goes first.
+  if (TURNS && me) pass_turn(0);  // Worker 0 goes first.
   for (int index = first; index < end; index += stride) {
     const Item item = locate(job, index);
 #pragma unroll 1
@@ -155,25 +205,32 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer(const Job job) {
         continue;
       }
 
-      float acc[4 * CELLS];
-      start_acc(job, slab, biases + landed * ROW_BIAS, acc);
+      const int position = acc_row(row) * ACC_COLS + item.col;
+      float acc[4 * CELLS] = {};
+      if (!SPLIT) start_acc(job, slab, position, biases + landed * ROW_BIAS, acc);
       pin(acc);
       if (STAGED) publish_to_products();
       if (TURNS) barrier_wait(TURN_BARRIER + me, 256);
       else if (STAGED) barrier_wait(OWN_BARRIER + me, 128);
-      if (!TURNS) fetch_next();
-      begin_products();
-#pragma unroll
-      for (int ky = 0; ky < KH; ky++) {
-        int back = slot - (KH - 1 - ky), at = ring + (back < 0 ? back + RING : back) * RING_ROW;
-#pragma unroll
-        for (int k = 0; k < CHUNKS / 2; k++) multiply(acc, filters + (ky * CHUNKS / 2 + k) * KW, at + 2 * k * LINE);
+      if (SPLIT) {
+        begin_products();
+        multiply_ring(acc, filters, ring, slot, 1, 0);
+        multiply_ring(acc, filters, ring, slot, 0, 1);
+        commit_products();
+        wait_products<0>();
+        pin(acc);
+        start_acc(job, slab, position, biases + landed * ROW_BIAS, acc);
+        pin(acc);
       }
+      if (!TURNS) refill();
+      begin_products();
+      multiply_ring(acc, filters, ring, slot, 0, 0);
       commit_products();
-      if (TURNS) barrier_pass(TURN_BARRIER + 1 - me, 256), fetch_next();  // Free, while wgmma runs.
+      if (TURNS) pass_turn(1 - me), refill();  // Free, while wgmma runs.
       wait_products<0>();
       pin(acc);
-      store_row(job, item, acc_row(row), slab, acc, above, peak);
+      if (SPLIT) hand_over(me, acc);
+      if (!SPLIT || me) store_row(job, item, acc_row(row), slab, acc, above, peak);
     }
   }
   if (TURNS && !me) barrier_wait(TURN_BARRIER, 256);  // Takes the turn that worker 1 passed last.

@@ -10,8 +10,8 @@ from gpuclassify.kernels.chain.epilogue import Epilogue, conv_constants
 from gpuclassify.kernels.chain.maps import Map, map_constants
 from gpuclassify.kernels.chain.packing import bias_pairs, filters_of
 from gpuclassify.kernels.chain.step import Launch, Step
-from gpuclassify.kernels.operands import ceil_div, round_up, take_channels, to_half
-from gpuclassify.kernels.source import activation, assemble, wgmma_operands
+from gpuclassify.kernels.operands import ceil_div, round_up, split, take_channels, to_half
+from gpuclassify.kernels.source import activation, assemble
 from gpuclassify.kernels.target import Target
 from gpuclassify.model.layers import Conv, Pair
 
@@ -39,6 +39,11 @@ class Fusion:
         return self.source.chunks // self.load.pieces
 
     @property
+    def parts(self) -> int:
+        """Those of a value, and so the workers of a team."""
+        return 2 if self.source.format == "split" else 1
+
+    @property
     def products(self) -> int:
         return self.conv.size[0] * self.conv.size[1] * self.chunks // 2
 
@@ -62,10 +67,10 @@ class Fusion:
         simple_load = not (load.before or any(load.pool.padding) or any(self.conv.padding)) and load.pool.kind == "max"
         simple_pool = pool.size == pool.stride and pool.kind == "max" and not any(pool.padding)
         return (
-            self.source.format == "half"
+            self.chunks % (2 * self.parts) == 0
             and (self.slabs == 1 or self.conv.size != (1, 1))  # Each slab reads the whole input, for one tap.
             and (load.empty or (simple_load and self.load_taps <= MOST_LOAD_TAPS and (not load.after or self.biased)))
-            and (not self.epilogue.pools or (simple_pool and not self.result.shared and self.result.format == "half"))
+            and (not self.epilogue.pools or (simple_pool and not self.result.shared and self.result.format != "float"))
         )
 
     @property
@@ -80,6 +85,8 @@ class Tiling:
     fusion: Fusion
     cells: int
     ahead: int
+    turing: bool
+    """Its copies do not run in the background, so biases are read where they lie."""
 
     @cached_property
     def constants(self) -> dict[str, int]:
@@ -94,24 +101,30 @@ class Tiling:
         biases = ring_cells * round_up(fusion.load_taps, 4) * fusion.chunks * fusion.biased
         ring = (kh if staged else kh + self.ahead) * fusion.chunks * line
         landing = self.ahead * (load_h * fusion.source.chunks * raw_line + biases) * staged
-        landing += (self.ahead if staged else kh + self.ahead) * 16 * self.cells * (fusion.conv.bias.ndim == 3)
+        row_bias = 16 * self.cells * (fusion.conv.bias.ndim == 3 and not self.turing)
+        landing += (self.ahead if staged else kh + self.ahead) * row_bias
         common, tiles = math.gcd(tap, cell_step), ceil_div(fusion.acc_extent[1], self.cells)
         return {
-            "STAGED": staged, "AHEAD": self.ahead, "CELLS": self.cells, "TILES": tiles,
+            "STAGED": staged, "AHEAD": self.ahead, "CELLS": self.cells, "TILES": tiles, "ROW_BIAS": row_bias,
             "TAP": tap, "CELL_STEP": cell_step, "REUSE_CELLS": tap // common, "REUSE_TAPS": cell_step // common,
             "LINE": line, "RING_CELLS": ring_cells, "WORKER_VECTORS": round_up(ring + landing, 8),
             "RAW_TAP": raw_tap, "RAW_CELL": raw_cell, "RAW_LINE": raw_line, "LANDING_SPAN": span,
         }  # fmt: skip
 
     @property
+    def above(self) -> int:
+        """The pairs of values that a thread keeps of a pool's earlier rows."""
+        epilogue, (pool_y, pool_x) = self.fusion.epilogue, self.fusion.epilogue.pool.size
+        return self.cells // pool_x * 2 // epilogue.pieces if pool_y > 1 else 0
+
+    @property
     def shared_bytes(self) -> int:
-        return 2 * 16 * self.constants["WORKER_VECTORS"]
+        team = 128 * self.cells + 64 * self.above if self.fusion.parts == 2 else 0
+        return 16 * (2 * self.constants["WORKER_VECTORS"] + team)
 
     @property
     def registers(self) -> int:
-        fusion, (pool_y, pool_x) = self.fusion, self.fusion.epilogue.pool.size
-        above = self.cells // pool_x * 2 // fusion.epilogue.pieces if pool_y > 1 else 0
-        return 4 * fusion.products + 4 * self.cells + above
+        return 4 * self.fusion.products + 4 * self.cells + (self.above if self.fusion.parts == 1 else 0)
 
     @property
     def cost(self) -> float:
@@ -127,7 +140,8 @@ def choose_tiling(fusion: Fusion, target: Target) -> Tiling | None:
     pool_x, widest = fusion.epilogue.pool.size[1], 32 if fusion.result.shared else min(fusion.acc_extent[1], 32)
     # Rows are fetched as far ahead as a new item needs before its first product. A staged row outlasts a fetch.
     aheads = range(max(fusion.conv.size[0], 2), 0, -1) if fusion.load.empty else STAGED_AHEADS
-    tilings = [Tiling(fusion, cells, ahead) for cells in range(pool_x, widest + 1, pool_x) for ahead in aheads]
+    widths = range(pool_x, widest + 1, pool_x)
+    tilings = [Tiling(fusion, cells, ahead, target.turing) for cells in widths for ahead in aheads]
     fitting = [t for t in tilings if t.registers <= REGISTERS and t.shared_bytes <= target.shared_bytes]
     wide = [t for t in fitting if t.cells >= FEWEST_CELLS]  # Below that, the products cannot hide a row's other work.
     return min(wide, key=lambda tiling: tiling.cost, default=None)
@@ -141,15 +155,19 @@ def _strip(rows: int, across: int, workers: int, taps: int) -> int:
 
 
 def _load_bias(fusion: Fusion, bias: np.ndarray) -> np.ndarray:
-    """The previous layer's bias as `load_epilogue` reads it: (row, col, 4 taps, chunk, channel pair, tap, channel)."""
-    pool, stored = fusion.load.pool, to_half(take_channels(bias, fusion.source.order))
+    """The previous layer's bias as `load_epilogue` reads it: a vector has a thread's biases for 4 taps."""
+    pool, stored = fusion.load.pool, take_channels(bias, fusion.source.order)
     boxes = np.lib.stride_tricks.sliding_window_view(stored, pool.size, (1, 2))[:, :: pool.stride[0], :: pool.stride[1]]
     rows, cols = boxes.shape[1:3]
     # (piece, channel, row, col, dy, dx) -> (row, col, tap = (dy, piece, dx), channel)
     taps = boxes.reshape(fusion.load.pieces, -1, *boxes.shape[1:]).transpose(2, 3, 4, 0, 5, 1)
     taps = taps.reshape(rows, cols, fusion.load_taps, -1)
     taps = np.pad(taps, ((0, 0), (0, 0), (0, -fusion.load_taps % 4), (0, 0)))
-    return taps.reshape(rows, cols, -1, 4, fusion.chunks, 4, 2).transpose(0, 1, 2, 4, 5, 3, 6)
+    # (row, col, 4 taps, tap, worker, chunk, pair, channel) -> (row, worker, col, 4 taps, ...)
+    taps = taps.reshape(rows, cols, -1, 4, fusion.parts, fusion.chunks // fusion.parts, 4, 2)
+    if fusion.parts == 2:
+        return taps.transpose(0, 4, 1, 2, 7, 5, 6, 3)  # (..., channel, chunk, pair, tap), in fp32
+    return to_half(taps).transpose(0, 4, 1, 2, 5, 6, 3, 7)  # (..., chunk, pair, tap, channel)
 
 
 def _arrays(fusion: Fusion) -> dict[str, np.ndarray]:
@@ -160,9 +178,11 @@ def _arrays(fusion: Fusion) -> dict[str, np.ndarray]:
     inputs = replace(fusion.source, order=np.where(first_pieces < 0, -1, first_pieces // fusion.load.pieces))
     weights, bias = filters_of(conv, inputs, fusion.result, fusion.epilogue.pieces, 64)
     # Each thread's share of a product's 64 x 16 filters is one vector:
-    # (slab, warp, half, row, k16, k8, quad, pair, ky, kx) -> (slab, ky, k16, kx, warp, row, quad, k8, half, pair)
-    fragments = to_half(weights).reshape(fusion.slabs, 4, 2, 8, -1, 2, 4, 2, *conv.size)
-    arrays = {"weights": fragments.transpose(0, 8, 4, 9, 1, 3, 6, 5, 2, 7), "bias": bias_pairs(bias)}
+    # (part, slab, warp, half, row, worker, k16, k8, quad, pair, ky, kx)
+    # -> (slab, worker, ky, part, k16, kx, warp, row, quad, k8, half, pair)
+    parts, halves = fusion.parts, split(weights) if fusion.parts == 2 else to_half(weights)
+    fragments = halves.reshape(parts, fusion.slabs, 4, 2, 8, parts, -1, 2, 4, 2, *conv.size)
+    arrays = {"weights": fragments.transpose(1, 5, 10, 0, 6, 11, 2, 4, 8, 7, 3, 9), "bias": bias_pairs(bias / parts)}
     return arrays if fusion.load.bias is None else arrays | {"load_bias": _load_bias(fusion, fusion.load.bias)}
 
 
@@ -176,14 +196,15 @@ def resident(name: str, tiling: Tiling, target: Target) -> Step:
         "PIECES": fusion.epilogue.pieces, "POOL_Y": pool.size[0], "POOL_X": pool.size[1],
         "LOAD_H": load.size[0], "LOAD_W": load.size[1], "LOAD_SY": load.stride[0], "LOAD_SX": load.stride[1],
         "LOAD_PIECES": fusion.load.pieces, "LOAD_BIAS": fusion.biased, "LOAD_ACTIVATION": bool(fusion.load.after),
-        "LOAD_COLS": arrays["load_bias"].shape[1] if fusion.biased else 0, "TURNS": target.wgmma,
+        "LOAD_COLS": arrays["load_bias"].shape[2] if fusion.biased else 0, "TURNS": target.wgmma,
     }  # fmt: skip
     if result.shared:
         constants |= {"SY": 1, "SX": 1}  # The stride has gone into the result's dilation.
     functions = fusion.epilogue.functions + activation("after_load", fusion.load.after)
-    # Workers come in twos, and must be a multiple of the slabs of filters.
-    unit = math.lcm(2, fusion.slabs)
-    workers = max(2 * target.multiprocessors // unit, 1) * unit // fusion.slabs
+    # Workers come in twos, and must be a multiple of those that one item takes.
+    each = fusion.slabs * fusion.parts
+    unit = math.lcm(2, each)
+    workers = max(2 * target.multiprocessors // unit, 1) * unit // each
 
     def launch(count: int, pitch: int) -> Launch:
         items, across, strip = count // 8 * constants["TILES"], 0, 0
@@ -192,12 +213,12 @@ def resident(name: str, tiling: Tiling, target: Target) -> Step:
             rows, across = ceil_div(count, walk), ceil_div(walk, 8 * tiling.cells)
             strip = _strip(rows, across, workers, conv.size[0])
             items = ceil_div(rows, strip) * across
-        return Launch(round_up(min(items, workers) * fusion.slabs, unit) // 2, items, across, strip)
+        return Launch(round_up(min(items, workers) * each, unit) // 2, items, across, strip)
 
     taps = [(conv.size[axis] - 1) * load.stride[axis] + load.size[axis] for axis in (0, 1)]
     return Step(
         f"{name} (resident)",
-        assemble("chain/resident.cu", constants, functions + (wgmma_operands(tiling.cells) if target.wgmma else "")),
+        assemble("chain/resident.cu", constants, functions + target.definitions(tiling.cells)),
         result,
         source.span((taps[0], taps[1]) if result.shared else source.extent),
         arrays,

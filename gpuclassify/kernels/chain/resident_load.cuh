@@ -2,6 +2,7 @@
 // A staged row has a RAW_LINE for each (pool row, piece, chunk), then the biases as [cell][4 taps][chunk][channel pair].
 // Staged lines are 1 vector longer than a multiple of 8, which spreads a warp's 4 chunks and 2 half cells over all banks.
 // Parameters: RING_CELLS: those used in a LINE.  LANDING_SPAN: the vectors that are fetched for one line.
+//   ROW_BIAS: the vectors of the convolution's untied biases that land with the row that completes their accumulators.
 //   STAGED: rows land in a staging area, and get the previous layer's epilogue on their way into the ring. It has
 //   LOAD_BIAS: an untied bias, LOAD_COLS wide.  LOAD_PIECES: a maxout.  LOAD_H, LOAD_W, LOAD_SY, LOAD_SX: a max pool's
 //   box and stride.  LOAD_ACTIVATION: after_load(x).  RAW_TAP, RAW_CELL: the distances of its taps and cells in a RAW_LINE.
@@ -11,69 +12,109 @@ constexpr int LINES = LOAD_H * IN_CHUNKS, LANDING_LINE = STAGED ? RAW_LINE : LIN
 constexpr int LOAD_TAPS = LOAD_H * LOAD_PIECES * LOAD_W;
 constexpr int CELL_BIAS = LOAD_BIAS ? (LOAD_TAPS + 3) / 4 * CHUNKS * 4 : 0;  // Vectors.
 constexpr int LANDING_SLOTS = STAGED ? AHEAD : RING, LANDING_ROW = LINES * LANDING_LINE + RING_CELLS * CELL_BIAS;
-constexpr int ROW_BIAS = UNTIED ? 16 * CELLS : 0;  // The convolution's own, which land with the row that completes its accumulators.
 static_assert(WORKER_VECTORS >= LANDING_SLOTS * (LANDING_ROW + ROW_BIAS) + (STAGED ? RING * RING_ROW : 0), "see resident.py");
 
+// The input's chunk in one of a row's lines, for the worker that has this `share` of the channels.
+INLINE int chunk_in(int line, int share) {
+  if (!SPLIT) return line;
+  return line % CHUNKS / OWN_CHUNKS * IN_CHUNKS + line / CHUNKS * CHUNKS + share * OWN_CHUNKS + line % OWN_CHUNKS;
+}
+
 // Starts the copies for row `row` of an item.
-INLINE void fetch_row(const Job& job, Item item, int row, int to) {
-  constexpr int TEAM = LINES > 8 ? 8 : LINES > 4 ? 16 : 32;  // Threads that copy one line.
+INLINE void fetch_row(const Job& job, Item item, int share, int row, int to) {
+  constexpr int GANG = LINES > 8 ? 8 : LINES > 4 ? 16 : 32;  // Threads that copy one line.
   // Cells are consecutive in a shared map that is read as it lies. Otherwise each is a column of the window.
   constexpr int CELL_GAP = !IN_SHARED ? BUNDLE : OUT_SHARED || STAGED ? 8 : IN_DX;
-  const int t = threadIdx.x % 128, x = t % TEAM;
+  const int t = threadIdx.x % 128, x = t % GANG;
   const int top = (row - PAD_TOP) * LOAD_SY, left = (item.col * SX - PAD_LEFT) * LOAD_SX;
 #pragma unroll
-  for (int base = 0; base < LINES; base += 128 / TEAM) {
-    int line = base + t / TEAM;
-    if (base + 128 / TEAM > LINES && line >= LINES) break;
+  for (int base = 0; base < LINES; base += 128 / GANG) {
+    int line = base + t / GANG;
+    if (base + 128 / GANG > LINES && line >= LINES) break;
     int start = item.start + in_offset(job, top + line / IN_CHUNKS, left, 0);
     if (OUT_SHARED) start = min(start, job.in_count);  // What lies past the end feeds no stored site.
-    const uint4* from = job.in + (start + in_offset(job, 0, 0, line % IN_CHUNKS) + x / 8 * CELL_GAP + x % 8);
+    const uint4* from = job.in + (start + in_offset(job, 0, 0, chunk_in(line % IN_CHUNKS, share)) + x / 8 * CELL_GAP + x % 8);
 #pragma unroll
-    for (int i = 0; i < LANDING_SPAN; i += TEAM) {
-      if (i + TEAM > LANDING_SPAN && i + x >= LANDING_SPAN) break;
+    for (int i = 0; i < LANDING_SPAN; i += GANG) {
+      if (i + GANG > LANDING_SPAN && i + x >= LANDING_SPAN) break;
       int at = to + line * LANDING_LINE + x + i;
       bool real = inside_input(top, left + (x + i) / 8);
       if (PADDED) copy_async(at, real ? from + i / 8 * CELL_GAP : job.in, real);
       else copy_async(at, from + i / 8 * CELL_GAP);
     }
   }
-  copy_run<RING_CELLS * CELL_BIAS>(to + LINES * LANDING_LINE, job.load_bias + (row * LOAD_COLS + item.col * SX) * CELL_BIAS);
+  const int first_cell = (row * PARTS + share) * LOAD_COLS + item.col * SX;
+  copy_run<RING_CELLS * CELL_BIAS>(to + LINES * LANDING_LINE, job.load_bias + first_cell * CELL_BIAS);
 }
 
-// Bias, maxout and pool. A thread takes two channels of 4 sites along a quarter of the row. Neighbouring windows and
-// columns read the same pixels, and all offsets are constants, so the compiler loads each of them once.
+// What a thread of `load_epilogue` computes on. In fp16 it is a pair of channels.
+template <bool IS_SPLIT> struct Lane {
+  typedef u32 Value;
+  typedef u32 Stored;
+  static constexpr int PER_VECTOR = 4;
+  static __device__ int chunk(int line) { return line; }
+  static __device__ int place(int, int pair) { return pair; }
+  static __device__ u32 read(const u32* at) { return *at; }
+  static __device__ u32 add(u32 value, u32 bias) { return add2(value, bias); }
+  static __device__ u32 larger(u32 a, u32 b) { return max2(a, b); }
+  static __device__ void write(u32* at, u32 value, u32& peak) {
+    if (LOAD_ACTIVATION) {
+      float2 v = unpack(value);
+      peak = peak2(peak, value = pack(after_load(v.x), after_load(v.y)));
+    }
+    *at = value;
+  }
+};
+
+// With SPLIT it is one channel in fp32: the threads of a line of low parts take the second channel of each pair.
+template <> struct Lane<true> {
+  typedef float Value;
+  typedef unsigned short Stored;
+  static constexpr int PER_VECTOR = 8;
+  static __device__ int chunk(int line) { return line % OWN_CHUNKS; }
+  static __device__ int place(int line, int pair) { return 2 * pair + line / OWN_CHUNKS; }
+  static __device__ float read(const Stored* at) {
+    return fmaf(unpack(at[8 * OWN_CHUNKS * RAW_LINE]).x, 1.f / LOW_SCALE, unpack(*at).x);
+  }
+  static __device__ float add(float value, u32 bias) { return value + __int_as_float(bias); }
+  static __device__ float larger(float a, float b) { return fmaxf(a, b); }
+  static __device__ void write(Stored* at, float value, u32& peak) {
+    value = after_load(value);
+    const u32 high = pack(value, 0);
+    if (LOAD_BIAS) peak = peak2(peak, high);
+    *at = high, at[8 * OWN_CHUNKS * LINE] = low_parts(value, 0, high);
+  }
+};
+
+// Bias, maxout and pool. A thread takes 4 sites along a quarter of the row. Neighbouring windows and columns read the
+// same pixels, and all offsets are constants, so the compiler loads each of them once.
 INLINE void load_epilogue(const uint4* __restrict__ staged, uint4* __restrict__ row, u32& peak) {
+  typedef Lane<SPLIT> L;
   constexpr int RUN = (RING_CELLS + 3) / 4;
   const int t = threadIdx.x % 128, site = t % 2 * 4, pair = t / 2 % 4;
   const int first = min(t / 32 * RUN, RING_CELLS - RUN);  // The last run may overlap the one before.
 #pragma unroll 1
-  for (int chunk = t / 8 % 4; chunk < CHUNKS; chunk += 4) {
-    const u32* in = (const u32*)(staged + chunk * RAW_LINE + first * RAW_CELL + site) + pair;
-    const uint4* biases = staged + LINES * RAW_LINE + first * CELL_BIAS + chunk * 4 + pair;
-    u32* out = (u32*)(row + chunk * LINE + first * 8 + site) + pair;
+  for (int line = t / 8 % 4; line < CHUNKS; line += 4) {
+    const auto* in = (const L::Stored*)(staged + L::chunk(line) * RAW_LINE + first * RAW_CELL + site) + L::place(line, pair);
+    const uint4* biases = staged + LINES * RAW_LINE + first * CELL_BIAS + line * 4 + pair;
+    auto* out = (L::Stored*)(row + L::chunk(line) * LINE + first * 8 + site) + L::place(line, pair);
 #pragma unroll
     for (int j = 0; j < RUN; j++) {
-      u32 best[4];
+      L::Value best[4];
       uint4 four;
 #pragma unroll
       for (int tap = 0; tap < LOAD_TAPS; tap++) {
         if (LOAD_BIAS && tap % 4 == 0) four = biases[j * CELL_BIAS + tap / 4 * CHUNKS * 4];
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-          u32 value = in[4 * (tap / LOAD_W * CHUNKS * RAW_LINE + j * RAW_CELL + tap % LOAD_W * RAW_TAP + i)];
-          if (LOAD_BIAS) value = add2(value, tap % 4 == 0 ? four.x : tap % 4 == 1 ? four.y : tap % 4 == 2 ? four.z : four.w);
-          best[i] = tap ? max2(best[i], value) : value;
+          auto value = L::read(in + L::PER_VECTOR * (tap / LOAD_W * CHUNKS * RAW_LINE + j * RAW_CELL + tap % LOAD_W * RAW_TAP + i));
+          if (LOAD_BIAS) value = L::add(value, tap % 4 == 0 ? four.x : tap % 4 == 1 ? four.y : tap % 4 == 2 ? four.z : four.w);
+          best[i] = tap ? L::larger(best[i], value) : value;
         }
       }
       if (first + j < t / 32 * RUN) continue;
 #pragma unroll
-      for (int i = 0; i < 4; i++) {
-        if (LOAD_ACTIVATION) {
-          float2 v = unpack(best[i]);
-          peak = peak2(peak, best[i] = pack(after_load(v.x), after_load(v.y)));
-        }
-        out[4 * (8 * j + i)] = best[i];
-      }
+      for (int i = 0; i < 4; i++) L::write(out + L::PER_VECTOR * (8 * j + i), best[i], peak);
     }
   }
 }

@@ -5,11 +5,11 @@ from gpuclassify.kernels.chain.maps import Map, map_constants
 from gpuclassify.kernels.chain.packing import bias_pairs, conv_flops, filters_of
 from gpuclassify.kernels.chain.step import Launch, Step
 from gpuclassify.kernels.operands import ceil_div, split, to_half
-from gpuclassify.kernels.source import assemble, wgmma_operands
+from gpuclassify.kernels.source import assemble
 from gpuclassify.kernels.target import Target
 from gpuclassify.model.layers import Conv
 
-FEWEST_STAGES, MOST_STAGES = 4, 8
+ENOUGH_STAGES, MOST_STAGES = 4, 8
 
 
 def streamed(name: str, conv: Conv, epilogue: Epilogue, source: Map, result: Map, target: Target) -> Step:
@@ -19,7 +19,7 @@ def streamed(name: str, conv: Conv, epilogue: Epilogue, source: Map, result: Map
     sites = 16 * cells // group
     chunk_bytes = 16 * parts * (sites + 64 * group)
     room = target.shared_bytes // chunk_bytes
-    depth = next(d for d in (8, 6, 4, 2) if source.chunks % d == 0 and d * FEWEST_STAGES <= room)
+    depth = next((d for d in (8, 6, 4) if source.chunks % d == 0 and d * ENOUGH_STAGES <= room), 2)
     stages = min(room // depth, MOST_STAGES)
 
     weights, bias = filters_of(conv, source, result, epilogue.pieces, 64 * group)
@@ -35,7 +35,7 @@ def streamed(name: str, conv: Conv, epilogue: Epilogue, source: Map, result: Map
     tiles = groups * result.positions[0] * result.positions[1]
     return Step(
         f"{name} (streamed)",
-        assemble("chain/streamed.cu", constants, epilogue.functions + (wgmma_operands(cells) if target.wgmma else "")),
+        assemble("chain/streamed.cu", constants, epilogue.functions + target.definitions(cells)),
         result,
         source.span(conv.size if result.shared else source.extent),
         arrays,

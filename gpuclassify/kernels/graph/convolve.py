@@ -12,7 +12,6 @@ from gpuclassify.kernels.graph.filters import Filters
 from gpuclassify.kernels.graph.norm import Moments
 from gpuclassify.kernels.graph.step import Output, Shapes, Step, Value, ends, kernel
 from gpuclassify.kernels.operands import ceil_div, natural_order, round_up, split, take_channels, to_half
-from gpuclassify.kernels.source import wgmma_operands
 from gpuclassify.kernels.target import Target
 from gpuclassify.model.graph.operations import Convolve
 
@@ -154,7 +153,7 @@ def convolve(
         blocks = min(items * tiling.groups * math.prod(counts), target.multiprocessors)
         return {"blocks": blocks, "counts": counts, "out_shape": shapes[output.map]}
 
-    text = kernel("convolve.cu", source, output, constants, wgmma_operands(tiling.width // 8) if target.wgmma else "")
+    text = kernel("convolve.cu", source, output, constants, target.definitions(tiling.width // 8))
     return Step(name, text, fields, sized, 384, tiling.slots(target) * tiling.slot_bytes, flops=filters.flops)
 
 

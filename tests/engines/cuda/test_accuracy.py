@@ -20,6 +20,8 @@ WAYS = {
     "sm_86 fp16": ("fused", "fp16", "sm_86"),
     "sm_86 fp32": ("fused", "fp32", "sm_86"),
     "sgemm": ("sgemm", "fp32", None),
+    "sm_75 fp16": ("fused", "fp16", "sm_75"),
+    "sm_75 fp32": ("fused", "fp32", "sm_75"),
 }
 
 
@@ -43,6 +45,13 @@ def wide():
     return net.conv(160, 3, untied=True).add(Activation("relu")).add(Pool("max", (2, 3), (2, 3))).finish(70)
 
 
+def teams(untied=True):
+    """Channels that two workers share out in fp32: 64 with an activation on loading, then 32 with padding."""
+    net = Builder((8, 13)).conv(64, 2, untied=untied).add(Activation("relu", 0.1)).add(Pool("max", (2, 1), (2, 1)))
+    net.conv(32, 2, (1, 2), untied=untied).add(Activation("tanh"))
+    return net.conv(20, 2, padding=(int(untied),) * 4).add(Pool("max", (1, 2), (1, 2))).finish(3)
+
+
 NETWORKS = {
     "49": maxout_model,
     "65": lambda: maxout_model(65),
@@ -52,8 +61,11 @@ NETWORKS = {
     "activations": every_activation,
     "mean": global_mean,
     "wide": wide,
+    "teams": teams,
+    "tied teams": lambda: teams(False),
 }
 EMULATED = [("49", "fp16"), ("49", "sm_86 fp16"), ("wide", "fp16"), ("activations", "fp32"), ("mean", "sgemm")]
+EMULATED += [("49", "fp32"), ("49", "sgemm"), ("teams", "sm_86 fp32"), ("tied teams", "fp32")]
 
 
 @pytest.mark.parametrize(
@@ -70,7 +82,7 @@ def test_named_networks(driver, network, way):
 
 @pytest.mark.parametrize(
     ("driver", "network", "way"),
-    [on("cupy", network, way) for network in NETWORKS for way in ("fp16", "fp32", "sm_86 fp16", "sgemm")]
+    [on("cupy", network, way) for network in NETWORKS for way in ("fp16", "fp32", "sm_86 fp16", "sm_75 fp16", "sgemm")]
     + [on("emulator", *case) for case in EMULATED],
     indirect=["driver"],
 )
@@ -85,7 +97,7 @@ def test_few_blocks_on_an_odd_size(driver, network, way):
     ("driver", "seed", "way"),
     [on("cupy", seed, way) for seed in range(24) for way in WAYS if way != "sm_80 fp16"]
     + [on("pycuda", seed, way) for seed in range(24, 28) for way in ("fp16", "fp32", "sm_80 fp16", "sgemm")]
-    + [on("emulator", seed, way) for seed, way in enumerate(["fp16"] * 4 + [*WAYS])],
+    + [on("emulator", seed, way) for seed, way in enumerate(["fp16"] * 4 + [*WAYS] + ["sgemm"] * 3)],
     indirect=["driver"],
 )
 def test_random_geometries(driver, seed, way):
@@ -103,7 +115,7 @@ def test_every_pixel_agrees_with_sgemm_and_runs_repeat_exactly(driver, network):
     with make_engine(model, driver, "sgemm", "fp32") as engine:
         right = engine.run(tile, request).probabilities
         assert engine.run(tile, request).probabilities.tobytes() == right.tobytes()
-    for way in ("fp16", "fp32", "sm_80 fp16"):
+    for way in ("fp16", "fp32", "sm_80 fp16", "sm_75 fp16"):
         with make_engine(model, driver, *WAYS[way]) as engine:
             results = [engine.run(tile, request).probabilities for _ in range(4)]
             engine.plan.batch = 4096

@@ -120,6 +120,20 @@ def test_an_overflow_is_redone_in_fp32_and_told_once(driver, precision, caplog):
     assert "overflow" in engine.info.precision
 
 
+@drivers("emulator", "cupy")
+@pytest.mark.overflows
+def test_a_bias_that_overflows_on_loading_is_redone(driver):
+    first, *others = Builder((4, 7)).conv(32, 2, untied=True).conv(8, 2).finish().layers
+    second = replace(others[0], weights=others[0].weights / 1e5)
+    model = Model((replace(first, bias=first.bias * 1e5), second, *others[1:]), (4, 7))
+    tile = valid_tile(model, (1, 3))
+    right = reference.probabilities(model, reference.percentile_stretch(tile.pixels[:, 0]), "valid")
+    with make_engine(model, driver, "fused", "fp32") as engine:
+        assert "load_bias" in engine.plan.steps[1].arrays
+        assert reference.worst_error(probabilities_of(engine, tile), right) <= 1e-5
+        assert "overflow" in engine.info.precision
+
+
 @everywhere
 @pytest.mark.overflows
 def test_scores_past_float32_are_an_error(driver):
@@ -147,12 +161,26 @@ def test_auto_takes_fp16_only_where_the_probe_allows(driver, monkeypatch):
 
 
 @drivers("emulator")
-def test_an_old_card_gets_sgemm_and_refuses_the_rest(driver):
-    driver.card = replace(driver.card, capability=75)
+@pytest.mark.parametrize(
+    ("name", "capability", "obstacle"),
+    [("Tesla V100", 70, "older than Turing")]
+    + [(name, 75, "no tensor cores") for name in ("GeForce GTX 1660 Ti", "NVIDIA T400 4GB", "GeForce MX450")],
+)
+def test_an_old_card_gets_sgemm_and_refuses_the_rest(driver, name, capability, obstacle):
+    driver.card = replace(driver.card, name=name, capability=capability)
     engine, reason = choose(two_layers(), driver)
-    assert engine.info.engine == "sgemm" and "older than Ampere" in reason
-    with pytest.raises(DeviceError, match=r"--engine dense cannot be used: .* older than Ampere"):
+    assert engine.info.engine == "sgemm" and obstacle in reason
+    with pytest.raises(DeviceError, match=f"--engine dense cannot be used: .* {obstacle}"):
         choose(two_layers(), driver, engine="dense")
+
+
+@drivers("emulator")
+@pytest.mark.parametrize("name", ["Tesla T4", "Quadro RTX 4000"])
+def test_turing_gets_its_own_products(driver, name):
+    driver.card = replace(driver.card, name=name, capability=75, shared_bytes=64 << 10)
+    with choose(two_layers(), driver, precision="fp16")[0] as engine:
+        assert (engine.info.engine, engine.plan.instructions) == ("dense", "mma.sync.m16n8k8")
+        assert error_on(engine, (2, 9)) <= 4e-3
 
 
 @drivers("emulator")

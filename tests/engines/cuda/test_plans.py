@@ -6,16 +6,29 @@ from gpuclassify.engines.cuda.chain_plans import plan_sgemm, plan_tensor_cores
 from gpuclassify.engines.cuda.chain_program import ChainPlan
 from gpuclassify.engines.cuda.choose import SHARED_KIB
 from gpuclassify.kernels.target import Target
-from tests.networks import maxout_model, random_model
+from tests.networks import Builder, maxout_model, random_model
 
 HOPPER = Target(True, 227 << 10, 132)
 
 
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
 @pytest.mark.parametrize("window", [49, 65])
-def test_the_first_layers_windows_never_reach_device_memory(window):
-    first, second, *_ = plan_tensor_cores(maxout_model(window), HOPPER, "fp16")
+def test_the_first_layers_windows_never_reach_device_memory(window, precision):
+    first, second, *_ = plan_tensor_cores(maxout_model(window), HOPPER, precision)
     assert first.result.shared and not second.result.shared
     assert second.name == "conv 1 (resident)" and "load_bias" in second.arrays
+
+
+def test_sgemm_shares_the_first_convolution_and_pools_in_its_im2col():
+    steps = plan_sgemm(maxout_model())
+    assert [step.name.split()[-1] for step in steps] == ["(im2col)", "(sgemm)"] * 4 + ["(pool)"]
+    assert [step.result.shared for step in steps] == [True] * 2 + [False] * 7
+
+
+def test_sgemm_shares_neither_padding_nor_a_single_position_nor_a_redo():
+    padded = Builder(9).conv(4, 3, padding=(1, 1, 1, 1)).finish()
+    redo = ChainPlan(maxout_model(), []).exact().steps
+    assert not any(step.result.shared for step in (*plan_sgemm(padded), *plan_sgemm(Builder(9).finish()), *redo))
 
 
 def test_tied_biases_share_every_step():

@@ -86,7 +86,7 @@ def classify(driver, tmp_path, monkeypatch):
 def test_a_run_gives_what_the_cpu_gives(classify, driver, case):
     make, options = CASES[case]
     if driver.name == "emulator" and "chain" not in case:
-        driver.card = replace(driver.card, capability=75)  # Kernels without tensor cores emulate quickest.
+        driver.card = replace(driver.card, capability=70)  # Kernels without tensor cores emulate quickest.
     report, found = classify(make(), "cuda", precision="fp32", **options)
     _, right = classify(make(), "cpu", **options)
     assert (report["driver"], report["precision"], report["engine"] == "graph") == (
@@ -126,7 +126,7 @@ def test_an_operator_outside_the_vocabulary_is_named(classify, caplog, monkeypat
 
 @drivers("emulator")
 def test_little_memory_means_smaller_tiles_and_batches_with_the_same_pixels(classify, driver):
-    driver.card = replace(driver.card, capability=75)
+    driver.card = replace(driver.card, capability=70)
     for model, options in ((tiny(3).model(), {}), (tiny(normed=True).model(), {"window": 4})):
         driver.memory = 1 << 30
         roomy = classify(model, "cuda", overwrite=True, **options)[1][0]
