@@ -83,6 +83,7 @@ def test_named_networks(driver, network, way):
 @pytest.mark.parametrize(
     ("driver", "network", "way"),
     [on("cupy", network, way) for network in NETWORKS for way in ("fp16", "fp32", "sm_86 fp16", "sm_75 fp16", "sgemm")]
+    + [on("cupy", network, "sm_86 fp32") for network in ("teams", "tied teams")]
     + [on("emulator", *case) for case in EMULATED],
     indirect=["driver"],
 )
