@@ -1,4 +1,4 @@
-// Any convolution in plain fp32 on the ordinary cores: for the probe, after an overflow, and on cards before Ampere.
+// Any convolution in plain fp32 on the ordinary cores: for the probe, after an overflow, and on old cards.
 // A thread computes one chunk of filters at RUN sites. Weights are [chunk of filters][tap][channel][8].
 // Parameters: THREADS: of a block.  RUN: above.
 #include "graph/spread.cuh"

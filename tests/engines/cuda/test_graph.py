@@ -26,6 +26,7 @@ WAYS = {
     "sm_86 fp16": ("fp16", "sm_86", 1e-2, "mma.sync"),
     "sm_80 fp32": ("fp32", "sm_80", 1e-4, "mma.sync"),
     "plain": ("plain", None, 1e-4, None),
+    "sm_75 fp16": ("fp16", "sm_75", 1e-2, "mma.sync.m16n8k8"),
 }
 FP16_HOLDS = "csbdeep_keras_unet2d ensemble3_nnunet2d monai_densenet_patch monai_dynunet3d monai_segresnet2d"
 FP16_HOLDS += " monai_segresnet3d monai_unet2d_bn monai_unet2d_in monai_unet2d_in_dynamo monai_unet3d_bn"
@@ -58,9 +59,9 @@ def check(net, driver, way, more, count=2):
 
 @pytest.mark.parametrize(
     ("driver", "seed", "way"),
-    [on("cupy", seed, way) for seed in range(24) for way in ("fp16", list(WAYS)[1 + seed // 2 % 4])]
+    [on("cupy", seed, way) for seed in range(24) for way in ("fp16", list(WAYS)[1 + seed // 2 % 5])]
     + [on("pycuda", 24 + seed, way) for seed, way in enumerate(WAYS)]
-    + [on("emulator", seed, way) for seed, way in enumerate([*WAYS, "fp16", "fp16", "fp16"])],
+    + [on("emulator", seed, way) for seed, way in enumerate([*WAYS, "fp16", "fp16"])],
     indirect=["driver"],
 )
 def test_drawn_networks(driver, seed, way):
