@@ -6,7 +6,9 @@ import json
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import psutil
@@ -17,6 +19,7 @@ import tifffile
 import gpuclassify
 from gpuclassify.errors import GpuClassifyError
 from gpuclassify.images.writers.zarr import is_complete, read_attributes
+from gpuclassify.pipeline.outputs.journal import open_journal
 from gpuclassify.storage.folder import open_folder
 from gpuclassify.storage.location import kvstore, locate
 from tests.images import makers
@@ -123,6 +126,27 @@ def test_a_store_on_the_server_is_resumed_kept_and_replaced_as_a_local_one(s3, c
     assert "1 done" in run("--region=:1,:,:9", "--overwrite")
     assert len(open_folder(store).names()) == {2: 4, 3: 3}[version]
     assert "is a Zarr store" in run(output=store)
+
+
+def test_stored_resume_records_are_read(s3):
+    store = locate(f"s3://{BUCKET}/records.zarr")
+    open_folder(store).write({".progress/0-22.block": b"", ".progress/12-0.block": b"", ".progress/3-4.block": b""})
+    intact = open_journal(store).intact(np.ones(20, bool), {0: 22, 3: 3, 12: 0}.get)
+    assert np.flatnonzero(intact).tolist() == [0, 12]
+
+
+def test_shards_that_overwrite_at_once_replace_the_store_once(s3, tmp_path, model_file):
+    runs.write_stack(tmp_path / "v.tif", VOLUME)
+    url, run = (
+        f"s3://{BUCKET}/raced/v.zarr",
+        partial(gpuclassify.classify, tmp_path / "v.tif", model_file, device="cpu"),
+    )
+    run(url, dtype="uint16")
+    run(tmp_path / "v.zarr")
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(lambda shard: run(url, overwrite=True, shard=f"{shard}/2"), range(2)))
+    assert is_complete(locate(url))
+    np.testing.assert_array_equal(level(url, 0, 2), level(tmp_path / "v.zarr", 0, 2), strict=True)
 
 
 def test_dask_workers_share_a_store_on_the_server(s3, tmp_path, model_file):

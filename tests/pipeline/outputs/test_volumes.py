@@ -10,7 +10,7 @@ import tifffile
 
 from gpuclassify.images.writers import chunking
 from gpuclassify.pipeline import run
-from tests.images.writers.files import read
+from tests.images.writers.files import read, zarr_group
 from tests.networks import noise
 from tests.pipeline.tiles import whole
 from tests.pipeline.tiles.stand_in import UNet, standing_in
@@ -107,3 +107,17 @@ def test_raw_values_and_sigmoids(classify, tmp_path, use, format):
     use(single := UNet((2, 2), scores=1))
     classify(*OPTIONS, f"--format={format}", output="one")
     assert worst_error(read(tmp_path / "one" / name), whole.sigmoid(scores(image, single))[0]) <= 1e-5
+
+
+@pytest.mark.parametrize(("chunks", "shape"), [("16", (13, 16, 16)), ("2x16x32", (2, 16, 18))])
+def test_a_volume_takes_deep_chunks_in_shards(classify, tmp_path, use, monkeypatch, chunks, shape):
+    monkeypatch.setattr(chunking, "SMALLEST_SHARDED_BLOCK", (8, 16, 16))
+    save(tmp_path, noise((13, 20, 18)))
+    use(NETWORK)
+    classify(*OPTIONS)
+    for shard in range(2):
+        classify(*OPTIONS, "--format=zarr", "--zarr-version=3", "--chunks", chunks, f"--shard={shard}/2")
+    array = zarr_group(tmp_path / "out/v_classified.zarr")["0"]
+    assert array.chunks[-3:] == shape
+    found = np.moveaxis(array[...], -3, 0)
+    assert worst_error(found, read(tmp_path / "out/v_classified.tif")) <= 1e-5
