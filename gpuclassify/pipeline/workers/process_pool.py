@@ -38,7 +38,9 @@ class _Member:
 
 
 class ProcessPool(Pool):
-    def __init__(self, model: AnyModel, staging: Staging, devices: Sequence[str], staffing: Staffing, emit: Emit):
+    def __init__(
+        self, model: AnyModel, staging: Staging, devices: Sequence[str], staffing: Staffing, emit: Emit
+    ) -> None:
         self._staging, self._devices, self._staffing, self._emit = staging, devices, staffing, emit
         self._lock, self._closed = threading.RLock(), False
         self._waiting: deque[tuple[Unit, float]] = deque()
@@ -46,6 +48,7 @@ class ProcessPool(Pool):
         self._members: list[_Member] = []
         self._children: dict[Child, _Member] = {}
         self._local: Worker | None = None
+        self.is_local = True
         self._each = staffing.first
         """Workers for each device."""
         try:
@@ -56,8 +59,9 @@ class ProcessPool(Pool):
         except BaseException:
             self.close()
             raise
-        self._members.insert(0, _Member(self._local))
-        self.width, self.is_local = len(self._members), not self._children
+        with self._lock:
+            self._members.insert(0, _Member(self._local))
+        self.width = len(self._members)
         self._watched = time.monotonic()
         emit(self._local.ready())
 
@@ -76,8 +80,9 @@ class ProcessPool(Pool):
         is_spare = self._staffing.is_auto and not is_first
         child = Child(self._staging.on("cuda" if is_spare and device == "auto" else device), announces=is_first)
         member = self._children[child] = _Member(child, is_spare)
-        child.listen(partial(self._hear, member))
+        self.is_local = False
         with self._lock:
+            child.listen(partial(self._hear, member))
             self._members.append(member)
 
     def _do_without(self, error: Exception) -> None:

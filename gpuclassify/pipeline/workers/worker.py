@@ -26,6 +26,9 @@ DISK_THREADS = 8
 TILE_BYTES, LARGE_TILE_BYTES = 640 * 2**20, 1400 * 10**6
 """For the tiles in all feeders' hands together: usually, and for an engine that wants large ones."""
 
+STORING_BYTES = 2**29
+"""Once several blocks that wait for the disk take this much, the feeders wait too."""
+
 STOP_SECONDS = 2.0
 
 
@@ -45,6 +48,7 @@ class Worker:
         self._open: dict[Task, Step | None] = {}
         """With the next step of each, if that has had to wait."""
         self._reading: set[Task] = set()
+        self._storing: list[int] = []
         self._feeding = self._in_hand = self._largest = 0
         self._closed = False
         self._feeders, tiles = engine.concurrency + (GPU_SPARE_THREADS if engine.info.driver else 1), TILE_BYTES
@@ -115,7 +119,8 @@ class Worker:
             action()
 
     def _next_action(self) -> Callable[[], None] | None:
-        may_feed = self._feeding < self._feeders
+        is_behind = len(self._storing) > 1 and sum(self._storing) > STORING_BYTES
+        may_feed = self._feeding < self._feeders and not is_behind
         for task, waiting in self._open.items():
             if not self._admit(task):
                 return None
@@ -167,12 +172,15 @@ class Worker:
             self._feeding -= 1
             if rest:
                 self._in_hand += rest.size - step.size
+                self._storing.append(rest.size)
                 self._changed.notify()
         if rest:
             rest.run()
         with self._changed:
             self._started[task] -= 1
             self._in_hand -= (rest or step).size
+            if rest:
+                self._storing.remove(rest.size)
 
     def _finish(self, task: Task) -> None:
         task.finish()
