@@ -32,7 +32,7 @@ FEW_PLANES = 8
 class Job(NamedTuple):
     kind: str
     """Of its input: one of `TIFFS` or `CHUNKS`."""
-    count: int
+    length: int
     """Files, or planes."""
     options: str = ""
     network: str | None = None
@@ -164,7 +164,7 @@ def run_jobs(
     names: Sequence[str], folder: str | None, model: str, size: int, scale: float, options: Sequence[str]
 ) -> None:
     """All inputs and models are made ready side by side. Then each job runs alone, even if another has failed."""
-    counts, failed = {name: math.ceil(JOBS[name].count * scale) for name in names}, []
+    counts, failed = {name: math.ceil(JOBS[name].length * scale) for name in names}, []
     with tempfile.TemporaryDirectory(dir=folder) as temporary:
         work, users = Path(temporary), {JOBS[name].network: JOBS[name] for name in reversed(names)}
         with ThreadPoolExecutor(THREADS) as threads:

@@ -54,7 +54,7 @@ def held_bytes(image: OpenImage) -> int:
 
 def storing_bytes(block: int) -> int:
     """What it takes to write a block of this many bytes: itself, and a part of it at each level and compressed."""
-    return block + min(2 * block, 2**28)
+    return block + 3 * min(block, 2**27)
 
 
 class Step(NamedTuple):
@@ -62,6 +62,8 @@ class Step(NamedTuple):
 
     run: Callable[[], "Step | None"]
     size: int
+    pinned: int = 0
+    """What a GPU's lane takes besides, and keeps."""
 
 
 class Task:
@@ -77,7 +79,9 @@ class Task:
         """By place among the image's targets."""
         self._tiles: Iterator[tuple[int, Box]] = iter(())
         self._stages: Counter[str] = Counter()
-        self._pixels = self._block_bytes = self.held_bytes = 0
+        self._pixels = self._stored_bytes = self.held_bytes = 0
+        self._gathering, self._gathered = threading.Lock(), Counter[int]()
+        """The pixels that each unfinished block of the stores has."""
 
     def start(self) -> None:
         """Open the input and the outputs that need work."""
@@ -96,9 +100,7 @@ class Task:
             self._loop = loop(self._engine, image.source, image.geometry, image.mask, journal, lambda: self._stopped)
             self._tiles = self._cut(image, stores, self._loop)
             self.held_bytes = held_bytes(image)
-            self._block_bytes = sum(t.layout.pixel_bytes for t in unfinished if t.is_store) * (
-                image.blocks[0].pixels if stores else 0
-            )
+            self._stored_bytes = sum(target.layout.pixel_bytes for target in unfinished if target.is_store)
 
     @property
     def _writes_files(self) -> bool:
@@ -133,7 +135,8 @@ class Task:
         """The next tile's work, if there is more. One thread at a time may ask."""
         with self._guard():
             if not self._stopped and self._loop and (tile := next(self._tiles, None)):
-                return Step(partial(self._classify, *tile), tile[1].pixels * self._loop.bytes_per_pixel)
+                size, stored = tile[1].pixels * self._loop.bytes_per_pixel, tile[1].pixels * self._stored_bytes
+                return Step(partial(self._classify, *tile), max(size, storing_bytes(stored)), size)
         return None
 
     def _classify(self, block: int, box: Box) -> Step | None:
@@ -144,9 +147,14 @@ class Task:
             arrays, seconds = self._loop.classify(box)
             self._add(seconds)
             write = partial(self._write, block, box, arrays, seconds["classify"])
-            if self._image and self._block_bytes and box.stop == self._image.blocks[block].stop:
-                return Step(write, storing_bytes(self._block_bytes))
-            write()
+            if not (self._image and self._stored_bytes):
+                write()
+                return None
+            with self._gathering:  # So that the tile that is counted last is the one that stores its block.
+                self._gathered[block] += box.pixels
+                if self._gathered[block] == self._image.blocks[block].pixels:
+                    return Step(write, storing_bytes(self._gathered.pop(block) * self._stored_bytes))
+                write()
         return None
 
     def _write(self, block: int, box: Box, arrays: list[np.ndarray] | None, device_seconds: float) -> None:

@@ -154,7 +154,7 @@ class Worker:
         return not self._in_hand or kept + self._in_hand + size <= self._room
 
     def _take(self, task: Task, step: Step) -> Callable[[], None]:
-        self._open[task], self._largest = None, max(self._largest, step.size)
+        self._open[task], self._largest = None, max(self._largest, step.pinned)
         self._started[task] += 1
         self._feeding += 1
         self._in_hand += step.size
