@@ -1,4 +1,4 @@
-"""Compile every kernel for every kind of card, with nvcc and with NVRTC. It needs CuPy and nvcc, but no GPU."""
+"""Compile every kernel for every kind of card. It needs CuPy and nvcc, but no GPU."""
 
 import os
 import sys
@@ -20,6 +20,8 @@ from tests.networks import maxout_model
 
 ARCHITECTURES = {"sm_90a": 227, **SHARED_KIB}
 """With their shared memory."""
+ALSO_WITH_NVCC = ("sm_90a", "sm_86", "sm_75")
+"""One for each set of instructions. NVRTC, which shares its back end, compiles for all."""
 
 
 def graph_sources(target: Target) -> Iterator[str]:
@@ -46,10 +48,13 @@ def sources(architecture: str) -> Iterator[str]:
 def main() -> None:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for architecture in ARCHITECTURES:
-            compilers = compile_with_nvcc, compile_with_nvrtc
-            jobs = [pool.submit(build, source, architecture) for build in compilers for source in sources(architecture)]
+            compilers = {"NVRTC": compile_with_nvrtc}
+            if architecture in ALSO_WITH_NVCC:
+                compilers["nvcc"] = compile_with_nvcc
+            texts = list(sources(architecture))
+            jobs = [pool.submit(build, text, architecture) for build in compilers.values() for text in texts]
             size = sum(len(job.result()) for job in jobs)
-            print(f"{architecture}: {len(jobs) // 2} kernels with nvcc and with NVRTC, {size >> 10} KiB", flush=True)
+            print(f"{architecture}: {len(texts)} kernels with {' and '.join(compilers)}, {size >> 10} KiB", flush=True)
 
 
 if __name__ == "__main__":
