@@ -47,6 +47,10 @@ def command(images: Path, labels: Path, model: str, as_json: bool, **options: An
     """
     from gpuclassify.analysis.evaluate import evaluate
 
+    source = click.get_current_context().get_parameter_source
+    for option in CLEANING:
+        if options["objects"] is None and source(option.name) is not click.core.ParameterSource.DEFAULT:
+            raise click.UsageError(f"{option.flag} needs --objects")
     report = evaluate(images, labels, model, **options)
     click.echo(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))
     if report["failed"]:

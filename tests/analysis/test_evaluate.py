@@ -320,6 +320,13 @@ def test_objects_are_scored(scene, run, monkeypatch):
     assert "objects" not in scores(run("--ignore", "9", "--json"))
 
 
+@pytest.mark.parametrize("option", ["--min-size=0", "--min-size=16", "--keep-holes"])
+def test_what_cleans_objects_is_refused_without_them(scene, run, option):
+    result = run(*MAP, option)
+    assert result.exit_code == 2
+    assert f"{option.split('=')[0]} needs --objects" in result.stderr
+
+
 def test_folders_of_slices_are_one_pair(scene, run):
     image, truth = scene[0]
     for z in range(2):
