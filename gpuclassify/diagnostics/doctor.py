@@ -33,7 +33,7 @@ EXTRAS = {
     "nd2": ("ND2 images", "nd2"),
     "dm": ("DM3 and DM4 images", "ncempy"),
     "nifti": ("NIfTI images", "nibabel"),
-    "train": ("train", "torch"),
+    "train": ("Training", "torch"),
     "dask": ("--dask", "distributed"),
     "plot": ("bench --plot", "matplotlib"),
 }
