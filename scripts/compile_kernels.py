@@ -20,8 +20,8 @@ from tests.networks import maxout_model
 
 ARCHITECTURES = {"sm_90a": 227, **SHARED_KIB}
 """With their shared memory."""
-ALSO_WITH_NVCC = ("sm_90a", "sm_86", "sm_75")
-"""One for each set of instructions. NVRTC, which shares its back end, compiles for all."""
+WHOLE = ("sm_90a", "sm_75")
+"""Hopper, and the oldest card. The others leave out the kernels that are the same on every card."""
 
 
 def graph_sources(target: Target) -> Iterator[str]:
@@ -46,15 +46,18 @@ def sources(architecture: str) -> Iterator[str]:
 
 
 def main() -> None:
+    """nvcc, which shares NVRTC's back end, compiles for Hopper alone."""
+    texts = {architecture: set(sources(architecture)) for architecture in ARCHITECTURES}
+    common = set.intersection(*texts.values())
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for architecture in ARCHITECTURES:
+        for architecture, own in texts.items():
             compilers = {"NVRTC": compile_with_nvrtc}
-            if architecture in ALSO_WITH_NVCC:
+            if architecture == "sm_90a":
                 compilers["nvcc"] = compile_with_nvcc
-            texts = list(sources(architecture))
-            jobs = [pool.submit(build, text, architecture) for build in compilers.values() for text in texts]
+            wanted = own if architecture in WHOLE else own - common
+            jobs = [pool.submit(build, text, architecture) for build in compilers.values() for text in wanted]
             size = sum(len(job.result()) for job in jobs)
-            print(f"{architecture}: {len(texts)} kernels with {' and '.join(compilers)}, {size >> 10} KiB", flush=True)
+            print(f"{architecture}: {len(wanted)} kernels with {' and '.join(compilers)}, {size >> 10} KiB", flush=True)
 
 
 if __name__ == "__main__":

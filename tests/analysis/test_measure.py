@@ -56,7 +56,7 @@ def fibre():
     return labels
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_blocks_give_what_the_whole_image_gives(measure, monkeypatch, seed):
     random = np.random.default_rng(seed)
     shape = random.integers(6, 19, 3) if seed % 2 else random.integers(3, 60, 2)

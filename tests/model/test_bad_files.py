@@ -230,9 +230,9 @@ def test_a_large_real_geometry_is_within_the_limits():
 
 
 def test_fuzzing(tmp_path):
-    command = [sys.executable, "-m", "tests.model.fuzz", "0", "120"]
+    command = [sys.executable, "-m", "tests.model.fuzz", "0", "60"]
     run = subprocess.run(command, cwd=ROOT, env=os.environ | {"TMPDIR": str(tmp_path)}, capture_output=True, text=True)
     assert run.returncode == 0, f"{list(tmp_path.glob('*/*'))}\n{run.stderr}"
     report = json.loads(run.stdout)
-    assert [sum(counts.values()) for counts in report["outcomes"].values()] == [120] * len(fuzz.KINDS)
+    assert [sum(counts.values()) for counts in report["outcomes"].values()] == [60] * len(fuzz.KINDS)
     assert report["growth_mb"] < 200

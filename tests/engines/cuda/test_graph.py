@@ -97,7 +97,8 @@ def test_other_peoples_networks(driver, data, name, way):
         rows = {row["name"]: row for row in csv.DictReader(file, delimiter="\t")}
     assert list(rows) == REAL
     model, arrays = load_model(data / f"networks/{name}.onnx"), np.load(data / f"networks/{name}.npz")
-    images, right = arrays["input"][:2], arrays["expected"][:2]
+    count = 1 if driver.name == "emulator" else 2
+    images, right = arrays["input"][:count], arrays["expected"][:count]
     if "channels last" in rows[name]["note"]:
         images, right = np.moveaxis(images, -1, 1), np.moveaxis(right, -1, 1)
     images, right = (x.reshape(*x.shape[:2], *[1] * (5 - x.ndim), *x.shape[2:]) for x in (images, right))

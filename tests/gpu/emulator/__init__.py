@@ -31,7 +31,7 @@ from gpuclassify.gpu.driver import Buffer, Driver
 
 HERE = Path(__file__).parent
 HEADERS = "".join((HERE / name).read_text() for name in ("threads.h", "ptx.h"))
-FLAGS = ["-O1", "-std=c++20", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-fno-gnu-unique"]
+FLAGS = ["-Og", "-std=c++20", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-fno-gnu-unique"]
 FLAGS += ["-mf16c"] if platform.machine() == "x86_64" else []
 PRELUDE = """#define __device__
 #define __forceinline__ inline

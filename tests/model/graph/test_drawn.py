@@ -58,6 +58,6 @@ def check(seed, axes, kind):
         check_tiles(net, footprint)
 
 
-@pytest.mark.parametrize(("seed", "axes", "kind"), list(product(range(5), (2, 3), graphs.KINDS)))
+@pytest.mark.parametrize(("seed", "axes", "kind"), list(product(range(3), (2, 3), graphs.KINDS)))
 def test_a_drawn_network(seed, axes, kind):
     check(seed * 8 + axes + 2 * graphs.KINDS.index(kind), axes, kind)

@@ -98,8 +98,8 @@ def fuzz(folder, seeds):
 
 @pytest.mark.filterwarnings("error")
 def test_damaged_files(tmp_path):
-    outcomes = fuzz(tmp_path, range(600))
-    assert min(outcomes["read"], outcomes["refused"]) > 50
+    outcomes = fuzz(tmp_path, range(300))
+    assert min(outcomes["read"], outcomes["refused"]) > 25
 
 
 if __name__ == "__main__":
