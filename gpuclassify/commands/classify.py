@@ -18,7 +18,7 @@ from gpuclassify.storage.location import locate
 @with_options(*TABLE)
 @click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing.")
 def command(inputs: tuple[str, ...], output: str, model: str, dry_run: bool, **options: Any) -> None:
-    """Classify every pixel of each INPUT, and write OUTPUT/<stem>_classified.tif.
+    """Classify every pixel of each INPUT, and write OUTPUT/<stem>_classified.tif, or as --name says.
 
     An INPUT is an image, a stack, a volume, a folder of them, or a store's URL. MODEL is a model file, or a bundled
     model's name. If a run is cut short, the same command finishes it.

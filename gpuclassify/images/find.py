@@ -5,7 +5,8 @@ import os
 import re
 import stat
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,19 +45,22 @@ def find_inputs(
     output: Path | None = None,
     overwrite: bool = False,
     options: ReadOptions | None = None,
+    any_name: bool = False,
 ) -> list[Found]:
     """The images that files, folders and URLs stand for, each once: as given, and a folder's in natural order.
 
     Results that lie in `output` are not inputs. They are known by name, unless `overwrite` puts at stake a file of the
-    user's that is named like one. With the `options` that they will be read with, a plate stands for its fields, and
-    under `stack` a folder for its slices. Raises `ImageError` for a path that is missing or a folder without images.
+    user's that is named like one. If they may have `any_name`, they are known by their records alone.
+    With the `options` that they will be read with, a plate stands for its fields, and under `stack` a folder for its
+    slices. Raises `ImageError` for a path that is missing or a folder without images.
     """
     found: dict[str, Found] = {}
     stack, folders = options is not None and options.stack, 0
+    is_result = has_record if any_name else partial(_is_usual_result, overwrite=overwrite)
     for path in map(locate, paths):
         try:
             if isinstance(path, Path) and stat.S_ISDIR(path.stat().st_mode) and not is_store(path):
-                inputs, folders = _Folder(path, recursive, output, overwrite, stack).images(), folders + 1
+                inputs, folders = _Folder(path, recursive, output, is_result, stack).images(), folders + 1
             else:
                 inputs = [Found(path, formats.split_suffix(_name(path))[0])]
         except OSError as error:
@@ -68,6 +72,27 @@ def find_inputs(
     if stack and not folders:
         raise UsageError("--stack takes a folder of slices: name the folder, not its files")
     return _once_for_each_set(list(found.values()))
+
+
+def is_named_like_result(path: Path) -> bool:
+    """Without `--name`."""
+    return split_result(path.name)[0].endswith(tuple(SUFFIXES.values()))
+
+
+def has_record(path: Path, if_unreadable: bool = False) -> bool:
+    """Whether it says that it is a result of ours."""
+    format = split_result(path.name)[1]
+    try:
+        return format is not None and read_record(path, format) is not None
+    except OutputError as error:
+        return if_unreadable if error.errno else True  # Without a number, it is a newer version's.
+
+
+def _is_usual_result(path: Path, overwrite: bool) -> bool:
+    stem, format = split_result(path.name)
+    if not (format and is_named_like_result(path) and path.name == stem + suffix_of(format)):
+        return False
+    return not overwrite or has_record(path, if_unreadable=True)
 
 
 def _name(path: Location) -> str:
@@ -88,8 +113,10 @@ def _fields(image: Found) -> list[Found]:
 
 
 class _Folder:
-    def __init__(self, root: Path, recursive: bool, output: Path | None, overwrite: bool, stack: bool) -> None:
-        self._root, self._recursive, self._overwrite, self._stack = root, recursive, overwrite, stack
+    def __init__(
+        self, root: Path, recursive: bool, output: Path | None, is_result: Callable[[Path], bool], stack: bool
+    ) -> None:
+        self._root, self._recursive, self._is_result, self._stack = root, recursive, is_result, stack
         self._output = output and _real(output)
         self._others: list[str] = []
         self._exported: list[str] = []
@@ -109,7 +136,7 @@ class _Folder:
         if self._subfolders:
             log.info("%s: passing over %d subfolder(s); --recursive includes them", self._root, self._subfolders)
         if self._results:
-            log.info("%s: passing over %d file(s) named like results", self._root, self._results)
+            log.info("%s: passing over %d earlier result(s)", self._root, self._results)
         return images
 
     def _contents(self) -> str:
@@ -130,7 +157,8 @@ class _Folder:
                 raise
             yield Found(folder, prefix.rstrip("/"))  # It fails when its turn comes, and the others go on.
             return
-        exported, has_slices = listing.exported(entry.name for entry in entries), False
+        results = {entry.name for entry in entries if in_output and self._is_result(folder / entry.name)}
+        exported, has_slices = listing.exported(entry.name for entry in entries if entry.name not in results), False
         for entry in entries:
             name, path = entry.name, folder / entry.name
             stem, suffix = formats.split_suffix(name)
@@ -144,7 +172,7 @@ class _Folder:
                     self._subfolders += 1
             elif not is_folder and suffix not in formats.BY_SUFFIX:
                 self._others.append(prefix + name)
-            elif in_output and self._is_result(path):
+            elif name in results:
                 self._results += 1
             elif name in exported:
                 self._exported.append(prefix + name)
@@ -154,15 +182,6 @@ class _Folder:
                 yield Found(path, prefix + stem)
         if has_slices:
             yield Found(folder, prefix.rstrip("/") or _name(folder))
-
-    def _is_result(self, path: Path) -> bool:
-        stem, format = split_result(path.name)
-        if not (format and stem.endswith(tuple(SUFFIXES.values())) and path.name == stem + suffix_of(format)):
-            return False
-        try:
-            return not self._overwrite or read_record(path, format) is not None
-        except OutputError:  # A newer version's.
-            return True
 
 
 def _real(path: Path) -> Path:

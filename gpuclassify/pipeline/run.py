@@ -26,6 +26,7 @@ from gpuclassify.pipeline.plan import names
 from gpuclassify.pipeline.plan.identity import identify
 from gpuclassify.pipeline.plan.settings import take_settings
 from gpuclassify.pipeline.plan.shards import ALONE, parse_shard
+from gpuclassify.pipeline.plan.template import Template
 from gpuclassify.pipeline.plan.work import Advance, Event, Item, Outcome, Unit
 from gpuclassify.pipeline.progress import Progress, Tally
 from gpuclassify.pipeline.report import Report, make_report, write_report
@@ -56,6 +57,7 @@ class Run:
         self._settings = take_settings(options, self._model, self._engine.precision)
         self._model = self._settings.adaptation.apply(self._model)
         self._format = options.take("format")
+        self._template = Template(options.take("name"))
         self._recursive, self._dask = options.take("recursive"), options.take("dask")
         workers, self._memory = options.take("workers"), 1e9 * options.take("memory")
         self._workers = 1 if given.get("workers") is None else parse_workers(workers)  # Spawning needs a main guard.
@@ -73,14 +75,11 @@ class Run:
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
 
     def plan_folder(self, inputs: Sequence[Location], output: Location) -> None:
-        format, contents = self._format or "tif", self._settings.products.contents
-        self._adopt(
-            names.into_folder(
-                inputs, output, format, contents, self._recursive, self._settings.overwrite, self._settings.read
-            )
-        )
+        self._adopt(names.into_folder(inputs, output, self._template, self._format, self._recursive, self._settings))
 
     def plan_names(self, images: Sequence[Location], outputs: Sequence[Location]) -> None:
+        if not self._template.is_default:
+            raise UsageError("name is for results in a folder, but these have names of their own: give one folder")
         self._adopt(names.to_names(images, outputs, self._format, self._settings.products.contents))
 
     def _adopt(self, items: Sequence[Item]) -> None:

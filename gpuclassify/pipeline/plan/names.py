@@ -12,11 +12,12 @@ from pathlib import Path
 from gpuclassify.errors import GpuClassifyError, ImageError, OutputError, UsageError, printable
 from gpuclassify.images.base.formats import ZARR_MARKERS
 from gpuclassify.images.base.sink import SUFFIXES, writing
-from gpuclassify.images.base.source import ReadOptions
-from gpuclassify.images.find import find_inputs
-from gpuclassify.images.write import read_record, split_result, suffix_of
+from gpuclassify.images.find import find_inputs, has_record, is_named_like_result
+from gpuclassify.images.write import split_result, suffix_of
 from gpuclassify.options.running import FORMATS
+from gpuclassify.pipeline.plan.settings import Settings
 from gpuclassify.pipeline.plan.shards import weights
+from gpuclassify.pipeline.plan.template import Template
 from gpuclassify.pipeline.plan.work import Item
 from gpuclassify.storage.folder import open_folder
 from gpuclassify.storage.location import Location, Url, locate
@@ -30,25 +31,25 @@ STORE_BYTES = 2**30
 def into_folder(
     inputs: Sequence[Location],
     folder: Location,
-    format: str,
-    contents: Sequence[str],
+    template: Template,
+    format: str | None,
     recursive: bool,
-    overwrite: bool,
-    read: ReadOptions | None = None,
+    settings: Settings,
 ) -> list[Item]:
-    """`folder/<name>_classified.<format>` for each image among some files and folders."""
-    folder, order = locate(folder), "the order is INPUT... OUTPUT MODEL"
+    """The template's name in `folder`, for each image among some files and folders."""
+    folder, order, contents = locate(folder), "the order is INPUT... OUTPUT MODEL", settings.products.contents
+    format = _settle_format(Path(template.text), format) if template.has_suffix else format or "tif"
     _check_server(folder, format, contents)
     with writing(folder):
         if isinstance(folder, Path) and folder.exists() and not folder.is_dir():
             raise OutputError(folder, f"is a file, but OUTPUT is a folder; {order}")
         if any(content is not None for content in open_folder(folder).read(*ZARR_MARKERS)):
             raise OutputError(folder, f"is a Zarr store, but OUTPUT is a plain folder; {order}")
-    found = find_inputs(inputs, recursive, folder if isinstance(folder, Path) else None, overwrite, read)
-    if isinstance(folder, Path):  # A pattern such as *.tif takes in the last run's results.
-        found = [one for one in found if isinstance(one.path, Url) or not _is_result(one.path, folder)] or found
-    named = [(one.path, folder / f"{one.name}{_MAIN}{suffix_of(format)}", format) for one in found]
-    return _items(named, contents)
+    local = folder if isinstance(folder, Path) else None
+    found = find_inputs(inputs, recursive, local, settings.overwrite, settings.read, any_name=not template.is_default)
+    if local:  # A pattern such as *.tif takes in the last run's results.
+        found = [one for one in found if not _is_result(one.path, local, template)] or found
+    return _items([(one.path, folder / template.fill(one.name, format), format) for one in found], contents)
 
 
 def to_names(
@@ -59,15 +60,21 @@ def to_names(
         raise UsageError(f"{len(images)} images for {len(names)} output names: give one for each, or one folder")
     named = []
     for image, name in zip(images, map(locate, names), strict=True):
-        own = format_of(name)
-        if own == "tif" and format == "ome-tiff":
-            own = format
-        if not (own or format) or (own and format and own != format):
-            suffixes = suffix_of(format) if format else ", ".join(map(suffix_of, FORMATS))
-            raise UsageError(f"the output name {name} must end in {suffixes}")
-        _check_server(name, str(own or format), contents)
-        named.append((image, name, str(own or format)))
+        own = _settle_format(name, format)
+        _check_server(name, own, contents)
+        named.append((image, name, own))
     return _items(named, contents)
+
+
+def _settle_format(name: Location, format: str | None) -> str:
+    """That of the name's suffix, or the one asked for. If there are both, they must agree."""
+    own = format_of(name)
+    if own == "tif" and format == "ome-tiff":
+        own = format
+    if not (own or format) or (own and format and own != format):
+        suffixes = suffix_of(format) if format else ", ".join(map(suffix_of, FORMATS))
+        raise UsageError(f"the output name {name} must end in {suffixes}")
+    return str(own or format)
 
 
 def format_of(name: Location) -> str | None:
@@ -92,14 +99,12 @@ def _items(named: Sequence[tuple[Location, Location, str]], contents: Sequence[s
     return [Item(number, *entry, work[number], run_work=total) for number, entry in enumerate(planned)]
 
 
-def _is_result(path: Path, folder: Path) -> bool:
-    stem, format = split_result(path.name)
-    if not (stem.endswith(tuple(SUFFIXES.values())) and os.path.realpath(path.parent) == os.path.realpath(folder)):
+def _is_result(path: Location, folder: Path, template: Template) -> bool:
+    """Whether it is a result of ours, and lies where the template puts them."""
+    if isinstance(path, Url) or (template.is_default and not is_named_like_result(path)):
         return False
-    try:
-        return format is not None and read_record(path, format) is not None
-    except OutputError:  # A newer version's, or one that cannot be opened.
-        return True
+    above = os.path.realpath(path.parent.joinpath(*[".."] * template.depth))
+    return above == os.path.realpath(folder) and has_record(path, if_unreadable=template.is_default)
 
 
 def _outputs(main: Location, format: str, contents: Sequence[str]) -> tuple[Location, ...]:
@@ -145,7 +150,7 @@ def check_names(items: Sequence[Item], also_read: Sequence[Path], report: Path |
         name = place(output)
         if name in makers:
             clash = printable(f"{makers[name]} and {maker} would both be written to {output}")
-            raise GpuClassifyError(f"{clash}: rename one, or classify them into different folders")
+            raise GpuClassifyError(f"{clash}: rename one, or keep them apart by {{stem}} in --name or by OUTPUT")
         makers[name] = maker
         harmed = read.get(name) or holders.get(name) or next(filter(None, map(read.get, _folders_above(name))), None)
         if harmed:
