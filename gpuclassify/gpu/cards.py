@@ -1,14 +1,11 @@
 """Which GPUs there are. It asks NVIDIA's own library, so it needs neither driver and creates no context."""
 
 import ctypes
-import os
-import sys
 from dataclasses import dataclass
-from functools import cache
 
 from gpuclassify.errors import DeviceError
+from gpuclassify.gpu.libcuda import call
 
-_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_BYTES = 16, 75, 76, 97  # Values of CUdevice_attribute.
 
 
@@ -32,26 +29,9 @@ class Card:
         return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
 
 
-@cache
-def _library() -> ctypes.CDLL:
-    try:
-        return ctypes.CDLL(_LIBRARY)
-    except OSError:
-        raise DeviceError(f"no NVIDIA driver is installed ({_LIBRARY} cannot be loaded)") from None
-
-
-def _call(function: str, *arguments: object) -> None:
-    if status := getattr(_library(), function)(*arguments):
-        text = ctypes.c_char_p()
-        _library().cuGetErrorString(status, ctypes.byref(text))
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        hint = "" if visible is None else f" (CUDA_VISIBLE_DEVICES is {visible!r})"
-        raise DeviceError(f"the NVIDIA driver says: {(text.value or b'error %d' % status).decode()}{hint}")
-
-
 def _number(function: str, *arguments: int) -> int:
     value = ctypes.c_int()
-    _call(function, ctypes.byref(value), *arguments)
+    call(function, ctypes.byref(value), *arguments)
     return value.value
 
 
@@ -63,16 +43,16 @@ def cuda_version() -> tuple[int, int]:
 
 def find_cards() -> list[Card]:
     """The visible GPUs. If there is none, a `DeviceError` says why."""
-    _call("cuInit", 0)
+    call("cuInit", 0)
     cards = []
     for index in range(_number("cuDeviceGetCount")):
         device, name = _number("cuDeviceGet", index), ctypes.create_string_buffer(256)
-        _call("cuDeviceGetName", name, len(name), device)
+        call("cuDeviceGetName", name, len(name), device)
         major, minor, multiprocessors, shared_bytes = (
             _number("cuDeviceGetAttribute", attribute, device)
             for attribute in (_MAJOR, _MINOR, _MULTIPROCESSORS, _SHARED_BYTES)
         )
-        _call("cuDeviceTotalMem_v2", ctypes.byref(memory := ctypes.c_size_t()), device)
+        call("cuDeviceTotalMem_v2", ctypes.byref(memory := ctypes.c_size_t()), device)
         cards.append(Card(index, name.value.decode(), 10 * major + minor, multiprocessors, shared_bytes, memory.value))
     if not cards:
         raise DeviceError("the NVIDIA driver sees no GPU")

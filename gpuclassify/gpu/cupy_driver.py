@@ -1,6 +1,6 @@
 """The driver for hosts with nothing but NVIDIA's own driver: CuPy and NVRTC come as wheels."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import cupy
@@ -10,6 +10,7 @@ from cupy import cuda
 from gpuclassify.errors import DeviceError
 from gpuclassify.gpu.cards import Card
 from gpuclassify.gpu.driver import Buffer, Driver, Event, Kernel, Product, Stream
+from gpuclassify.gpu.recording import Recording
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # A value of CUfunction_attribute.
 _ONE, _ZERO = np.ones(1, np.float32), np.zeros(1, np.float32)
@@ -58,6 +59,9 @@ class CupyDriver(Driver):
 
     def launch(self, kernel: Kernel, shape: tuple[int, int, int], argument: np.ndarray, stream: Stream) -> None:
         kernel((shape[0],), (shape[1],), (argument,), shared_mem=shape[2], stream=stream)
+
+    def capture(self, launches: Callable[[], None], stream: Stream) -> Callable[[], None]:
+        return Recording(stream.ptr, launches).replay
 
     def sgemm(self, product: Product, a: int, b: int, c: int, stream: Stream) -> None:
         arguments = product.blas_arguments(a, b, c, _ONE.ctypes.data, _ZERO.ctypes.data)

@@ -1,7 +1,7 @@
 """The little that the engines need of a GPU library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
@@ -88,6 +88,10 @@ class Driver(ABC):
     @abstractmethod
     def launch(self, kernel: Kernel, shape: tuple[int, int, int], argument: np.ndarray, stream: Stream) -> None:
         """Queue a kernel. `shape` is blocks, threads and bytes of shared memory; `argument` is a struct, by value."""
+
+    @abstractmethod
+    def capture(self, launches: Callable[[], None], stream: Stream) -> Callable[[], None]:
+        """A function that queues, in one call, the kernels that `launches` would queue. That may do nothing else."""
 
     @abstractmethod
     def sgemm(self, product: Product, a: int, b: int, c: int, stream: Stream) -> None:

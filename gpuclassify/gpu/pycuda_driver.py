@@ -2,7 +2,7 @@
 
 import ctypes
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import version
@@ -15,6 +15,7 @@ from gpuclassify.errors import DeviceError
 from gpuclassify.gpu.cards import Card
 from gpuclassify.gpu.driver import Buffer, Driver, Event, Kernel, Product, Stream
 from gpuclassify.gpu.nvcc import compile_with_nvcc, nvcc_version
+from gpuclassify.gpu.recording import Recording
 
 _NON_BLOCKING = 1  # A value of CUstream_flags.
 
@@ -68,6 +69,9 @@ class PycudaDriver(Driver):
     def launch(self, kernel: Kernel, shape: tuple[int, int, int], argument: np.ndarray, stream: Stream) -> None:
         data = argument.reshape(1).view(np.uint8)
         kernel[0](data, grid=(shape[0], 1), block=(shape[1], 1, 1), shared=shape[2], stream=stream)
+
+    def capture(self, launches: Callable[[], None], stream: Stream) -> Callable[[], None]:
+        return Recording(stream.handle, launches).replay
 
     def sgemm(self, product: Product, a: int, b: int, c: int, stream: Stream) -> None:
         arguments = product.blas_arguments(a, b, c, *(ctypes.byref(ctypes.c_float(x)) for x in (1, 0)))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from gpuclassify.kernels.operands import ceil_div, round_up
 from gpuclassify.model.network import Model
 
 SGEMM_BATCH = 8192
+SCHEDULES_KEPT = 64
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class ChainPlan(Plan):
         self.is_dense = self.shared == len(steps)
         self.batch = BUNDLE
         """Windows for each launch."""
+        self._schedule = lru_cache(SCHEDULES_KEPT)(self._work_out)
 
     def suit(self, card: Card, room: int) -> None:
         super().suit(card, room)
@@ -76,7 +79,7 @@ class ChainPlan(Plan):
         window = self.model.window
         return self._schedule(source[1] - window[0] + 1, source[2] - window[1] + 1, step, self.batch)
 
-    def _schedule(self, rows: int, cols: int, stride: int, batch: int) -> ChainSchedule:
+    def _work_out(self, rows: int, cols: int, stride: int, batch: int) -> ChainSchedule:
         """With a stride, windows of their own are computed for the wanted rows alone."""
         cols = round_up(cols, 8)
         pitch = round_up(cols + self.model.window[1] - 1, 8)

@@ -1,7 +1,7 @@
 """The GPU engines. They differ only in their plans.
 
 All kernels run on one stream and share one set of buffers. Each call of `run` takes a lane of its own, so one
-tile's transfers overlap another's kernels.
+tile's transfers overlap another's kernels. The kernels of a tile that is like an earlier one go as one launch.
 """
 
 import logging
@@ -21,6 +21,7 @@ from gpuclassify.engines.base.interface import Engine, EngineInfo, Request, Resu
 from gpuclassify.engines.base.pixels import NOT_FINITE, measure, stretch
 from gpuclassify.engines.cuda.lane import Lane
 from gpuclassify.engines.cuda.plan import Mark, Plan
+from gpuclassify.engines.cuda.replays import Replays
 from gpuclassify.engines.cuda.stages import Stages
 from gpuclassify.errors import DeviceError, GpuClassifyError
 from gpuclassify.gpu.driver import NO_BUFFER, Buffer, Driver, Event
@@ -57,6 +58,7 @@ class GpuEngine(Engine):
             self._stream = driver.stream()
             self._pixels: PixelKernels | None = PixelKernels(driver, self._stream)
             self._programs = {plan: plan.load(driver, self._stream)}
+            self._replays = Replays(driver, self._stream)
             for _ in range(LANES):
                 self._lanes.put(Lane(driver))
             self._free = driver.free_bytes()
@@ -117,7 +119,7 @@ class GpuEngine(Engine):
         stages = Stages(plan, tile, request)
         outputs = stages.outputs
         with self._lane() as lane:
-            parcel = lane.pack(stages.inputs(), outputs)
+            parcel = lane.pack(stages.inputs, outputs)
             lane.upload(parcel)
             with self._lock:
                 if mark is not _ignore:  # As in a real run, the card is then busy while the host launches.
@@ -150,8 +152,14 @@ class GpuEngine(Engine):
         driver.follow(stream, lane.uploaded)
         driver.record(lane.begun, stream)
         mark("")
+        launch = partial(stages.launch, self._pixels, self._programs[plan], addresses, buffers, mark)
         prepared = partial(driver.record, lane.prepared, stream)
-        stages.launch(self._pixels, self._programs[plan], addresses, buffers, mark, prepared)
+        key = mark is _ignore and stages.signature and (stages.signature, *addresses.values(), *buffers)
+        if key and (replay := self._replays.find(key, launch)):
+            prepared()  # A recording is timed as a whole.
+            replay()
+        else:
+            launch(prepared)
         driver.record(lane.computed, stream)
 
     def _reserve(self, sizes: Sequence[int]) -> list[int]:
@@ -185,6 +193,7 @@ class GpuEngine(Engine):
 
     def close(self) -> None:
         with self._lock, self.driver.current():
+            self._replays.clear()
             self._pixels, self._programs, self._buffers = None, {}, []
             for lane in self._lanes.queue:
                 lane.release()

@@ -1,9 +1,10 @@
 """A tile's launches: prepare, network, accumulate and encode. `engines/base/pixels.py` is their twin on the CPU."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, groupby
+from operator import sub
 
 import numpy as np
 
@@ -34,6 +35,7 @@ class Stages:
         self._blends = bool(way) or plan.folds > 1 or any(len(vote) > 1 for vote in tile.votes)
         firsts = accumulate(map(len, tile.votes), initial=1)
         self._batches = [list(self._in_batches(vote, first)) for vote, first in zip(tile.votes, firsts, strict=False)]
+        self._schedules = tuple(schedule for batches in self._batches for schedule, *_ in batches)
 
     def _in_batches(self, vote: Vote, first: int) -> Iterator[tuple[Schedule, list[Pass], int]]:
         """Each comes with the number of its first view."""
@@ -44,6 +46,7 @@ class Stages:
                 yield schedule, passes[: schedule.passes], first
                 passes, first = passes[schedule.passes :], first + schedule.passes
 
+    @cached_property
     def inputs(self) -> dict[str, np.ndarray]:
         """What goes up."""
         tile, model, way = self._tile, self._plan.model, self._tile.resampling
@@ -93,6 +96,22 @@ class Stages:
             return "each"
         return "likeliest" if self._request.threshold is None else "threshold"
 
+    @cached_property
+    def signature(self) -> Hashable | None:
+        """All that its launches depend on, but for addresses: not its pixels, nor its place in the image.
+
+        None where they are not kernels alone: `sgemm` calls cuBLAS, and a graph stages and frees tables as it goes.
+        """
+        plan, tile = self._plan, self._tile
+        if not (isinstance(plan.model, Model) and plan.instructions):
+            return None
+        boxes = [tile.box, tile.results, tile.inside, self._image, self._scored]
+        boxes += [box for vote in tile.votes for one in vote for box in (one.source, one.target, one.kept)]
+        places = tuple(box and (*map(sub, box.start, tile.box.start), *box.shape) for box in boxes)
+        views = tuple(tuple(one.view for one in vote) for vote in tile.votes)
+        arrays = tuple((name, array.shape, array.dtype) for name, array in self.inputs.items())
+        return plan, self._request, places, views, self._schedules, arrays
+
     def sizes(self) -> list[int]:
         """The bytes of `OWN_BUFFERS`, then of the plan's."""
         tile, model = self._tile, self._plan.model
@@ -103,7 +122,7 @@ class Stages:
             resampled = model.channels * self._image.pixels
             spare = model.channels * math.prod(map(max, tile.box.shape, self._image.shape))
             spare = max(spare, score_count(model) * math.prod(map(max, tile.results.shape, self._scored.shape)))
-        plan = np.max([schedule.sizes for batches in self._batches for schedule, *_ in batches], 0).tolist()
+        plan = [max(sizes) for sizes in zip(*(schedule.sizes for schedule in self._schedules), strict=True)]
         return [4 * floats for floats in (totals, sums, resampled, spare, spare)] + plan
 
     def launch(
@@ -113,7 +132,7 @@ class Stages:
         addresses: dict[str, int],
         buffers: Sequence[int],
         mark: Mark,
-        prepared: Callable[[], None],
+        prepared: Callable[[], None] = lambda: None,
     ) -> None:
         """`addresses` are those of `inputs` and `outputs`. `prepared` is called before the network first runs."""
         self._kernels, self._mark = kernels, mark

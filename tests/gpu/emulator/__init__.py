@@ -137,6 +137,14 @@ class Emulator(Driver):
         assert shape[0] > 0
         stream.append(partial(self._run, kernel, np.array(shape, np.int32), argument.copy()))
 
+    def capture(self, launches, stream):
+        with self._lock:
+            queued = len(stream)
+            launches()
+            kernels = [stream.pop() for _ in range(len(stream) - queued)][::-1]
+        assert all(getattr(work, "func", None) == self._run for work in kernels), "only kernels can be captured"
+        return partial(stream.extend, kernels)
+
     def _run(self, kernel, sizes, argument):
         live = list(self._live.items())
         ranges = np.array([*(end for (start, size), _ in live for end in (start, start + size)), 0], np.uint64)

@@ -1,0 +1,33 @@
+"""Tiles that are alike share one recording of their launches.
+
+A small tile's kernels take less time than Python does to launch them one by one. Between two of them the thread may
+also lose the interpreter, and the process its turn on the card. A recording is queued by one call.
+"""
+
+from collections.abc import Callable, Hashable
+
+from gpuclassify.gpu.driver import Driver, Stream
+
+KEPT = 64
+"""An image has up to nine kinds of tile, with those at its edges, and each lane has its own addresses."""
+
+
+class Replays:
+    """The recordings that were last used. One thread at a time."""
+
+    def __init__(self, driver: Driver, stream: Stream) -> None:
+        self._driver, self._stream = driver, stream
+        self._known: dict[Hashable, Callable[[], None] | None] = {}
+
+    def find(self, key: Hashable, launches: Callable[[], None]) -> Callable[[], None] | None:
+        """A recording of `launches`, which depend on the key alone. A new key gets none, as it may never come again."""
+        replay = None
+        if key in self._known:
+            replay = self._known.pop(key) or self._driver.capture(launches, self._stream)
+        elif len(self._known) == KEPT:
+            del self._known[next(iter(self._known))]
+        self._known[key] = replay
+        return replay
+
+    def clear(self) -> None:
+        self._known.clear()

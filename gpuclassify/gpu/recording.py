@@ -1,0 +1,30 @@
+"""Launches that are recorded once, and then queued together by one call: a CUDA graph. PyCUDA has no binding for it."""
+
+import weakref
+from collections.abc import Callable
+from ctypes import byref, c_ulonglong, c_void_p
+
+from gpuclassify.gpu.libcuda import call, library
+
+_RELAXED = 2  # A value of CUstreamCaptureMode: any thread may allocate and free meanwhile.
+
+
+class Recording:
+    """The kernels that `launches` queues on the stream with this handle. They do not run until it is replayed."""
+
+    def __init__(self, stream: int, launches: Callable[[], None]) -> None:
+        self._stream, self._ready, graph = c_void_p(stream), c_void_p(), c_void_p()
+        call("cuStreamBeginCapture_v2", self._stream, _RELAXED)
+        try:
+            try:
+                launches()
+            finally:
+                call("cuStreamEndCapture", self._stream, byref(graph))
+            call("cuGraphInstantiateWithFlags", byref(self._ready), graph, c_ulonglong(0))
+        finally:
+            if graph:
+                library().cuGraphDestroy(graph)
+        weakref.finalize(self, library().cuGraphExecDestroy, self._ready)  # One that is running finishes first.
+
+    def replay(self) -> None:
+        call("cuGraphLaunch", self._ready, self._stream)

@@ -1,0 +1,130 @@
+"""Tiles that are alike share a recording of their launches, which changes no pixel."""
+
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from gpuclassify.box import Box
+from gpuclassify.engines.base.interface import Draw, Request
+from gpuclassify.engines.cuda import replays
+from gpuclassify.engines.cuda.choose import make_engine
+from gpuclassify.model.normalization import Stretch, between
+from gpuclassify.pipeline.tiles import symmetries
+from gpuclassify.pipeline.tiles.cover import Patches
+from tests import reference
+from tests.engines.cuda.checks import drivers, valid_tile
+from tests.engines.cuda.test_engine import everywhere, two_layers
+from tests.networks import maxout_model, noise
+from tests.tiles import every_class, plane_tile, probabilities_of
+
+
+@pytest.fixture
+def calls(driver, monkeypatch):
+    """Counts the driver's launches and captures."""
+    counts = Counter()
+
+    def counted(name, method):
+        return lambda *arguments: counts.update([name]) or method(*arguments)
+
+    for name in ("launch", "capture"):
+        monkeypatch.setattr(driver, name, counted(name, getattr(driver, name)))
+    return counts
+
+
+def one_by_one(engine, cases):
+    """The results with no recording."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(replays.Replays, "find", lambda *_: None)
+        return [engine.run(*case) for case in cases]
+
+
+def assert_same(results, right):
+    for result, expected in zip(results, right, strict=True):
+        assert result.scaling == expected.scaling
+        np.testing.assert_equal(result.arrays, expected.arrays)
+
+
+def part(model, pixels, results, views=symmetries.VIEWS[:1], scaling=None):
+    """The tile for some of a plane's results."""
+    whole = plane_tile(model, pixels, scaling, "mirror")
+    cover = Patches(model.footprint, whole.box, views)
+    box = cover.needs(votes := cover.votes(results))
+    return replace(whole, pixels=whole.pixels[:, *box.within(whole.box)], box=box, results=results, votes=votes)
+
+
+@everywhere
+def test_like_tiles_launch_nothing_of_their_own_wherever_they_lie(driver, calls):
+    model, pixels = two_layers(), noise((1, 30, 40))
+    tiles = [part(model, pixels, Box((0, 1 + 4 * n, 2 + 5 * n), (1, 6, 9))) for n in range(5)]
+    cases = [(tile, every_class(model, labels=True)) for tile in tiles]
+    with make_engine(model, driver, "dense", "fp16") as engine:
+        results = [engine.run(*case) for case in cases[:2]]
+        assert calls["capture"] == 1
+        calls.clear()
+        results += [engine.run(*case) for case in cases[2:]]
+        assert not calls
+        assert_same(results, one_by_one(engine, cases))
+    assert len({result.scaling for result in results}) > 1
+
+
+@everywhere
+def test_tiles_that_differ_in_any_way_keep_their_own_launches(driver, calls):
+    model, pixels, inner = two_layers(), noise((1, 12, 12)), Box((0, 3, 3), (1, 5, 5))
+    tile, request = part(model, pixels, inner), Request((0,), "uint8")
+    tiles = [
+        part(model, pixels, inner, symmetries.VIEWS[:2]),
+        tile,
+        replace(tile, pixels=tile.pixels.astype(np.uint16) * 99),
+        replace(tile, scaling=between(9, 99)),
+        replace(tile, inside=inner),
+        part(model, pixels, inner, symmetries.VIEWS[1:2]),
+        *(part(model, pixels, Box((0, top, 3), (1, 5, 5))) for top in (0, 7)),
+    ]
+    wishes = {"classes": (1,)}, {"dtype": "uint16"}, *({"draw": Draw((5,), top, 0, 1)} for top in (0, 1))
+    cases = [(each, request) for each in tiles] + [(tile, replace(request, **wish)) for wish in wishes]
+    with make_engine(model, driver, "dense", "fp16") as engine:
+        right = one_by_one(engine, cases)
+        assert_same([engine.run(*case) for case in cases * 3], right * 3)
+    assert calls["capture"] == len(cases)
+
+
+@everywhere
+@pytest.mark.overflows
+def test_only_the_tile_that_overflows_is_redone(driver, calls):
+    model = two_layers()
+    quiet = plane_tile(model, noise((1, 6, 9), np.float32), (Stretch(),))
+    loud = replace(quiet, pixels=quiet.pixels.copy())
+    loud.pixels[0, 0, 5, 8] = 3e6
+    with make_engine(model, driver, "dense", "fp16") as engine:
+        before = probabilities_of(engine, quiet)
+        for _ in range(3):
+            redone = probabilities_of(engine, loud)
+            assert reference.worst_error(redone, reference.probabilities(model, loud.pixels[0], "valid")) <= 1e-5
+            np.testing.assert_array_equal(probabilities_of(engine, quiet), before)
+        calls.clear()
+        probabilities_of(engine, quiet)
+    assert not calls and "overflow" in engine.info.precision
+
+
+@everywhere
+def test_threads_record_and_forget_while_buffers_grow(driver, calls, monkeypatch):
+    monkeypatch.setattr(replays, "KEPT", 5)
+    model, count = two_layers(), 32 if driver.name == "emulator" else 600
+    cases = [(valid_tile(model, (2, 9) if n % 4 else (n + 1, n + 1), n), every_class(model)) for n in range(count)]
+    with make_engine(model, driver, "dense", "fp16") as engine, ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(lambda case: engine.run(*case), cases))
+        assert_same(results, one_by_one(engine, cases))
+    assert calls["capture"]
+
+
+@drivers("cupy", "pycuda")
+@pytest.mark.parametrize(("untied", "name"), [(True, "fused"), (False, "dense")])
+def test_a_large_network_is_replayed(driver, calls, untied, name):
+    model = maxout_model(untied=untied)
+    cases = [(valid_tile(model, (256, 256), seed), every_class(model)) for seed in range(4)]
+    with make_engine(model, driver, name, "fp16") as engine:
+        assert_same([engine.run(*case) for case in cases], one_by_one(engine, cases))
+    assert (calls["capture"], engine.info.precision) == (1, "fp16")
