@@ -1,4 +1,4 @@
-"""Launchers of prepare.cu and encode.cu, and the twins of their structs."""
+"""Launchers of prepare.cu, encode.cu and tint.cu, and the twins of their structs."""
 
 from typing import Any
 
@@ -47,9 +47,19 @@ OUTPUT = np.dtype(
     + _fields("f4", "threshold"),
     align=True,
 )
+PICTURE = np.dtype(
+    _fields(INPUT, "in")
+    + _fields("u8", "labels palette sums counts")
+    + _fields("i4", "rows cols bands band_step label_bytes classes first")
+    + _fields("i4", "steps", (2,))
+    + _fields("i4", "side top left across cells")
+    + _fields("f4", "opacity span"),
+    align=True,
+)
 _KERNELS = {
     "prepare.cu": ("histogram", "percentiles", "prepare", "resample"),
     "encode.cu": ("clear", "blend", "divide", "encode"),
+    "tint.cu": ("blank", "tint"),
 }
 _THREADS, _SHARED_BYTES, _RUN = 256, 1024, 4
 
@@ -95,3 +105,9 @@ class PixelKernels:
             argument["digit"] = digit
             self.launch("histogram", min(int(argument["shape"].prod()), most), argument)
             self.launch("percentiles", _THREADS, argument)
+
+    def tint(self, argument: np.ndarray) -> None:
+        """Fill the sums and counts of a `PICTURE`."""
+        added_to = 3 * int(argument["cells"]) if argument["side"] > 1 else 0
+        self.launch("blank", max(added_to, int(argument["classes"])), argument)
+        self.launch("tint", int(argument["rows"] * argument["across"]), argument)

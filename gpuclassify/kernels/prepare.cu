@@ -1,22 +1,7 @@
 // The steps before the network, for every engine. They give what engines/base/pixels.py gives on a CPU.
 // pixels.py has the twins of the structs. Parameters: RUN: see `prepare`.
-#include "view.cuh"
+#include "input.cuh"
 static_assert(RUN > 0, "a thread has work");
-
-struct Input {
-  const void* raw;          // [channel][z][y][x] of `type`.
-  const double* stretches;  // [channel][offset, scale, least, most], or null for the measured percentiles.
-  const View* views;        // One for each pass.
-  float* image;             // [pass][channel][count].
-  u32* bins;                // [2][65536], zero between launches.
-  State* state;
-  double shares[2];  // Of the values that lie below each percentile.
-  int shape[3], inside[2][3];  // Outside this start and stop the image is 0.
-  int type, channels, pitch, rows, count;  // A row of the image has `pitch` sites, and a plane `rows` rows.
-  int blocks;                                        // For each pass.
-  int digit;                                         // Which 16 bits of a float are counted.
-};
-enum { UINT8, UINT16, INT16, FLOAT32 };
 
 // Percentiles are found by counting digits of 16 bits: one for integers, and two for floats, of which the second is
 // counted for each percentile apart. 8-bit values are counted in shared memory first, as atomics on so few bins would
@@ -71,19 +56,6 @@ INLINE int mirror(int i, int size) {
   if (i >= 0 && i < size) return i;
   i = (i < 0 ? -1 - i : i) % (2 * size);
   return i < size ? i : 2 * size - 1 - i;
-}
-
-INLINE float stretched(const Input& in, int channel, int pixel) {
-  const int i = channel * in.shape[0] * in.shape[1] * in.shape[2] + pixel;
-  const float raw = in.type == UINT8    ? ((const unsigned char*)in.raw)[i]
-                    : in.type == UINT16 ? ((const unsigned short*)in.raw)[i]
-                    : in.type == INT16  ? ((const short*)in.raw)[i]
-                                        : ((const float*)in.raw)[i];
-  const double* own = in.stretches + 4 * channel;
-  const double* range = in.state->range;
-  const double value = (raw - (in.stretches ? own[0] : range[0])) / (in.stretches ? own[1] : range[1] - range[0]);
-  const float clipped = fmin(fmax(value, in.stretches ? own[2] : 0), in.stretches ? own[3] : 1);
-  return value == value && is_finite(clipped) ? clipped : 0;
 }
 
 // Stretches, mirrors and turns. The mirror goes on past the border, so that sites which no result needs are harmless.

@@ -1,4 +1,4 @@
-// What prepare.cu and encode.cu share. There are no parameters.
+// What the kernels around the network share. There are no parameters.
 #include "ptx.cuh"
 
 struct State {

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from gpuclassify.box import Box, Halo, Triple, triple
+from gpuclassify.images.writers.tint import Cells
 from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.normalization import Scaling
 
@@ -103,6 +104,20 @@ class Draw(NamedTuple):
     """The first result's place in the input, and the pixels between results."""
 
 
+class Drawing(NamedTuple):
+    """A tile's share of an overlay: one plane of its labels, in colour over the pixels that they are for."""
+
+    plane: int
+    """Among those of the results."""
+    steps: Triple
+    """The pixels from one result to the next."""
+    classes: int
+    """How many values a label may have."""
+    cells: Cells
+    is_centred: bool = False
+    """Whether the stretch leaves values around 0, and not from 0 to 1."""
+
+
 @dataclass(frozen=True)
 class Request:
     """Which results to bring back."""
@@ -118,6 +133,8 @@ class Request:
     """Also so many of the most probable classes, and their probabilities."""
     draw: Draw | None = None
     """Also a class drawn at random."""
+    overlay: Drawing | None = None
+    """Also a part of a picture. It needs `labels`, and a tile whose pixels lie under all its results."""
 
 
 @dataclass(frozen=True)
@@ -126,11 +143,12 @@ class Result:
     """(band, z, y, x) under `probabilities`, and if asked for `labels`, `top_classes`, `top_probabilities`, `sampled`.
 
     Classes are uint8, or uint16 past 256. Only several sigmoids give more than one band of labels.
+    An overlay gives `tints` and `counts`, the fields of a `Tinted`.
     """
     scaling: Scaling
     """What was applied."""
     seconds: dict[str, float] = field(default_factory=dict)
-    """Time by stage: `normalise` and `classify`, and on a GPU `upload` and `download`."""
+    """Time by stage: `normalise` and `classify`, on a GPU `upload` and `download`, and on the host `derive`."""
 
     @property
     def probabilities(self) -> np.ndarray:

@@ -17,6 +17,7 @@ from itertools import pairwise
 import numpy as np
 
 from gpuclassify.box import Triple
+from gpuclassify.engines.base.drawing import draw, under_results
 from gpuclassify.engines.base.interface import Engine, EngineInfo, Request, Result, Tile
 from gpuclassify.engines.base.pixels import NOT_FINITE, measure, stretch
 from gpuclassify.engines.cuda.lane import Lane
@@ -100,9 +101,7 @@ class GpuEngine(Engine):
 
     def run(self, tile: Tile, request: Request) -> Result:
         if tile.pixels.dtype not in TYPES:
-            applied = tile.scaling or between(*measure(tile.pixels))
-            stretched = replace(tile, pixels=stretch(tile.pixels, applied), scaling=(Stretch(),))
-            return replace(self.run(stretched, request), scaling=applied)
+            return self._run_stretched(tile, request)
         try:
             return self.run_plan(self.plan, tile, request)
         except Overflow:
@@ -113,6 +112,15 @@ class GpuEngine(Engine):
                     self.info = replace(self.info, precision=f"{self.info.precision}, redone {by} after overflow")
                 exact = self.exact_plan
             return self.run_plan(exact, tile, request)
+
+    def _run_stretched(self, tile: Tile, request: Request) -> Result:
+        """For pixels of a type that the kernels cannot read."""
+        applied = tile.scaling or between(*measure(tile.pixels))
+        stretched = replace(tile, pixels=stretch(tile.pixels, applied), scaling=(Stretch(),))
+        result = replace(self.run(stretched, replace(request, overlay=None)), scaling=applied)
+        if request.overlay:
+            draw(result, under_results(tile, request.overlay.steps), request.overlay)
+        return result
 
     def run_plan(self, plan: Plan, tile: Tile, request: Request, mark: Mark = _ignore) -> Result:
         """Run any plan of this model, on pixels of one of `TYPES`. Raises `Overflow`."""

@@ -9,10 +9,12 @@ from operator import sub
 import numpy as np
 
 from gpuclassify.box import Box, Triple
-from gpuclassify.engines.base.interface import Pass, Request, Taps, Tile, Vote
+from gpuclassify.engines.base.drawing import DEVIATIONS, first_result, shown_scaling
+from gpuclassify.engines.base.interface import Drawing, Pass, Request, Taps, Tile, Vote
 from gpuclassify.engines.base.pixels import is_independent, region_labels
 from gpuclassify.engines.base.ranks import label_type
 from gpuclassify.engines.cuda.plan import Mark, Plan, Program, Schedule, Scores
+from gpuclassify.images.writers.tint import OPACITY, palette
 from gpuclassify.kernels import pixels
 from gpuclassify.kernels.operands import struct
 from gpuclassify.model.adaptation import AnyModel
@@ -20,6 +22,8 @@ from gpuclassify.model.network import Model
 from gpuclassify.model.normalization import PERCENTILES, Stretch
 
 OWN_BUFFERS = ("totals", "sums", "resampled", "spare", "other spare")
+RESULTS = ("probabilities", "labels", "top_classes", "top_probabilities", "sampled")
+Outputs = dict[str, tuple[tuple[int, ...], np.dtype]]
 
 
 def score_count(model: AnyModel) -> int:
@@ -56,8 +60,12 @@ class Stages:
         arrays["views"] = np.array([pixels.placed(tile.box, tile.box), *views], pixels.VIEW)
         if self._request.draw:
             arrays["keys"] = np.array(self._request.draw.keys, np.uint64)
-        if tile.scaling:
-            arrays["stretches"] = np.broadcast_to(np.array(tile.scaling, np.float64), (model.channels, 4))
+        scalings = {"stretches": tile.scaling}
+        if overlay := self._request.overlay:
+            arrays["palette"] = palette(overlay.classes)
+            scalings["shown stretches"] = tile.scaling and shown_scaling(tile.scaling, tile.pixels.dtype)
+        for name in filter(scalings.get, scalings):
+            arrays[name] = np.broadcast_to(np.array(scalings[name], np.float64), (model.channels, 4))
         arrays |= {f"weights {axis}": each.astype(np.float32) for axis, each in enumerate(tile.weights or ())}
         if way:
             arrays["as it is"] = np.array([Stretch()] * model.channels, np.float64)
@@ -77,7 +85,7 @@ class Stages:
         return *others, last or Taps(same, np.ones(same.shape))
 
     @cached_property
-    def outputs(self) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
+    def outputs(self) -> Outputs:
         """The shapes and types of what comes down."""
         model, request = self._plan.model, self._request
         stored, classes, regions = np.dtype(request.dtype), label_type(model.classes), region_labels(model)
@@ -86,7 +94,12 @@ class Stages:
         if request.ranks:
             parts |= {"top_classes": (request.ranks, classes), "top_probabilities": (request.ranks, stored)}
         parts |= {"probabilities": (len(request.classes), stored)} | ({"sampled": (1, classes)} if request.draw else {})
-        return {name: ((bands, *self._tile.results.shape), dtype) for name, (bands, dtype) in parts.items()}
+        shape = self._tile.results.shape
+        outputs: Outputs = {name: ((bands, *shape), dtype) for name, (bands, dtype) in parts.items()}
+        if overlay := request.overlay:
+            outputs["tints"] = overlay.cells.shape(*shape[1:]), overlay.cells.dtype
+            outputs["counts"] = (overlay.classes,), np.dtype(np.uint32)
+        return outputs
 
     @property
     def _labelling(self) -> str:
@@ -156,14 +169,20 @@ class Stages:
             if self._blends:
                 output["activation"] = late
                 self._conclude(output)
+        if self._request.overlay:
+            self._tint(self._request.overlay)
+
+    def _raw(self, stretches: str) -> np.ndarray:
+        """The `INPUT` of the tile's own pixels."""
+        tile, at = self._tile, self._at
+        return struct(
+            pixels.INPUT, raw=at["raw"], stretches=at.get(stretches, 0), state=at["state"], shape=tile.box.shape,
+            type=pixels.TYPES.index(tile.pixels.dtype), channels=len(tile.pixels), inside=[[-(2**31)], [2**31 - 1]],
+        )  # fmt: skip
 
     def _source(self) -> np.ndarray:
         """The `INPUT` that passes are cut from: the raw pixels, or those resampled."""
-        tile, at = self._tile, self._at
-        source = struct(
-            pixels.INPUT, raw=at["raw"], stretches=at.get("stretches", 0), state=at["state"], shape=tile.box.shape,
-            type=pixels.TYPES.index(tile.pixels.dtype), channels=len(tile.pixels), inside=[[-(2**31)], [2**31 - 1]],
-        )  # fmt: skip
+        tile, at, source = self._tile, self._at, self._raw("stretches")
         if not tile.scaling:
             source["shares"] = PERCENTILES
             self._kernels.measure(source)
@@ -198,7 +217,7 @@ class Stages:
 
     def _output(self) -> np.ndarray:
         model, request, at, outputs = self._plan.model, self._request, self._at, self.outputs
-        arrays = "sums", "totals", "wanted", "regions", "keys", "state", *outputs
+        arrays = "sums", "totals", "wanted", "regions", "keys", "state", *RESULTS
         return struct(
             pixels.OUTPUT, **{name: at.get(name, 0) for name in arrays},
             weights=[at.get(f"weights {axis}", 0) for axis in range(3)], channels=score_count(model),
@@ -234,3 +253,20 @@ class Stages:
         scores = Scores(0, address, 0, results.pixels, results.shape[2], results.shape[1], results.pixels)
         self._accumulate("encode", output, scores, Pass(results, results), results)
         self._mark("softmax")
+
+    def _tint(self, drawing: Drawing) -> None:
+        """From the labels and the raw pixels to the tile's share of an overlay."""
+        tile, at, cells = self._tile, self._at, drawing.cells
+        (bands, _, rows, cols), labels = self.outputs["labels"]
+        (z, y, x), (deep, *steps) = first_result(tile), drawing.steps
+        cell_rows, across, _ = cells.shape(rows, cols)
+        picture = struct(
+            pixels.PICTURE, **{"in": self._raw("shown stretches")}, palette=at["palette"], sums=at["tints"],
+            counts=at["counts"], labels=at["labels"] + drawing.plane * rows * cols * labels.itemsize, rows=rows,
+            cols=cols, bands=bands, band_step=tile.results.pixels, label_bytes=labels.itemsize, classes=drawing.classes,
+            first=np.ravel_multi_index((z + drawing.plane * deep, y, x), tile.box.shape),
+            steps=steps, **cells._asdict(), across=across,
+            cells=cell_rows * across, opacity=OPACITY, span=2 * DEVIATIONS * drawing.is_centred,
+        )  # fmt: skip
+        self._kernels.tint(picture)
+        self._mark("tint")

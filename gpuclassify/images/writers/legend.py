@@ -37,17 +37,16 @@ class Entry(NamedTuple):
     """One of `SYSTEM_FONTS`, or empty for Pillow's own."""
 
 
-def with_legend(picture: Image.Image, names: Sequence[str], counts: np.ndarray, caption: str) -> Image.Image:
-    """The picture at the top left, and under it each class's colour, name and share of the pixels."""
+def draw_legend(picture_width: int, names: Sequence[str], counts: np.ndarray, caption: str) -> Image.Image:
+    """What goes under a picture, and is at least as wide: each class's colour, name and share of the pixels."""
     entries = _entries(names, counts) + ([Entry(caption)] if caption else [])
-    size = max(picture.width // 55, 13)
+    size = max(picture_width // 55, 13)
     fonts = {name: _font(name, size) for name in {entry.font for entry in entries}}
     swatch, line = round(1.4 * size), round(1.6 * size)
     lengths = [(swatch if colour else 0) + round(fonts[font].getlength(text)) + size for text, colour, font in entries]
-    width = max(picture.width, NARROWEST, max(lengths) + size // 2)
-    corners = _flow(lengths, size // 2, picture.height + size // 2, width, line)
+    width = max(picture_width, NARROWEST, max(lengths) + size // 2)
+    corners = _flow(lengths, size // 2, size // 2, width, line)
     canvas = Image.new("RGB", (width, corners[-1][1] + line), "white")
-    canvas.paste(picture)
     draw = ImageDraw.Draw(canvas)
     for (text, colour, font), (x, y) in zip(entries, corners, strict=True):
         if colour:

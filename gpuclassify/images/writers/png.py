@@ -1,9 +1,10 @@
-"""Grey PNG, 8 or 16 bits. The libraries want the whole picture in memory to write it."""
+"""Grey PNG, 8 or 16 bits, and the chunks of any PNG. The libraries want the whole picture in memory to write it."""
 
 import os
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,13 @@ from gpuclassify.images.writers.spool import Spool
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 PART_BYTES = 2**22
-UP_FILTER = 2
-"""The PNG filter that stores each byte as its difference from the one above."""
+NO_FILTER, UP_FILTER = 0, 2
+"""A row's first byte. The second stores each byte as its difference from the one above."""
+GREY, RGB = 0, 2
+"""PNG's colour types."""
+
+Chunk = tuple[bytes, bytes | bytearray]
+"""Its kind and its data."""
 
 
 def check(path: Path, layout: Layout) -> None:
@@ -46,21 +52,32 @@ def is_whole(path: Path, layout: Layout) -> bool:
         return file.read(4) == b"IEND"
 
 
+def first_chunks(layout: Layout, width: int, height: int, bits: int, colour: int) -> list[Chunk]:
+    """The header and the record."""
+    header = struct.pack(">IIBB3x", width, height, bits, colour)
+    return [(b"IHDR", header), (b"tEXt", f"{KEY}\0{describe(layout)}".encode())]
+
+
+def write_chunks(path: Path, chunks: Iterable[Chunk]) -> None:
+    """A whole file, with its signature and its end."""
+    with path.open("wb") as file:
+        file.write(SIGNATURE)
+        for kind, data in chain(chunks, [(b"IEND", b"")]):
+            checksum = zlib.crc32(data, zlib.crc32(kind))
+            file.writelines([struct.pack(">I4s", len(data), kind), data, struct.pack(">I", checksum)])
+
+
 class PngSink(RawSink):
     def __init__(self, path: Path, layout: Layout) -> None:
         self._spool = Spool(path, layout.grid.height, layout.grid.width, layout.dtype)
         super().__init__(path, layout, self._spool)
 
     def _complete(self) -> None:
-        with self._path.open("wb") as file:
-            file.write(SIGNATURE)
-            for kind, data in self._chunks():
-                file.write(struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data)))
+        write_chunks(self._path, self._chunks())
 
-    def _chunks(self) -> Iterator[tuple[bytes, bytes]]:
+    def _chunks(self) -> Iterator[Chunk]:
         grid, bits = self._layout.grid, 8 * np.dtype(self._layout.dtype).itemsize
-        yield b"IHDR", struct.pack(">IIB4x", grid.width, grid.height, bits)
-        yield b"tEXt", f"{KEY}\0{describe(self._layout)}".encode()
+        yield from first_chunks(self._layout, grid.width, grid.height, bits, GREY)
         per_metre = [round(1e6 / grid.spacing[axis]) for axis in "XY" if axis in grid.spacing]
         if len(per_metre) == 2 and all(1000 <= count < 2**31 for count in per_metre):  # Else too coarse, or too long.
             yield b"pHYs", struct.pack(">IIB", *per_metre, 1)
@@ -68,7 +85,6 @@ class PngSink(RawSink):
         for rows in self._filtered_rows():
             yield b"IDAT", compressor.compress(rows.data)
         yield b"IDAT", compressor.flush()
-        yield b"IEND", b""
 
     def _filtered_rows(self) -> Iterator[np.ndarray]:
         grid, dtype = self._layout.grid, np.dtype(self._layout.dtype)

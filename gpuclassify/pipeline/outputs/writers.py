@@ -17,6 +17,8 @@ from gpuclassify.errors import OutputError
 from gpuclassify.images.base.sink import writing
 from gpuclassify.images.write import create_sink
 from gpuclassify.images.writers import zarr
+from gpuclassify.images.writers.overlay import OverlaySink
+from gpuclassify.images.writers.tint import Tinted
 from gpuclassify.images.writers.zarr_sink import ZarrSink
 from gpuclassify.pipeline.outputs.journal import open_journal
 from gpuclassify.pipeline.outputs.open_image import OpenImage
@@ -66,8 +68,11 @@ class FileWriter(Writer):
             self._temporary.discard()
             raise
 
-    def write(self, block: int, box: Box, array: np.ndarray | None) -> None:
-        if array is not None:
+    def write(self, block: int, box: Box, array: np.ndarray | Tinted | None) -> None:
+        if isinstance(array, Tinted):
+            assert isinstance(self._sink, OverlaySink)
+            self._sink.add(*box.start[1:], array)
+        elif array is not None:
             with self._writing():
                 for z, plane in enumerate(self._image.geometry.output.planes(box)):
                     self._sink.write(plane, *box.start[1:], array[:, z])

@@ -8,11 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
 from gpuclassify.box import Box, Triple, triple
-from gpuclassify.engines.base.interface import Engine, Request, Result, Tile
+from gpuclassify.engines.base.drawing import draw
+from gpuclassify.engines.base.interface import Drawing, Engine, Request, Result, Tile
 from gpuclassify.engines.base.pixels import encode
 from gpuclassify.errors import UsageError
 from gpuclassify.model.adaptation import AnyModel
@@ -90,8 +92,8 @@ class TileLoop:
     def _fits(self, shape: Triple) -> bool:
         return self._engine.fits(self._geometry.scale.shape(self._geometry.span(shape)))
 
-    def classify(self, box: Box) -> tuple[list[np.ndarray] | None, Counter[str]]:
-        """(band, z, y, x) for each product, or None if the mask leaves nothing, and the seconds of each stage."""
+    def classify(self, box: Box) -> tuple[list[Any] | None, Counter[str]]:
+        """`Products.parts`, or None if the mask leaves nothing, and the seconds of each stage."""
         geometry, start = self._geometry, time.perf_counter()
         wanted = place = geometry.locate(box)
         outside = geometry.pick(self._mask.outside(place)) if self._mask else np.zeros((), bool)
@@ -102,21 +104,27 @@ class TileLoop:
         seconds = Counter({"read": time.perf_counter() - start})
         seen = self.reader.nonzero_box(place.index) if crops_zeros(self._model) else geometry.input.extent
         wanted, tile, result = wanted.intersect(seen), None, None
+        drawing, is_masked = self._products.drawing(geometry, box), outside.any()
         if wanted.pixels:
-            tile, result = self._run(wanted, seen, seconds)
+            tile, result = self._run(wanted, seen, seconds, drawing if wanted == place and not is_masked else None)
         if wanted != place or not result:
             result = self._surround(result, wanted, place)
-        arrays = self._products.derive(result, self._model, partial(self._under, place, tile))
+        if is_masked:
+            result = replace(result, arrays={name: array * ~outside for name, array in result.arrays.items()})
+        if drawing and "tints" not in result.arrays:
+            draw(result, self._under(place, tile), drawing, outside if is_masked else None)
         seconds.update(Counter(result.seconds))
-        return [array * ~outside for array in arrays] if outside.any() else arrays, seconds
+        return self._products.parts(result.arrays), seconds
 
-    def _run(self, place: Box, seen: Box, seconds: Counter[str]) -> tuple[Tile, Result]:
+    def _run(self, place: Box, seen: Box, seconds: Counter[str], drawing: Drawing | None) -> tuple[Tile, Result]:
+        """The engine is asked for the drawing if it gets all the pixels for that: resampling may skip some."""
         start = time.perf_counter()
         tile = lay_out(self._geometry, place, seen, partial(self.reader.extremes, place.index))
         scaling, measured = self.reader.scaling(tile.box), time.perf_counter()
         tile = replace(tile, pixels=self.reader.read(tile.box), scaling=scaling)
         seconds.update(Counter({"read": time.perf_counter() - measured, "normalise": measured - start}))
-        result = self._engine.run(tile, self._products.request(self._geometry, place))
+        drawing = drawing if place.intersect(tile.box) == place else None
+        result = self._engine.run(tile, self._products.request(self._geometry, place, drawing))
         self.reader.examine(tile.results, tile.pixels, result.scaling)
         return tile, result
 

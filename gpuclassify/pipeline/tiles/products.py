@@ -1,22 +1,23 @@
 """The outputs of one pass over an image, and how a tile becomes a part of each."""
 
 import math
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from gpuclassify.box import Box
-from gpuclassify.engines.base.interface import Draw, Request, Result
+from gpuclassify.engines.base.drawing import is_centred
+from gpuclassify.engines.base.interface import Draw, Drawing, Request
 from gpuclassify.engines.base.pixels import is_independent, region_labels
 from gpuclassify.engines.base.ranks import label_type, plane_key
 from gpuclassify.errors import UsageError
 from gpuclassify.images.base.sink import Layout
 from gpuclassify.images.base.source import Grid
+from gpuclassify.images.writers.overlay import cells_at, shown_plane
+from gpuclassify.images.writers.tint import Tinted
 from gpuclassify.model.adaptation import AnyModel
-from gpuclassify.pipeline.tiles.brightness import brightness
 from gpuclassify.pipeline.tiles.classes import choose_classes
 from gpuclassify.pipeline.tiles.geometry import Geometry
 
@@ -115,27 +116,30 @@ class Products:
     def bytes_per_pixel(self, model: AnyModel) -> int:
         """The host memory that each result of a tile takes, beyond the engine's own."""
         details = [self._details(model, content) for content in self.contents]
-        return sum(len(bands) * np.dtype(dtype).itemsize for bands, dtype, _ in details)
+        stored = sum(len(bands) * np.dtype(dtype).itemsize for bands, dtype, _ in details)
+        return stored + self.overlay  # Tinted, its two bands become three.
 
-    def request(self, geometry: Geometry, place: Box) -> Request:
+    def request(self, geometry: Geometry, place: Box, overlay: Drawing | None = None) -> Request:
         """What to ask of the engine for these input pixels."""
         labels, draw = self.labels or self.overlay or self.threshold is not None, None
         if self.sample is not None:
             keys = tuple(plane_key(self.sample, plane) for plane in geometry.input.planes(place)[:: geometry.steps[0]])
             draw = Draw(keys, *place.start[1:], geometry.covering.stride)
         classes = () if self.no_probabilities else choose_classes(self.classes, geometry.model)
-        return Request(classes, self.dtype, labels, self.threshold, self.top_k or 0, draw)
+        return Request(classes, self.dtype, labels, self.threshold, self.top_k or 0, draw, overlay)
 
-    def derive(self, result: Result, model: AnyModel, under: Callable[[], np.ndarray]) -> list[np.ndarray]:
-        """(band, z, y, x) for each of `outputs`, from the result for some input pixels, which `under` reads."""
-        arrays, start = dict(result.arrays), time.perf_counter()
-        if self.overlay:
-            grey, labels = brightness(under(), result.scaling, model.normalization), arrays["labels"]
-            if len(labels) > 1:
-                labels = (labels * np.arange(1, len(labels) + 1).reshape(-1, 1, 1, 1)).max(0, keepdims=True)
-            arrays["overlay"] = np.stack([grey, labels[0]], dtype=label_type(len(label_names(model))), casting="unsafe")
-            result.seconds["derive"] = time.perf_counter() - start
-        return [arrays[content] for content in self.contents]
+    def drawing(self, geometry: Geometry, box: Box) -> Drawing | None:
+        """What these results add to an overlay, if one is wanted and shows one of their planes."""
+        model, output = geometry.model, geometry.output
+        if not self.overlay or (shown := shown_plane(output.grid)) not in (planes := output.planes(box)):
+            return None
+        cells, classes = cells_at(output.grid, *box.start[1:]), len(label_names(model))
+        return Drawing(planes.index(shown), geometry.steps, classes, cells, is_centred(model.normalization))
+
+    def parts(self, arrays: dict[str, np.ndarray]) -> list[Any]:
+        """Of a result's arrays, (band, z, y, x) for each of `outputs`. An overlay gets a `Tinted`, or None."""
+        overlay = Tinted(arrays["tints"], arrays["counts"]) if "tints" in arrays else None
+        return [overlay if content == "overlay" else arrays[content] for content in self.contents]
 
 
 def label_names(model: AnyModel) -> tuple[str, ...]:

@@ -25,7 +25,7 @@ from gpuclassify.pipeline.outputs.writers import FileWriter, StoreWriter, Writer
 from gpuclassify.pipeline.plan.work import Advance, Emit, Notice, Outcome, Unit
 from gpuclassify.pipeline.tiles.loop import TileLoop
 
-OVERLAY_BYTES = 14
+OVERLAY_BYTES = 9
 """For each of its pixels, while it gets its legend and is encoded."""
 
 _NO_ROOM = [getattr(errno, name) for name in ("ENOSPC", "EDQUOT", "EROFS") if hasattr(errno, name)]

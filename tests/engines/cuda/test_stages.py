@@ -1,10 +1,10 @@
 """What a GPU does around a network, against the CPU: whole runs, with every way to cover an image."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
-import tifffile
 
 pytest.importorskip("onnxruntime")
 
@@ -13,6 +13,7 @@ from gpuclassify.engines import choose
 from gpuclassify.errors import GpuClassifyError
 from tests import graphs
 from tests.engines.cuda.checks import drivers, on
+from tests.images.writers.files import read
 from tests.networks import noise, small_model
 from tests.pipeline.runs import write_stack
 from tests.reference import worst_error
@@ -54,7 +55,7 @@ CASES = {
     ),
     "sigmoids": (lambda: tiny(ending="Sigmoid").model(), {}),
     "regions": (lambda: tiny(ending="Sigmoid").model(region_labels=(1, 300, 2)), {}),
-    "own values": (lambda: tiny().model(), {"activation": "none", "labels": False, "rescale": 0.6}),
+    "own values": (lambda: tiny().model(), {"activation": "none", "labels": False, "overlay": False, "rescale": 0.6}),
     "patches": (lambda: patch(2), {"stride": 2, "symmetries": 4}),
     "patches in depth": (lambda: patch(3), {"stride": 3}),
     "chain, strided": (lambda: small_model(untied=True, classes=3), {"stride": 3, "symmetries": 8}),
@@ -75,7 +76,7 @@ def classify(driver, tmp_path, monkeypatch):
         monkeypatch.setattr("gpuclassify.pipeline.run.load_model", lambda name: model)
         options = {"labels": True, "classes": "all", "dtype": "float32", "device": device, **options}
         report = gpuclassify.classify(tmp_path / "in.tif", tmp_path / "model.h5", tmp_path / device, **options)
-        return report, [tifffile.imread(path) for path in report["images"][0]["outputs"]]
+        return report, [read(Path(path)) for path in report["images"][0]["outputs"]]
 
     return run
 
@@ -83,8 +84,10 @@ def classify(driver, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("driver", "case"), [on(name, case) for name in ("emulator", "cupy") for case in CASES], indirect=["driver"]
 )
-def test_a_run_gives_what_the_cpu_gives(classify, driver, case):
-    make, options = CASES[case]
+def test_a_run_gives_what_the_cpu_gives(classify, driver, case, monkeypatch):
+    make, options = CASES[case][0], {"overlay": True, **CASES[case][1]}
+    if "tile" in options:  # Its tiles then cut through the pixels of the reduced picture.
+        monkeypatch.setattr("gpuclassify.images.writers.overlay.LONGEST_SIDE", 5)
     if driver.name == "emulator" and "chain" not in case:
         driver.card = replace(driver.card, capability=70)  # Kernels without tensor cores emulate quickest.
     report, found = classify(make(), "cuda", precision="fp32", **options)
@@ -95,6 +98,7 @@ def test_a_run_gives_what_the_cpu_gives(classify, driver, case):
         "chain" not in case,
     )
     assert worst_error(found[0], right[0]) <= 1e-5
+    assert "derive" not in report["stages"], "the host drew the overlay"
     for labels, right_labels in zip(found[1:], right[1:], strict=True):
         np.testing.assert_array_equal(labels, right_labels, strict=True)
 

@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpuclassify.images.write import read_record
-from gpuclassify.images.writers import legend
+from gpuclassify.images.writers import legend, tint
 from gpuclassify.images.writers import overlay as overlay_sink
 from gpuclassify.images.writers.colours import class_colour
 from tests.images.writers.files import RECORD, layout_of, open_sink, read, write
@@ -46,7 +46,7 @@ def test_colours_lie_over_the_image_and_in_the_legend(tmp_path, size):
 @pytest.mark.parametrize("tile", [(100, 97), (13, 20), (2, 97)])
 def test_a_large_plane_is_averaged_down_whatever_the_tiles(tmp_path, monkeypatch, texts, tile):
     monkeypatch.setattr(overlay_sink, "LONGEST_SIDE", 6)
-    monkeypatch.setattr(overlay_sink, "PART_PIXELS", 500)
+    monkeypatch.setattr(tint, "PART_PIXELS", 500)
     values = scene(100, 97)
     full, starts = tinted(*values), range(0, 97, 17)
     means = [[full[y : y + 17, x : x + 17].mean((0, 1)) for x in starts] for y in starts]

@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpuclassify.engines.base import ranks
+from gpuclassify.engines.base.drawing import brightness, is_centred
 from gpuclassify.engines.base.interface import EngineOptions
 from gpuclassify.engines.choose import open_engine
 from gpuclassify.errors import UsageError
@@ -14,7 +15,6 @@ from gpuclassify.model.normalization import Normalization, Stretch
 from gpuclassify.options.table import Options
 from gpuclassify.pipeline.api import _Array
 from gpuclassify.pipeline.plan.settings import take_settings
-from gpuclassify.pipeline.tiles.brightness import brightness
 from gpuclassify.pipeline.tiles.classes import choose_classes
 from gpuclassify.pipeline.tiles.products import Products
 from tests import reference
@@ -34,10 +34,13 @@ def compute(engine, image=IMAGE, **wishes):
     """The arrays of a whole image, by content, each checked against its output's layout."""
     settings, source = take_settings(Options(wishes), engine.model, "fp32"), _Array(image)
     products, geometry = settings.products, settings.geometry(source, engine.model)
-    arrays = [array[:, 0] for array in settings.loop(engine, source, geometry).classify(geometry.output.extent)[0]]
-    for output, array in zip(products.outputs(engine.model, Grid(*image.shape[1:]), {}), arrays, strict=True):
-        assert (array.shape, array.dtype) == ((len(output.bands), *image.shape[1:]), output.dtype)
-    return dict(zip(products.contents, arrays, strict=True))
+    parts = settings.loop(engine, source, geometry).classify(geometry.output.extent)[0]
+    arrays = dict(zip(products.contents, parts, strict=True))
+    for output in products.outputs(engine.model, Grid(*image.shape[1:]), {}):
+        if output.content != "overlay":
+            array = arrays[output.content] = arrays[output.content][:, 0]
+            assert (array.shape, array.dtype) == ((len(output.bands), *image.shape[1:]), output.dtype)
+    return arrays
 
 
 def exact(engine, image=IMAGE, **wishes):
@@ -127,21 +130,23 @@ def test_samples_do_not_depend_on_tiles_or_versions():
     assert whole[0, :12].tolist() == [2, 3, 1, 2, 1, 2, 0, 2, 3, 2, 2, 0]
 
 
-def test_the_overlay_gets_the_pixels_that_the_network_saw():
-    with open_engine(small_model(window=(8, 5)), EngineOptions("cpu")) as engine:
-        grey, labels = compute(engine, overlay=True)["overlay"]
-        assert_array_equal(labels, exact(engine).argmax(0))
-    assert reference.worst_error(grey, 255 * reference.percentile_stretch(IMAGE[0])) < 0.501
+def test_the_overlay_gets_the_pixels_that_the_network_saw(options):
+    with open_engine(small_model(window=(8, 5)), options) as engine:
+        threshold = float(np.median(shares := exact(engine)[1]))
+        (tints, counts), labels = compute(engine, overlay=True, threshold=threshold)["overlay"], shares >= threshold
+    grey = np.rint(255 * reference.percentile_stretch(IMAGE[0]))[..., None]
+    assert_array_equal(tints, np.where(labels[..., None], np.rint((grey + np.array([230, 159, 0])) / 2), grey))
+    assert counts.tolist() == np.bincount(labels.ravel()).tolist() and counts.all()
 
 
 @pytest.mark.parametrize("pixels", [IMAGE, IMAGE * np.uint16(257), IMAGE / 255])
 def test_unscaled_pixels_are_shown_over_their_types_range(pixels):
-    assert_array_equal(brightness(pixels[None], (Stretch(),), None), IMAGE)
+    assert_array_equal(brightness(pixels[None], (Stretch(),), False), IMAGE)
 
 
 def test_z_scores_are_shown_around_middle_grey():
     pixels, scaling = np.uint8([[[[0, 75, 104, 125, 255]]]]), (Stretch(100, 10),)
-    assert brightness(pixels, scaling, Normalization.parse("zscore")).tolist() == [[[0, 0, 148, 255, 255]]]
+    assert brightness(pixels, scaling, is_centred(Normalization.parse("zscore"))).tolist() == [[[0, 0, 148, 255, 255]]]
 
 
 def test_each_output_records_only_the_settings_of_its_own_pixels():
@@ -192,8 +197,8 @@ def test_wrong_wishes(wishes, message):
 @pytest.mark.parametrize("dtype", ["u1", "u2"])
 def test_a_large_tile_has_the_brightness_of_its_parts(dtype):
     pixels, scaling = noise((1, 2, 200, 200), dtype), (Stretch(20, np.iinfo(dtype).max / 2, 0, 1),)
-    rows = [brightness(pixels[:, :, y : y + 1, :100], scaling, None) for y in range(200)]
-    assert_array_equal(brightness(pixels, scaling, None)[..., :100], np.concatenate(rows, 1), strict=True)
+    rows = [brightness(pixels[:, :, y : y + 1, :100], scaling, False) for y in range(200)]
+    assert_array_equal(brightness(pixels, scaling, False)[..., :100], np.concatenate(rows, 1), strict=True)
 
 
 def test_no_probabilities_leaves_the_other_products_as_they_are(classify, tmp_path):
