@@ -8,8 +8,10 @@ from unittest.mock import MagicMock, call
 import pytest
 
 from gpuclassify.errors import DeviceError
+from gpuclassify.gpu import libcuda
 from gpuclassify.gpu.cards import Card
 from gpuclassify.gpu.open import open_driver
+from gpuclassify.gpu.recording import Recording
 
 SECOND, VOLTA = Card(1, "Second", 86, 2, 101376), Card(0, "V100", 70, 80, 98304)
 
@@ -61,3 +63,15 @@ def test_an_old_card_needs_cuda_12(mocked, name, advice):
         open_driver(VOLTA, name)
     mocked(12)
     assert open_driver(VOLTA, name).name == name
+
+
+def test_a_capture_that_fails_is_ended(monkeypatch):
+    """A stream that went on capturing would run nothing more."""
+    cuda = MagicMock(**{f"{name}.return_value": 0 for name in ("cuStreamBeginCapture_v2", "cuStreamEndCapture")})
+    monkeypatch.setattr(libcuda, "library", lambda: cuda)
+    with pytest.raises(DeviceError, match="no launch"):
+        Recording(7, MagicMock(side_effect=DeviceError("no launch")))
+    assert [(name, given[0].value) for name, given, _ in cuda.method_calls] == [
+        ("cuStreamBeginCapture_v2", 7),
+        ("cuStreamEndCapture", 7),
+    ]
