@@ -99,6 +99,17 @@ def write_store(path: Path, kind: str, planes: int, size: int) -> None:
         write.result()
 
 
+def write_linked_store(path: Path, planes: int, size: int) -> None:
+    """A flat store whose later planes are links to its first, so that a long one takes no time and no room."""
+    write_store(path, "flat", min(planes, COPIES), size)
+    for chunk in list(path.glob("[0-9]*")):
+        z, _, rest = chunk.name.partition(".")
+        for other in range(int(z) + COPIES, planes, COPIES):
+            (path / f"{other}.{rest}").hardlink_to(chunk)
+    metadata = json.loads((path / ".zarray").read_text())
+    (path / ".zarray").write_text(json.dumps(metadata | {"shape": [planes, size, size]}))
+
+
 def copy_rate(source: Path, folder: Path) -> float:
     """Bytes a second of a plain copy with fsync."""
     folder.mkdir()

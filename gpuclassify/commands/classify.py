@@ -1,14 +1,19 @@
 """`gpuclassify classify`."""
 
-from typing import Any
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from gpuclassify.commands.common import run_display
+from gpuclassify.commands.common import plan_display, run_display
 from gpuclassify.commands.common.signals import stop_on_signals
-from gpuclassify.errors import GpuClassifyError, printable
+from gpuclassify.errors import GpuClassifyError, UsageError, printable
 from gpuclassify.options.table import TABLE, Grouped, with_options
-from gpuclassify.storage.location import locate
+from gpuclassify.storage.location import Location, locate
+
+if TYPE_CHECKING:
+    from gpuclassify.pipeline.run import Run
 
 
 @click.command("classify", cls=Grouped, short_help="Classify every pixel of images, stacks and volumes.")
@@ -16,8 +21,12 @@ from gpuclassify.storage.location import locate
 @click.argument("output", type=click.Path(readable=False))
 @click.argument("model", type=click.Path(readable=False))
 @with_options(*TABLE)
-@click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing.")
-def command(inputs: tuple[str, ...], output: str, model: str, dry_run: bool, **options: Any) -> None:
+@click.option("--dry-run", is_flag=True, help="Print the plan, with its size and files, and write nothing.")
+@click.option("--estimate", is_flag=True, help="A dry run that classifies a sample, for the time and compressed size.")
+@click.option("--json", "as_json", is_flag=True, help="Print a dry run's plan as JSON.")
+def command(
+    inputs: tuple[str, ...], output: str, model: str, dry_run: bool, estimate: bool, as_json: bool, **options: Any
+) -> None:
     """Classify every pixel of each INPUT, and write OUTPUT/<stem>_classified.tif, or as --name says.
 
     An INPUT is an image, a stack, a volume, a folder of them, or a store's URL. MODEL is a model file, or a bundled
@@ -28,6 +37,8 @@ def command(inputs: tuple[str, ...], output: str, model: str, dry_run: bool, **o
       gpuclassify classify micrographs/ results/ sem-myelin --labels --overlay
       gpuclassify classify volume.h5 results/ membranes.onnx --format zarr --device all
     """
+    if as_json and not (dry_run or estimate):
+        raise UsageError("--json is for --dry-run; a real run writes its JSON with --report")
     with stop_on_signals() as check:
         from gpuclassify.engines.cpu.machine import share_one_heap
         from gpuclassify.pipeline.report import succeeded
@@ -36,8 +47,8 @@ def command(inputs: tuple[str, ...], output: str, model: str, dry_run: bool, **o
         share_one_heap()
         run = Run(model, options)
         run.plan_folder(list(map(locate, inputs)), locate(output))
-        if dry_run:
-            raise click.exceptions.Exit(0 if run_display.print_plan(run.preview(), check) else 1)
+        if dry_run or estimate:
+            raise click.exceptions.Exit(0 if _dry_run(run, locate(output), estimate, as_json, check) else 1)
         with run_display.progress() as show:
             report = run.execute(show, check)
     try:
@@ -47,3 +58,14 @@ def command(inputs: tuple[str, ...], output: str, model: str, dry_run: bool, **o
             raise GpuClassifyError(f"{printable(cause)}\nWhat is finished is kept, and the same command does the rest.")
     if not succeeded(report):
         raise click.exceptions.Exit(1)
+
+
+def _dry_run(run: "Run", output: Location, estimate: bool, as_json: bool, check: Callable[[], None]) -> bool:
+    """Returns whether every input can be done."""
+    from gpuclassify.pipeline.cost.account import make_account
+
+    previews = plan_display.gather(run.preview(), check, prints=not as_json)
+    account = make_account(previews, output, run.estimate(previews, output, check) if estimate else None)
+    click.echo(json.dumps(account, indent=2) if as_json else plan_display.totals(account))
+    plan_display.warn_of_full_disk(account)
+    return not any(one.error for one in previews)

@@ -7,7 +7,7 @@ import os
 import queue
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,9 @@ from gpuclassify.images.base.sink import writing
 from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.load import bundled_models, load_model, locate
 from gpuclassify.options.table import Options
-from gpuclassify.pipeline.dry_run import Preview, preview
+from gpuclassify.pipeline.cost.disk import scratch_folder
+from gpuclassify.pipeline.cost.dry_run import Preview, preview
+from gpuclassify.pipeline.cost.estimate import Estimate, Trial
 from gpuclassify.pipeline.outputs import store_parts
 from gpuclassify.pipeline.outputs.target import probe
 from gpuclassify.pipeline.plan import names
@@ -36,7 +38,7 @@ from gpuclassify.pipeline.workers.process_pool import ProcessPool
 from gpuclassify.pipeline.workers.staffing import Staffing, parse_workers, process_bytes, staff
 from gpuclassify.pipeline.workers.task import failure
 from gpuclassify.storage.atomic import clear_leftovers
-from gpuclassify.storage.location import Location
+from gpuclassify.storage.location import Location, Url
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +48,7 @@ GATHER_SECONDS = 0.005
 
 
 class Run:
-    """A run over files. Make one, give it a plan, and then preview or execute that."""
+    """A run over files. Make one, give it a plan, and then preview, estimate or execute that."""
 
     def __init__(self, model_name: str | os.PathLike[str], given: Mapping[str, Any]) -> None:
         self._began = time.perf_counter()
@@ -92,9 +94,24 @@ class Run:
         self._units = [Unit(item, self._settings, self._mask) for item in store_parts.share(items, self._shard)]
         if self._shard.total > 1:
             log.info("Shard %s works on %d of the %d inputs.", self._shard, len(self._units), len(items))
+        self._planned = time.perf_counter()
 
     def preview(self) -> Iterator[Preview]:
         return preview(self._units, self._model)
+
+    def estimate(self, previews: Sequence[Preview], output: Location, check: Callable[[], None]) -> Estimate | None:
+        """Classify a sample of what is left to do, if anything is. Its results are removed."""
+        if self._dask:
+            raise UsageError("--estimate times this machine's devices: leave out --dask, and run it on a worker's node")
+        if not (left := [one for one in previews if one.pixels_left]):
+            return None
+        if isinstance(output, Url):
+            log.warning("The sample is written to this machine, so the estimate leaves out the time to upload.")
+        log.info("Classifying a sample, for the estimate.")
+        began = time.perf_counter()
+        with scratch_folder(output) as folder, closing(self._open_pool()) as pool:
+            startup = self._planned - self._began + time.perf_counter() - began
+            return Trial(pool, self._events, folder, check).estimate(left, self._model, startup)
 
     def execute(
         self, show: Callable[[Progress], None] = lambda _: None, check: Callable[[], None] = lambda: None

@@ -1,10 +1,9 @@
-"""A run's progress, plan and summary, as text."""
+"""A run's progress and summary, as text."""
 
-import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -14,10 +13,7 @@ import click
 from gpuclassify.errors import printable
 
 if TYPE_CHECKING:
-    from gpuclassify.pipeline.dry_run import Preview
     from gpuclassify.pipeline.progress import Progress
-
-log = logging.getLogger(__name__)
 
 FIRST_LINE_SECONDS, LONGEST_PAUSE_SECONDS = 2.0, 60.0
 STAGES = ("open", "read", "upload", "normalise", "classify", "download", "derive", "write")
@@ -108,36 +104,3 @@ def _limit(report: dict[str, Any]) -> str:
     if cause == "reading":
         return f"Limited by reading{share}. Inputs that are local and quick to decode would help, or {workers}."
     return f"Limited by writing{share}. Fewer --classes, --no-probabilities or a faster disk would help, or {workers}."
-
-
-def _state(one: "Preview") -> str:
-    if one.pixels_done == one.pixels:
-        return "done"
-    return f"{100 * one.pixels_done // one.pixels}% done" if one.pixels_done else "to do"
-
-
-def print_plan(previews: Iterable["Preview"], check: Callable[[], None]) -> bool:
-    """A line for each input, then the totals. Returns whether all of them can be done."""
-    from gpuclassify.pipeline.progress import Notices
-
-    notices = Notices()
-    inputs = failed = done = pixels = pixels_done = size = 0
-    for one in previews:
-        check()
-        inputs += 1
-        for notice in one.notices:
-            notices.tell(one.path, notice)
-        if one.error:
-            log.error("%s", one.error)
-            failed += 1
-            continue
-        done, pixels_done = done + (one.pixels_done == one.pixels), pixels_done + one.pixels_done
-        pixels, size = pixels + one.pixels, size + one.output_bytes
-        shape = " x ".join(map(str, one.shape))
-        click.echo(f"{_state(one):<9} {shape:>22} {amount(one.pixels, 'px'):>9}  {_shown(one.path)}")
-    notices.tell_the_rest()
-    trouble = f", {failed} cannot be done" if failed else ""
-    click.echo(f"Inputs: {inputs}, of which {done} already done{trouble}.")
-    click.echo(f"Pixels: {pixels:,}, of which {pixels - pixels_done:,} to do.")
-    click.echo(f"Output: {amount(size, 'B')} before compression.")
-    return not failed

@@ -115,6 +115,7 @@ def test_dry_run_prints_the_plan_and_writes_nothing(classify, tmp_path):
         "Inputs: 3, of which 1 already done.",
         "Pixels: 2,160, of which 1,440 to do.",
         "Output: 8.64 kB before compression.",
+        "Files: 3.",
     ]
     assert "--overwrite" in classify("--dry-run", status=1).stderr
 

@@ -1,0 +1,99 @@
+"""Cuts one input into equal pieces, and says what share of the input's work each is."""
+
+import math
+
+import numpy as np
+
+from gpuclassify.box import Box, Triple, triple
+from gpuclassify.engines.base.interface import View
+from gpuclassify.engines.base.sharing import dense_obstacle
+from gpuclassify.images.writers.chunking import PLANE_BLOCK
+from gpuclassify.model.network import Model
+from gpuclassify.pipeline.outputs.open_image import OpenImage
+from gpuclassify.pipeline.tiles.cover import ONE_WINDOW, OneWindow, Patches, kind_of_cover
+from gpuclassify.pipeline.tiles.geometry import Region
+from gpuclassify.pipeline.tiles.loop import MOST_LARGE_PIXELS, MOST_PIXELS
+from gpuclassify.pipeline.tiles.shapes import fitting, margins
+
+LEAST_SIDE = 2
+"""A single plane is no volume."""
+SHARING_WINDOWS = 8
+"""Where windows share their work, a piece is at least so many long, or it would be mostly halo."""
+
+Shape = tuple[int, ...]
+"""So many results along each of a grid's axes."""
+
+
+class Cutter:
+    """It keeps nothing open."""
+
+    def __init__(self, image: OpenImage, on_gpu: bool) -> None:
+        geometry, source = image.geometry, image.source
+        self._geometry, self._footprint, frame = geometry, geometry.model.footprint, geometry.output
+        self._whole, stack = frame.grid.shape, len(frame.grid.stack)
+        self._spatial = [frame.depth_axis, stack, stack + 1]
+        """Where z, y and x are among the grid's axes."""
+        window = np.divide(self._footprint.window or (1, 1, 1), geometry.scale.factors)
+        if isinstance(geometry.model, Model) and not dense_obstacle(geometry.model):
+            window *= SHARING_WINDOWS
+        self._least = self._along_axes(triple(np.maximum(window, LEAST_SIDE)))
+        self._grain = *(source.chunk_planes or (1,) * stack), *np.maximum(source.chunk, PLANE_BLOCK[1:])
+        """A smaller piece costs more for each pixel: to decode, or to store."""
+        is_large = (self._footprint.way, self._footprint.axes) == ("blended", 3)
+        most = (MOST_LARGE_PIXELS if is_large else MOST_PIXELS) if on_gpu else ONE_WINDOW[self._footprint.axes]
+        block = image.chunking.block if image.unit.item.format == "zarr" else frame.extent.shape
+        block = geometry.scale.shape(triple(np.min([block, frame.extent.shape, image.unit.settings.tile or block], 0)))
+        self._tile = fitting(block, lambda part: math.prod(part) <= most, margins(self._footprint))
+        """About that of the real run."""
+        self._work_for_a_pixel = self._work(self._whole) / math.prod(self._whole)
+
+    def _along_axes(self, sides: Triple) -> Shape:
+        return tuple(sides[self._spatial.index(at)] if at in self._spatial else 1 for at in range(len(self._whole)))
+
+    @property
+    def speck(self) -> Shape:
+        """The smallest piece."""
+        return tuple(map(min, self._whole, self._along_axes((LEAST_SIDE,) * 3)))
+
+    def shape(self, most: float) -> Shape:
+        """That of pieces that are `worth` no more, if there are such. Sides are powers of two, as chunks' are."""
+        shape = list(self._whole)
+        while math.prod(shape) > 8 * most or self.worth(tuple(shape)) > most:
+            if not (long := [at for at, side in enumerate(shape) if side > self._least[at]]):
+                break
+            if coarse := [at for at in long if shape[at] > self._grain[at]]:
+                axis = max(coarse, key=lambda at: (at not in self._spatial, shape[at] / self._grain[at]))
+            else:
+                axis = max(long, key=lambda at: (at not in self._spatial, shape[at] / self._least[at]))
+            shape[axis] = max(2 ** ((shape[axis] - 1).bit_length() - 1), self._least[axis])
+        return tuple(shape)
+
+    def region(self, shape: Shape, place: float) -> Region:
+        """The input's pixels for the piece that lies so far, from 0 to 1, through all. The last ones overlap."""
+        counts = [-(-whole // side) for whole, side in zip(self._whole, shape, strict=True)]
+        numbers = np.unravel_index(int(place * math.prod(counts)), counts)
+        starts = np.minimum(np.multiply(numbers, shape), np.subtract(self._whole, shape))
+        first = self._geometry.locate(Box((0, 0, 0), (1, 1, 1), (0,) * len(self._geometry.output.loops)))
+        steps = self._along_axes(self._geometry.steps)
+        starts = np.add((*self._geometry.input.planes(first)[0], *first.start[1:]), starts * steps)
+        return tuple(map(slice, starts.tolist(), (starts + np.subtract(shape, 1) * steps + 1).tolist()))
+
+    def worth(self, shape: Shape) -> float:
+        """How many of the input's pixels are as much work as a piece."""
+        return self._work(shape) / self._work_for_a_pixel
+
+    def _work(self, shape: Shape) -> float:
+        """The pixels that the network takes in. Halos and windows make these more than the results."""
+        if kind_of_cover(self._footprint) in (Patches, OneWindow):
+            return math.prod(shape)
+        results = triple(1 if at is None else shape[at] for at in self._spatial)
+        extent = Box((0, 0, 0), self._geometry.scale.shape(results))
+        cover = self._geometry.cover(extent, is_resampled=True)
+
+        def taken(edge: Triple) -> int:
+            tiles = Box((0, 0, 0), edge).split(self._tile)
+            return sum(one.source.pixels for tile in tiles for one in cover.passes(tile, View()))
+
+        depth, rows, cols = extent.shape  # The axes are independent, so one edge of tiles along each tells all.
+        work = taken((depth, 1, 1)) * taken((1, rows, 1)) * taken((1, 1, cols)) / taken((1, 1, 1)) ** 2
+        return work * math.prod(shape) / math.prod(results)

@@ -1,0 +1,36 @@
+"""The disk that a run writes to."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gpuclassify.images.base.sink import writing
+from gpuclassify.storage.atomic import Temporary, clear_leftovers
+from gpuclassify.storage.location import Location, Url
+
+
+def nearest_folder(output: Path) -> Path:
+    """OUTPUT, or the one that it will be made in."""
+    output = output.absolute()
+    return next(folder for folder in (output, *output.parents) if folder.is_dir())
+
+
+def free_space(folder: Path) -> tuple[int, int | None]:
+    """The bytes and inodes that a user may still take. Some file systems set no limit on inodes, and tell none."""
+    with writing(folder, doing="read"):
+        status = os.statvfs(folder) if hasattr(os, "statvfs") else None
+        return shutil.disk_usage(folder).free, status.f_favail if status and status.f_files else None
+
+
+@contextmanager
+def scratch_folder(output: Location) -> Iterator[Path]:
+    """A hidden one on OUTPUT's disk, or for a server a local one. If a job is killed, the next one removes it."""
+    parent = Path(tempfile.gettempdir()) if isinstance(output, Url) else nearest_folder(output)
+    clear_leftovers(parent)
+    with Temporary(parent / "sample") as temporary:
+        with writing(parent):
+            temporary.path.mkdir()
+        yield temporary.path

@@ -1,0 +1,73 @@
+"""What a run would do, found from headers alone."""
+
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from gpuclassify.model.adaptation import AnyModel
+from gpuclassify.pipeline.cost.sizes import Size, size_of
+from gpuclassify.pipeline.outputs.open_image import OpenImage
+from gpuclassify.pipeline.plan.identity import UNREAD
+from gpuclassify.pipeline.plan.shards import own_blocks
+from gpuclassify.pipeline.plan.work import Unit
+from gpuclassify.pipeline.workers.task import failure
+from gpuclassify.storage.location import Url
+
+THREADS = 4
+
+
+@dataclass(frozen=True)
+class Preview:
+    """What a run would do with one input. Where shards share its blocks, the amounts are this shard's."""
+
+    unit: Unit
+    shape: tuple[int, ...] = ()
+    pixels: int = 0
+    pixels_left: int = 0
+    sizes: dict[str, Size] = field(default_factory=dict)
+    """Of its outputs, by content."""
+    sizes_left: dict[str, Size] = field(default_factory=dict)
+    """Of what is still to be written."""
+    notices: Sequence[str] = ()
+    error: str | None = None
+
+
+def preview(units: Sequence[Unit], model: AnyModel) -> Iterator[Preview]:
+    threads = ThreadPoolExecutor(THREADS)
+    try:
+        yield from threads.map(partial(_preview, model=model), units)
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
+def _preview(unit: Unit, model: AnyModel) -> Preview:
+    # Then the input need not be read for its fingerprint.
+    is_new = not any(isinstance(path, Url) or os.path.lexists(path) for path in unit.item.outputs)
+    try:
+        with OpenImage(replace(unit, identity=UNREAD) if is_new else unit, model) as image:
+            return _survey(unit, image)
+    except Exception as error:
+        return Preview(unit, error=failure(unit, error).error)
+
+
+def _survey(unit: Unit, image: OpenImage) -> Preview:
+    pixels, shard = image.blocks.sizes(), unit.item.shard
+    own, unfinished = own_blocks(pixels, shard, unit.item.number), image.unfinished()
+    left, sizes, sizes_left = np.zeros_like(own), {}, {}
+
+    def share(blocks: np.ndarray) -> float:
+        return float(pixels[blocks].sum() / pixels.sum())
+
+    for target in image.targets:
+        content, whole, writes_files = target.layout.content, size_of(image, target), shard.number == 0
+        sizes[content] = whole.part(share(own) if target.is_store else writes_files)
+        if target in unfinished:
+            blocks = image.blocks_left(target) if target.resumes(image.chunking) else own
+            sizes_left[content] = whole.part(share(blocks) if target.is_store else writes_files)
+            left |= blocks
+    shape = image.geometry.output.grid.shape
+    return Preview(unit, shape, int(pixels[own].sum()), int(pixels[left].sum()), sizes, sizes_left, image.notices)

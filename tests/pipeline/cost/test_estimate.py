@@ -1,0 +1,145 @@
+"""`--estimate`. Its clock here counts the pixels that the network takes in, so no real time is judged."""
+
+import json
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import tifffile
+
+import gpuclassify
+from gpuclassify.engines.base.host import HostEngine
+from gpuclassify.model import native
+from gpuclassify.pipeline import run
+from gpuclassify.pipeline.cost import estimate
+from gpuclassify.pipeline.cost.sample import Sampler
+from gpuclassify.pipeline.tiles.statistics.population import Population
+from tests.networks import noise, small_model
+from tests.pipeline.runs import expected, write_images, write_stack
+from tests.pipeline.tiles.stand_in import UNet, standing_in
+from tests.reference import worst_error
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A second passes for each `clock.rate` pixels."""
+    counts, engine_run = [], HostEngine.run
+    clock = SimpleNamespace(perf_counter=lambda: sum(counts) / clock.rate, rate=10_000)
+
+    def counting(self, tile, request):
+        is_patch = self.model.footprint.way == "windows"
+        counts.append(sum((one.target if is_patch else one.source).pixels for vote in tile.votes for one in vote))
+        return engine_run(self, tile, request)
+
+    monkeypatch.setattr(HostEngine, "run", counting)
+    monkeypatch.setattr(estimate, "time", clock)
+    monkeypatch.setattr(estimate, "OPENING_SHARE", 1e9)
+    return clock
+
+
+def compare(classify, tmp_path, clock, *options, **how):
+    """The estimate, which leaves nothing behind and is close to the real run."""
+    before = sorted(tmp_path.rglob("*"))
+    found = json.loads(classify("--estimate", "--json", *options, output="out/deep", **how).stdout)["estimate"]
+    assert sorted(tmp_path.rglob("*")) == before
+    began = clock.perf_counter()
+    classify(*options, output="out/deep", **how)
+    seconds = clock.perf_counter() - began
+    assert found["sample_seconds"] < seconds / 2
+    assert found["seconds"] == pytest.approx(seconds, rel=0.3)
+    written = sum(path.stat().st_size for path in tmp_path.glob("out/**/*") if path.is_file())
+    assert found["bytes"] == pytest.approx(written, rel=0.3)
+    return found
+
+
+def half_blank(shape):
+    """Its first planes compress far better than the rest."""
+    stack = noise(shape)
+    stack[: len(stack) // 2] = 0
+    return stack
+
+
+@pytest.mark.parametrize("options", [(), ("--compress", "--labels", "--overlay")])
+def test_a_folder(classify, tmp_path, clock, options):
+    (tmp_path / "in").mkdir()
+    for number, image in enumerate(half_blank((40, 64, 64))):
+        tifffile.imwrite(tmp_path / f"in/{number}.tif", image)
+    clock.rate = 7000
+    found = compare(classify, tmp_path, clock, *options)
+    assert [found.pop(key) for key in ("workers", "device", "engine", "precision")] == [1, "cpu", "dense", "fp32"]
+    assert set(found) == {"seconds", "startup_seconds", "bytes", "pixels_per_second", "sample_pixels", "sample_seconds"}
+
+
+@pytest.mark.parametrize("format", ["zarr", "ome-tiff"])
+def test_one_stack(classify, tmp_path, clock, format):
+    pytest.importorskip("tensorstore")
+    write_stack(tmp_path / "in.tif", half_blank((20, 128, 128)))
+    clock.rate = 20_000
+    compare(classify, tmp_path, clock, f"--format={format}", "--dtype=uint16", inputs=["in.tif"])
+
+
+@pytest.mark.parametrize("options", [(), ("--window=8x16x16",)])
+def test_a_volumes_halos_and_windows_are_counted(classify, tmp_path, clock, monkeypatch, options):
+    model = UNet((2, 2, 2), norm=bool(options)).model()
+    monkeypatch.setattr(run, "load_model", lambda _: model)
+    write_stack(tmp_path / "in.tif", noise((24, 48, 48)))
+    clock.rate = 3000
+    with standing_in():
+        compare(classify, tmp_path, clock, "--tile=16", *options, inputs=["in.tif"])
+
+
+def test_a_cutout_is_classified_where_it_lies_and_measures_only_itself(tmp_path, monkeypatch):
+    model, stack, mask = small_model(untied=True), noise((3, 90, 100)), noise((3, 90, 100), seed=1) > 100
+    native.write(model, tmp_path / "model.h5")
+    write_stack(tmp_path / "in.tif", stack), write_stack(tmp_path / "mask.tif", mask.astype(np.uint8))
+    options = {"device": "cpu", "dtype": "float32", "stride": 2, "region": "1:,5:,7:", "mask": tmp_path / "mask.tif"}
+    job = run.Run(tmp_path / "model.h5", options | {"tile": 8})
+    job.plan_folder([tmp_path / "in.tif"], tmp_path / "out")
+    pieces = Sampler(list(job.preview()), model, on_gpu=False).draw(1500, 3, tmp_path / "out")
+    job._units = [replace(piece.unit, item=replace(piece.unit.item, number=n)) for n, piece in enumerate(pieces)]
+    measured, read = [], Population.read
+    monkeypatch.setattr(Population, "read", lambda self, part: measured.append(part.pixels) or read(self, part))
+    assert job.execute()["counts"]["done"] == len(pieces) > 2
+    assert 0 < max(measured) < stack[0].size / 3
+    for piece in pieces:
+        planes, rows, cols = piece.unit.settings.covering.region
+        assert planes.start >= 1 and rows.start % 2 == cols.start % 2 == 1
+        wanted = expected(model, stack[planes.start, rows, cols])[0] * mask[planes.start, rows, cols]
+        assert worst_error(tifffile.imread(piece.unit.item.outputs[0]).squeeze(), wanted[::2, ::2]) <= 1e-5
+
+
+def test_only_what_is_left_takes_time_and_results_are_not_touched(classify, tmp_path, clock, model_file):
+    write_images(tmp_path / "in", 3)
+    clock.rate = 72
+    gpuclassify.classify(tmp_path / "in/0.tif", model_file, tmp_path / "out", device="cpu")
+    before = (tmp_path / "out/0_classified.tif").stat()
+    assert "\nEstimate: 0:00:20 after " in classify("--estimate", "--report", tmp_path / "out/report.json").stdout
+    assert "\nEstimate: 0:00:30 after " in classify("--dry-run", "--estimate", "--overwrite").stdout
+    assert [path.stat().st_ctime_ns for path in (tmp_path / "out").iterdir()] == [before.st_ctime_ns]
+    assert "Estimate" not in classify("--estimate", inputs=["in/0.tif"]).stdout
+
+
+def test_worker_processes_take_cutouts(classify, tmp_path):
+    pytest.importorskip("tensorstore")
+    write_stack(tmp_path / "in.tif", noise((12, 100, 100)))
+    result = classify("--estimate", "--json", "--workers=2", "--format=zarr", inputs=["in.tif"])
+    assert json.loads(result.stdout)["estimate"]["workers"] == 2
+    assert [path.name for path in tmp_path.iterdir()] == ["in.tif"]
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+def test_an_estimate_that_is_cut_short_leaves_nothing(classify, tmp_path, monkeypatch, error):
+    def fail(*_):
+        raise error
+
+    write_images(tmp_path / "in", 1)
+    monkeypatch.setattr(*((HostEngine, "run") if error is MemoryError else (estimate.Trial, "_weigh")), fail)
+    messages = classify("--estimate", status=1).stderr
+    assert error is KeyboardInterrupt or "0.tif: out of memory" in messages
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
+def test_dask_is_refused(classify, tmp_path):
+    write_images(tmp_path / "in", 1)
+    assert "leave out --dask" in classify("--estimate", "--dask", tmp_path / "scheduler.json", status=2).stderr
