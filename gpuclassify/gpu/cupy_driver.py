@@ -1,7 +1,12 @@
-"""The driver for hosts with nothing but NVIDIA's own driver: CuPy and NVRTC come as wheels."""
+"""The driver for hosts with nothing but NVIDIA's own driver: CuPy and NVRTC come as wheels.
+
+CuPy gives up the interpreter's lock in most calls. So those that each tile makes, and that wait for nothing, go
+straight to NVIDIA's library.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from ctypes import addressof, c_float, c_void_p
 
 import cupy
 import numpy as np
@@ -10,6 +15,7 @@ from cupy import cuda
 from gpuclassify.errors import DeviceError
 from gpuclassify.gpu.cards import Card
 from gpuclassify.gpu.driver import Buffer, Driver, Event, Kernel, Product, Stream
+from gpuclassify.gpu.libcuda import call_briefly
 from gpuclassify.gpu.recording import Recording
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # A value of CUfunction_attribute.
@@ -28,23 +34,32 @@ def compile_with_nvrtc(source: str, architecture: str) -> bytes:
         cuda.nvrtc.destroyProgram(program)
 
 
+def _current_context() -> int:
+    context = c_void_p()
+    call_briefly("cuCtxGetCurrent", addressof(context))
+    return context.value or 0
+
+
 class CupyDriver(Driver):
     name = "cupy"
     errors = (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError, cuda.memory.OutOfMemoryError)
 
     def __init__(self, card: Card) -> None:
         self.card = card
+        self._context: int | None = None
         self.versions = {"cupy": cupy.__version__, "nvrtc": ".".join(map(str, cuda.nvrtc.getVersion()))}
 
     @contextmanager
     def _activate(self) -> Iterator[None]:
         """A thread that had no card keeps this one: on leaving a `cuda.Device`, or in a later free, it takes GPU 0."""
-        previous = cuda.driver.ctxGetCurrent()
-        cuda.runtime.setDevice(self.card.index)
+        previous = _current_context()
+        if previous != self._context:
+            cuda.runtime.setDevice(self.card.index)
+            self._context = _current_context()
         try:
             yield
         finally:
-            if previous:
+            if previous not in (0, self._context):
                 cuda.driver.ctxSetCurrent(previous)
 
     def compile(self, source: str) -> bytes:
@@ -82,10 +97,10 @@ class CupyDriver(Driver):
         return np.frombuffer(cuda.PinnedMemoryPointer(cuda.PinnedMemory(size), 0), np.uint8, size)
 
     def upload(self, address: int, array: np.ndarray, stream: Stream) -> None:
-        cuda.runtime.memcpyAsync(address, array.ctypes.data, array.nbytes, cuda.runtime.memcpyHostToDevice, stream.ptr)
+        call_briefly("cuMemcpyHtoDAsync_v2", address, array.ctypes.data, array.nbytes, stream.ptr)
 
     def download(self, array: np.ndarray, address: int, stream: Stream) -> None:
-        cuda.runtime.memcpyAsync(array.ctypes.data, address, array.nbytes, cuda.runtime.memcpyDeviceToHost, stream.ptr)
+        call_briefly("cuMemcpyDtoHAsync_v2", array.ctypes.data, address, array.nbytes, stream.ptr)
 
     def stream(self) -> Stream:
         return cuda.Stream(non_blocking=True)
@@ -93,5 +108,13 @@ class CupyDriver(Driver):
     def event(self) -> Event:
         return cuda.Event(block=True)
 
+    def record(self, event: Event, stream: Stream) -> None:
+        call_briefly("cuEventRecord", event.ptr, stream.ptr)
+
+    def follow(self, stream: Stream, event: Event) -> None:
+        call_briefly("cuStreamWaitEvent", stream.ptr, event.ptr, 0)
+
     def seconds(self, start: Event, end: Event) -> float:
-        return cuda.get_elapsed_time(start, end) / 1e3
+        milliseconds = c_float()
+        call_briefly("cuEventElapsedTime", addressof(milliseconds), start.ptr, end.ptr)
+        return milliseconds.value / 1e3

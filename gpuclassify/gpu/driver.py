@@ -120,12 +120,12 @@ class Driver(ABC):
     def event(self) -> Event:
         """A new event, on which `finish` sleeps where it could spin."""
 
-    def record(self, event: Event, stream: Stream) -> None:
-        event.record(stream)
+    @abstractmethod
+    def record(self, event: Event, stream: Stream) -> None: ...
 
+    @abstractmethod
     def follow(self, stream: Stream, event: Event) -> None:
         """Make a stream's later work wait for an event."""
-        stream.wait_event(event)
 
     def finish(self, event: Event) -> None:
         event.synchronize()

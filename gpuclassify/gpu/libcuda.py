@@ -11,15 +11,27 @@ _LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
 
 @cache
-def library() -> ctypes.CDLL:
+def library(kind: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
     try:
-        return ctypes.CDLL(_LIBRARY)
+        return kind(_LIBRARY)
     except OSError:
         raise DeviceError(f"no NVIDIA driver is installed ({_LIBRARY} cannot be loaded)") from None
 
 
 def call(function: str, *arguments: object) -> None:
-    if status := getattr(library(), function)(*arguments):
+    _check(getattr(library(), function)(*arguments))
+
+
+def call_briefly(function: str, *words: int) -> None:
+    """Keeps the interpreter's lock: passing it among busy threads takes far longer than a call that only queues.
+
+    Each argument is a handle, an address or a size.
+    """
+    _check(getattr(library(ctypes.PyDLL), function)(*(ctypes.c_void_p(int(word)) for word in words)))
+
+
+def _check(status: int) -> None:
+    if status:
         text = ctypes.c_char_p()
         library().cuGetErrorString(status, ctypes.byref(text))
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")

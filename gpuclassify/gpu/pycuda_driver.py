@@ -110,6 +110,9 @@ class PycudaDriver(Driver):
     def event(self) -> Event:
         return cuda.Event(cuda.event_flags.BLOCKING_SYNC)
 
+    def record(self, event: Event, stream: Stream) -> None:
+        event.record(stream)
+
     def follow(self, stream: Stream, event: Event) -> None:
         stream.wait_for_event(event)
 

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable
 from ctypes import byref, c_ulonglong, c_void_p
 
-from gpuclassify.gpu.libcuda import call, library
+from gpuclassify.gpu.libcuda import call, call_briefly, library
 
 _RELAXED = 2  # A value of CUstreamCaptureMode: any thread may allocate and free meanwhile.
 
@@ -13,18 +13,19 @@ class Recording:
     """The kernels that `launches` queues on the stream with this handle. They do not run until it is replayed."""
 
     def __init__(self, stream: int, launches: Callable[[], None]) -> None:
-        self._stream, self._ready, graph = c_void_p(stream), c_void_p(), c_void_p()
-        call("cuStreamBeginCapture_v2", self._stream, _RELAXED)
+        handle, graph, ready = c_void_p(stream), c_void_p(), c_void_p()
+        call("cuStreamBeginCapture_v2", handle, _RELAXED)
         try:
             try:
                 launches()
             finally:
-                call("cuStreamEndCapture", self._stream, byref(graph))
-            call("cuGraphInstantiateWithFlags", byref(self._ready), graph, c_ulonglong(0))
+                call("cuStreamEndCapture", handle, byref(graph))
+            call("cuGraphInstantiateWithFlags", byref(ready), graph, c_ulonglong(0))
         finally:
             if graph:
                 library().cuGraphDestroy(graph)
-        weakref.finalize(self, library().cuGraphExecDestroy, self._ready)  # One that is running finishes first.
+        self._stream, self._ready = stream, ready.value or 0
+        weakref.finalize(self, library().cuGraphExecDestroy, ready)  # One that is running finishes first.
 
     def replay(self) -> None:
-        call("cuGraphLaunch", self._ready, self._stream)
+        call_briefly("cuGraphLaunch", self._ready, self._stream)

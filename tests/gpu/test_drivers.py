@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+from ctypes import c_void_p
 from types import SimpleNamespace
 from unittest.mock import MagicMock, call
 
@@ -22,7 +23,13 @@ def mocked(monkeypatch):
 
     def load(major):
         cupy, pycuda = MagicMock(), MagicMock()
-        cupy.nvrtc.getVersion.return_value, cupy.driver.ctxGetCurrent.return_value = (major, 0), 0
+        cupy.nvrtc.getVersion.return_value, cupy.context = (major, 0), 0
+        cupy.runtime.setDevice.side_effect = lambda index: setattr(cupy, "context", 100 + index)
+
+        def get_context(address):
+            c_void_p.from_address(address.value).value = cupy.context
+
+        monkeypatch.setattr(libcuda, "library", lambda *_: SimpleNamespace(cuCtxGetCurrent=get_context))
         monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cupy, __version__="14"))
         monkeypatch.setitem(sys.modules, "pycuda", SimpleNamespace(driver=pycuda))
         for name in ("cupy_driver", "pycuda_driver"):
@@ -41,9 +48,11 @@ def test_cupy_touches_only_its_own_card(mocked):
     driver = open_driver(SECOND, "cupy")
     assert cuda.runtime.method_calls == [call.setDevice(1), call.memGetInfo()]
     assert not cuda.Device.called and not cuda.driver.ctxSetCurrent.called
-    cuda.driver.ctxGetCurrent.return_value = 1234
     with driver.current():
-        assert not cuda.driver.ctxSetCurrent.called
+        cuda.runtime.setDevice.assert_called_once()  # The thread has kept the card.
+    cuda.context = 1234
+    with driver.current():
+        assert cuda.context == 101 and not cuda.driver.ctxSetCurrent.called
     cuda.driver.ctxSetCurrent.assert_called_once_with(1234)  # The caller's own card is current again.
 
 
