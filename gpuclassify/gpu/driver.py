@@ -52,6 +52,8 @@ class Driver(ABC):
     """Of the library and the compiler."""
     errors: tuple[type[Exception], ...]
     """What the library raises."""
+    drains = 0
+    """How often a stream has been drained, as one is to stage an array, or before kernels' memory is freed."""
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -71,6 +73,7 @@ class Driver(ABC):
 
     def drain(self, stream: Stream) -> None:
         """Wait for all of a stream's work."""
+        self.drains += 1
         done = self.event()
         self.record(done, stream)
         self.finish(done)

@@ -20,8 +20,11 @@ class Replays:
         self._known: dict[Hashable, Callable[[], None] | None] = {}
 
     def find(self, key: Hashable, launches: Callable[[], None]) -> Callable[[], None] | None:
-        """A recording of `launches`, which depend on the key alone. A new key gets none, as it may never come again."""
-        replay = None
+        """A recording of `launches`, which depend on the key alone. A new key gets none, as it may never come again.
+
+        A drain makes all keys new: a graph's program may then have freed its tables, and would stage them again.
+        """
+        key, replay = (key, self._driver.drains), None
         if key in self._known:
             replay = self._known.pop(key) or self._driver.capture(launches, self._stream)
         elif len(self._known) == KEPT:

@@ -113,10 +113,10 @@ class Stages:
     def signature(self) -> Hashable | None:
         """All that its launches depend on, but for addresses: not its pixels, nor its place in the image.
 
-        None where they are not kernels alone: `sgemm` calls cuBLAS, and a graph stages and frees tables as it goes.
+        None where they are not to be recorded: `sgemm` calls cuBLAS, and a graph that takes windows has very many.
         """
         plan, tile = self._plan, self._tile
-        if not (isinstance(plan.model, Model) and plan.instructions):
+        if not (plan.instructions if isinstance(plan.model, Model) else plan.model.footprint.way == "tiles"):
             return None
         boxes = [tile.box, tile.results, tile.inside, self._image, self._scored]
         boxes += [box for vote in tile.votes for one in vote for box in (one.source, one.target, one.kept)]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from gpuclassify.box import Box
-from gpuclassify.engines.base.interface import Draw, Request
+from gpuclassify.engines.base.interface import Draw, Pass, Request, Tile
 from gpuclassify.engines.cuda import replays
 from gpuclassify.engines.cuda.choose import make_engine
 from gpuclassify.model.normalization import Stretch, between
@@ -118,6 +118,18 @@ def test_threads_record_and_forget_while_buffers_grow(driver, calls, monkeypatch
         results = list(pool.map(lambda case: engine.run(*case), cases))
         assert_same(results, one_by_one(engine, cases))
     assert calls["capture"]
+
+
+@everywhere
+def test_a_u_net_is_replayed_while_its_tables_come_and_go(driver, calls, monkeypatch):
+    model = pytest.importorskip("tests.engines.cuda.test_stages").tiny().model()
+    monkeypatch.setattr("gpuclassify.engines.cuda.graph_program.BINDINGS_KEPT", 2)
+    boxes = [Box((0, 0, 0), (1, 4, width)) for width in (8, 8, 8, 8, 6, 4, 8, 8, 8, 8)]
+    tiles = [Tile(noise((1, *box.shape), seed=n), box, box, ((Pass(box, box),),)) for n, box in enumerate(boxes)]
+    cases = [(tile, every_class(model)) for tile in tiles]
+    with make_engine(model, driver, "graph", "plain" if driver.name == "emulator" else "fp16") as engine:
+        assert_same([engine.run(*case) for case in cases], one_by_one(engine, cases))
+    assert calls["capture"] == 2
 
 
 @drivers("cupy", "pycuda")
