@@ -1,9 +1,13 @@
 """`gpuclassify.classify` and `gpuclassify.Classifier`."""
 
+import inspect
 import multiprocessing
 import subprocess
 import sys
+from importlib.resources import files
+from typing import Literal, get_args, get_origin
 
+import click
 import h5py
 import numpy as np
 import pytest
@@ -12,6 +16,11 @@ import tifffile
 from gpuclassify import Classifier, GpuClassifyError, classify
 from gpuclassify.engines.base.host import HostEngine
 from gpuclassify.errors import UsageError
+from gpuclassify.options.engine import ENGINE
+from gpuclassify.options.option import FLAG, PATH, SIZE
+from gpuclassify.options.products import COVERING
+from gpuclassify.options.table import TABLE
+from gpuclassify.pipeline.keywords import Name, Size
 from tests.networks import noise, small_model
 from tests.pipeline.runs import ENVIRONMENT, expected, write_images
 from tests.reference import worst_error
@@ -84,6 +93,50 @@ def test_channels_come_first_or_last_and_other_arrays_are_refused():
         for image, words in ((raw[0], "takes one image as"), (raw[:, :0], "empty"), (raw * 1j, "real numbers")):
             with pytest.raises(UsageError, match=words):
                 classifier.predict(image)
+
+
+def test_a_stack_is_classified_plane_by_plane(model):
+    raw = noise((2, 3, 12, 15))
+    raw[1] //= 4
+    with Classifier(model, device="cpu") as classifier:
+        result = classifier.predict(raw)
+        assert result.shape == (2, *raw.shape) and classifier.predict(raw[0, :1]).shape == (2, 12, 15)
+        assert all(worst_error(result[:, *at], expected(model, raw[at])) <= 1e-5 for at in np.ndindex(2, 3))
+        with pytest.raises(UsageError, match="takes one image as"):
+            classifier.predict(noise((12, 15, 3)))
+
+
+def test_progress_goes_to_a_function_or_a_bar(tmp_path, model_file, capsys):
+    write_images(tmp_path / "in", 3)
+    shares = []
+    classify(tmp_path / "in", model_file, tmp_path / "a", device="cpu", progress=shares.append)
+    assert len(shares) > 1 and shares == sorted(shares) and shares[-1] == 1
+    classify(tmp_path / "in", model_file, tmp_path / "b", device="cpu")
+    assert not capsys.readouterr().err
+    classify(tmp_path / "in", model_file, tmp_path / "c", device="cpu", progress=True)
+    last = capsys.readouterr().err.split("\r")[-1]
+    assert last.startswith("100%") and "3 of 3 inputs" in last
+
+
+def keywords(function):
+    listed = inspect.signature(function).parameters.values()
+    return {each.name: each.annotation for each in listed if each.kind is each.KEYWORD_ONLY}
+
+
+def test_the_typed_keywords_are_the_tables_options():
+    typed = keywords(classify)
+    assert typed.keys() - {"progress"} == TABLE.keys() and files("gpuclassify").joinpath("py.typed").is_file()
+    for_arrays = {option.name for option in (*ENGINE, *COVERING)} - {"region", "mask", "mask_dataset"}
+    assert keywords(Classifier) == {name: typed[name] for name in for_arrays}
+    kinds = {FLAG: bool, PATH: Name, SIZE: Size, click.STRING: str, click.IntRange: int, click.FloatRange: float}
+    for name, option in TABLE.items():
+        if isinstance(option.kind, click.Choice):
+            (literal,) = (part for part in get_args(typed[name]) if get_origin(part) is Literal)
+            assert get_args(literal) == tuple(option.kind.choices), name
+        elif kind := kinds.get(option.kind) or kinds.get(type(option.kind)):
+            assert typed[name] == kind | None, name
+        else:
+            assert str in get_args(typed[name]) or name == "workers", name
 
 
 @pytest.mark.parametrize(("images", "outputs"), [([], "out"), (None, "out"), ("a.tif", [3]), ("a\0.tif", "out")])

@@ -13,7 +13,7 @@ from gpuclassify.images.base.sink import SUFFIXES
 from gpuclassify.images.base.source import Grid
 from gpuclassify.model.normalization import Normalization, Stretch
 from gpuclassify.options.table import Options
-from gpuclassify.pipeline.api import _Array
+from gpuclassify.pipeline.arrays import ArraySource
 from gpuclassify.pipeline.plan.settings import take_settings
 from gpuclassify.pipeline.tiles.classes import choose_classes
 from gpuclassify.pipeline.tiles.products import Products
@@ -32,7 +32,7 @@ def options(request):
 
 def compute(engine, image=IMAGE, **wishes):
     """The arrays of a whole image, by content, each checked against its output's layout."""
-    settings, source = take_settings(Options(wishes), engine.model, "fp32"), _Array(image)
+    settings, source = take_settings(Options(wishes), engine.model, "fp32"), ArraySource(image)
     products, geometry = settings.products, settings.geometry(source, engine.model)
     parts = settings.loop(engine, source, geometry).classify(geometry.output.extent)[0]
     arrays = dict(zip(products.contents, parts, strict=True))

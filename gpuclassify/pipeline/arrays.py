@@ -1,0 +1,65 @@
+"""Arrays as the tile loop's input and output."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpuclassify.box import Box, Triple
+from gpuclassify.errors import UsageError
+from gpuclassify.images.base.source import Grid, Source
+from gpuclassify.model.adaptation import AnyModel
+from gpuclassify.pipeline.tiles.loop import TileLoop
+
+TILE_BYTES = 2**28
+MOST_COLOURS = 4
+"""A last axis this short holds a picture's colours, and not the columns of a stack."""
+
+
+class ArraySource(Source):
+    """(channel, ..., y, x). The axis before y is the depth."""
+
+    def __init__(self, pixels: Any) -> None:
+        self.channels, *stack, height, width = pixels.shape
+        self._pixels, self.path, self.dtype = pixels, Path(), pixels.dtype
+        self.grid = Grid(height, width, tuple(stack), "Z".rjust(len(stack), "T") if stack else "")
+        self.chunk, self.chunk_planes = (1, width), (1,) * len(stack)
+
+    def read(self, plane: tuple[int | slice, ...], rows: slice, cols: slice) -> np.ndarray:
+        return self._pixels[:, *plane, rows, cols]
+
+    def close(self) -> None:
+        """It holds nothing open."""
+
+
+def as_channels(array: Any, model: AnyModel) -> Any:
+    """A NumPy or Dask array as (channel, ..., y, x), in a type that the engines take."""
+    if array.dtype.kind not in "buif":
+        raise UsageError(f"an image holds real numbers, not {array.dtype}")
+    if np.isnan(array.shape).any():
+        raise UsageError("this Dask array's size is unknown: call its compute_chunk_sizes()")
+    dtype = np.uint8 if array.dtype == bool else np.float64 if array.itemsize > 8 else array.dtype.newbyteorder("=")
+    array, channels, axes = array.astype(dtype, copy=False), model.channels, model.footprint.axes
+    if array.ndim > axes and array.shape[0] == channels and (channels > 1 or array.ndim == axes + 1):
+        return array
+    if array.ndim > axes and array.shape[-1] == channels:
+        return array.transpose(array.ndim - 1, *range(array.ndim - 1))
+    if channels == 1 and (array.ndim == axes or (array.ndim > axes and array.shape[-1] > MOST_COLOURS)):
+        # To index a Dask array would list all its chunks.
+        return array[None] if isinstance(array, np.ndarray) else array.map_blocks(np.expand_dims, 0, new_axis=0)
+    sides, what = ("y, x", "image") if axes == 2 else ("z, y, x", "volume")
+    wanted = f"({sides})" if channels == 1 else f"({channels}, {sides}) or ({sides}, {channels})"
+    raise UsageError(f"this model takes one {what} as {wanted}, or a stack of them, not an array of {array.shape}")
+
+
+def fill(
+    result: np.ndarray, loop: TileLoop, boxes: Iterable[Box], tile: Triple | None, check: Callable[[], None]
+) -> None:
+    """Classify boxes that differ in their index alone, into (class, box, z, y, x). `check` may raise, to stop it."""
+    wholes = {box.index: (number, box) for number, box in enumerate(boxes)}
+    tiles = (part for _, whole in wholes.values() for part in loop.cut(whole, TILE_BYTES, tile))
+    for box, (probabilities,) in loop.results(tiles):
+        check()
+        number, whole = wholes[box.index]
+        result[:, number][:, *box.within(whole)] = probabilities

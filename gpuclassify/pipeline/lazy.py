@@ -1,0 +1,204 @@
+"""The probabilities of a Dask array, as another.
+
+Each chunk of the result is a box of the one tile loop, which reads the input as it would a chunked file. So the
+input is no part of the result's graph: only the loop knows a box's halo, and statistics take several passes.
+"""
+
+import math
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from itertools import chain, product
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+from dask.blockwise import Blockwise
+from dask.highlevelgraph import HighLevelGraph
+from dask.local import get_sync
+
+from gpuclassify.box import Box, triple
+from gpuclassify.images.base.held import IMAGE_PART, Area, Held
+from gpuclassify.images.base.stored import Header, Index, Stored
+from gpuclassify.pipeline.arrays import ArraySource, fill
+from gpuclassify.pipeline.plan.settings import Settings
+from gpuclassify.pipeline.resident import Resident, Staged
+from gpuclassify.pipeline.tiles.geometry import Geometry
+from gpuclassify.pipeline.tiles.loop import TileLoop, crops_zeros
+from gpuclassify.pipeline.tiles.reader import TileReader
+from gpuclassify.pipeline.tiles.shapes import margins
+
+MOST_CHUNKS = 2**16
+"""Of a result, unless its input has more. Dask lists all of them whenever one is computed."""
+MOST_WAITING = 8
+"""The tasks of one process that hold pixels while they wait for the cluster."""
+
+Place = tuple[int, ...]
+"""Along the axes that are looped over."""
+
+
+class _Computed(Stored):
+    """Computes parts of a Dask array in the thread that asks."""
+
+    def __init__(self, array: da.Array) -> None:
+        self._array, self.header = array, Header(array.shape, array.dtype)
+        self._edges = [np.cumsum([0, *sizes]) for sizes in array.chunks]
+        self.scheduler: Callable[..., Any] = partial(get_sync, callbacks=())
+
+    def read(self, index: Index) -> np.ndarray:
+        """Chunks are asked for by their keys, since slicing would go through all of the graph each time."""
+        spans, inside = [], []
+        for part, edges in zip(index, self._edges, strict=True):
+            first = int(edges.searchsorted(part.start, "right")) - 1
+            spans.append(range(first, edges.searchsorted(part.stop)))
+            inside.append(slice(part.start - edges[first], part.stop - edges[first]))
+        keys = [(self._array.name, *at) for at in product(*spans)]
+        chunks = np.fromiter(self.scheduler(self._array.dask.cull(set(keys)), keys), object)
+        joined = chunks[0] if len(chunks) == 1 else np.block(chunks.reshape(list(map(len, spans))).tolist())
+        return np.array(joined[*inside], self.header.dtype)
+
+
+class _HeldChunks(Held):
+    def _piece(self, area: Area) -> Area:
+        """Chunks are not joined, as each may take any work to compute."""
+        return self._chunks[-2], self._chunks[-1]
+
+
+class _DaskSource(ArraySource):
+    """Keeps the chunks that it has computed, for their neighbours' halos and their other planes."""
+
+    held: Held
+
+    def __init__(self, pixels: da.Array) -> None:
+        super().__init__(pixels)
+        _, *planes, rows, cols = map(int, pixels.chunksize)
+        self.chunk, self.chunk_planes, self.computed = (rows, cols), tuple(planes), _Computed(pixels)
+        *stack, y, x = range(1, pixels.ndim)
+        chunks, used = (self.channels, *planes, rows, cols), {0: set(range(self.channels))}
+        self.held = _HeldChunks(self.computed, chunks, stack, (y, x), used, IMAGE_PART)
+
+    def read(self, plane: tuple[int | slice, ...], rows: slice, cols: slice) -> np.ndarray:
+        spans = (at if isinstance(at, slice) else slice(at, at + 1) for at in plane)
+        pixels = self.held.read((slice(0, self.channels), *spans, rows, cols))
+        return pixels[:, *(slice(None) if isinstance(at, slice) else 0 for at in plane)]
+
+
+class _Records(dict[Any, Any]):
+    """Statistics, as they go from the task that measures them to those that need them."""
+
+    recall_range = recall_statistics = dict.get
+    keep_range = keep_statistics = dict.__setitem__
+
+
+class _Prediction(Resident):
+    """What the tasks of one result share in a process."""
+
+    def __init__(self, staged: Staged, settings: Settings, pixels: da.Array, is_on_cluster: bool) -> None:
+        super().__init__(staged, settings, pixels, is_on_cluster)
+        self._staged, self._settings, self._is_on_cluster = staged, settings, is_on_cluster
+        self._source = _DaskSource(pixels)
+        self.geometry = settings.geometry(self._source, staged.model)
+        self._records, self._measured = _Records(), dict[Place, _Records]()
+        self._reader, self._waiting = self._open_reader(self._records), threading.Semaphore(MOST_WAITING)
+
+    def _open_reader(self, records: Any) -> TileReader:
+        recipe, crops = self._settings.adaptation.normalization, crops_zeros(self._staged.model)
+        return TileReader(self._source, self.geometry, recipe, records, crops_zeros=crops)
+
+    @contextmanager
+    def _task(self) -> Iterator[None]:
+        """An input that lies on a cluster is computed there, by the thread that this task gives up."""
+        if self.is_copy:
+            self.keep()
+        if not self._is_on_cluster:
+            yield
+            return
+        import distributed
+
+        self._source.computed.scheduler = distributed.get_client().get
+        with suppress(ValueError):  # This is no worker.
+            distributed.secede()
+        with self._waiting:
+            yield
+
+    def measure(self, place: Place) -> _Records:
+        """A task: the statistics that all chunks of a plane or volume need."""
+        if place not in self._measured:
+            reader, pixel = self._open_reader(records := _Records()), Box((0, 0, 0), (1, 1, 1), place)
+            with self._task():
+                if crops_zeros(self._staged.model):
+                    reader.nonzero_box(place)
+                if not self._settings.adaptation.normalization.fixed:
+                    reader.measured(pixel)
+                    reader.read(pixel)  # Some recipes are applied by the reader.
+            self._measured[place] = records
+        return self._measured[place]
+
+    def classify(self, records: _Records, classes: np.ndarray, *positions: np.ndarray) -> np.ndarray:
+        """A task: the chunk at these positions along each axis of the result."""
+        self._records.update(records)
+        loops = len(self.geometry.output.loops)
+        place, spans = tuple(int(at) for (at,) in positions[:loops]), [np.arange(1), *positions[loops:]][-3:]
+        box = Box(triple(span[0] for span in spans), triple(map(len, spans)), place)
+        result = np.empty((len(classes), 1, *box.shape), np.float32)
+        with self._task(), self._staged.use() as engine:
+            loop = TileLoop(engine, self._reader, self._settings.products)
+            fill(result, loop, [box], self._settings.tile, lambda: None)
+        return result.reshape(len(classes), *map(len, positions))
+
+
+def predict(staged: Staged, settings: Settings, pixels: da.Array, classes: int) -> da.Array:
+    """(class, ..., y, x) for (channel, ..., y, x). Nothing is computed."""
+    prediction = _Prediction(staged, settings, pixels, _has_futures(pixels))
+    shared = dask.delayed(prediction, name=f"prediction-{prediction.key}", traverse=False)
+    geometry = prediction.geometry
+    chunks = [(classes,), *_chunks(pixels, geometry)]
+    positions = [(da.arange(sum(sizes), chunks=(sizes,)), (axis,)) for axis, sizes in enumerate(chunks)]
+
+    name, scopes = f"statistics-{prediction.key}", geometry.output.loops
+    if scopes and geometry.output.depth_axis is None and settings.adaptation.normalization.over == "volume":
+        scopes = *scopes[:-1], 1  # One task serves all planes.
+    tasks: dict[Any, Any] = {
+        (name, 0, *at): (partial(_Prediction.measure, place=at), shared.key) for at in np.ndindex(scopes)
+    }
+    graph = HighLevelGraph.from_collections(name, tasks, [shared])
+    records = da.Array(graph, name, [(1,) * count for count in (1, *scopes)], np.float32)
+
+    arguments = (shared, None), (records, tuple(range(records.ndim))), *positions
+    lengths = {0: classes} | {axis: chunks[axis] for axis in range(1, records.ndim)}
+    return da.blockwise(
+        _Prediction.classify, tuple(range(len(chunks))), *chain(*arguments), name=f"predict-{prediction.key}",
+        adjust_chunks=lengths, align_arrays=False, meta=np.empty((0,) * len(chunks), np.float32),
+    )  # fmt: skip
+
+
+def _has_futures(array: da.Array) -> bool:
+    if not (distributed := sys.modules.get("distributed")):
+        return False
+    parts = [layer.indices if isinstance(layer, Blockwise) else dict(layer) for layer in array.dask.layers.values()]
+    return bool(distributed.futures_of(parts))
+
+
+def _chunks(given: da.Array, geometry: Geometry) -> Iterator[tuple[int, ...]]:
+    """Along each axis but the first: those of the input, joined where they would be mostly halo, or too many."""
+    footprint, output = geometry.model.footprint, geometry.output
+    yield from ((1,) * count for count in output.loops)
+    first = geometry.locate(replace(output.extent, index=(0,) * len(output.loops))).start
+    least = np.divide(margins(footprint), geometry.scale.factors)
+    if footprint.way == "windows":
+        least = np.ones(3)
+    elif footprint.way == "blended" and not footprint.window:
+        least = np.array(output.extent.shape)
+    if math.prod(given.chunksize[1 : -footprint.axes]) > 1:  # They are cut into planes.
+        pixels = math.prod(output.grid.shape) / max(given.npartitions, MOST_CHUNKS)
+        least = np.maximum(least, math.floor(pixels ** (1 / footprint.axes)))
+    for axis in range(-footprint.axes, 0):
+        edges, size = [0], output.extent.shape[axis]
+        for edge in np.ceil((np.cumsum(given.chunks[axis]) - first[axis]) / geometry.steps[axis]).astype(int).tolist():
+            if edges[-1] + max(least[axis], 1) <= edge < size:
+                edges.append(edge)
+        yield tuple(np.diff([*edges, size]).tolist())
