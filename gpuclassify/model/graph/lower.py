@@ -12,8 +12,9 @@ from gpuclassify.model.graph import operations as ops
 from gpuclassify.model.graph.recognise import recognised
 from gpuclassify.model.graph.sizes import roomy
 from gpuclassify.model.graph.trace import Program
-from gpuclassify.model.graph.translate import Translation
-from gpuclassify.model.graph.views import Foreign
+from gpuclassify.model.graph.translate import translate
+from gpuclassify.model.graph.translate.maps import Foreign
+from gpuclassify.model.graph.translate.state import Translation
 from gpuclassify.model.layers import InvalidModel
 from gpuclassify.model.onnx.file import parse
 
@@ -37,7 +38,7 @@ def lower(graph: bytes, footprint: Footprint, channels: int, shape: Triple) -> o
         raise Unlowerable(str(error)) from None
     if trace.failure:
         raise Unlowerable(trace.failure)
-    translation = Translation(trace)
+    translation = translate(trace)
     if translation.obstacle:
         raise _outside(translation.obstacle)
     operations = _fused(_with_composites(translation))
@@ -64,7 +65,7 @@ def _with_composites(translation: Translation) -> list[ops.Operation]:
 
 
 def _renumbered(steps: Steps, result: int) -> list[ops.Operation]:
-    """Those that the result needs."""
+    """The operations that the result needs, numbered without gaps."""
     wanted = {result}
     for index, operation in reversed(steps.items()):
         wanted.update(operation.sources if index in wanted else ())

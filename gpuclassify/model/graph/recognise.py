@@ -11,7 +11,7 @@ import numpy as np
 
 from gpuclassify.model.graph import operations as ops
 from gpuclassify.model.graph.shapes import MapShape
-from gpuclassify.model.graph.views import Foreign
+from gpuclassify.model.graph.translate.maps import Foreign
 from gpuclassify.model.layers import Activation
 from gpuclassify.model.onnx.allowance import MAX_FORMULA_NODES
 from gpuclassify.model.onnx.formulas import PROBES, WITHOUT_PARAMETERS, curve, fit

@@ -1,15 +1,25 @@
 """The size of every map in a graph."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from gpuclassify.box import Triple, triple
+from gpuclassify.box import Halo, Triple, triple
 from gpuclassify.model.graph import operations as ops
 
 MapShape = tuple[int, Triple]
 """Channels, and sites along z, y and x."""
+
+
+def in_depth(values: Iterable[int], fill: int) -> Triple:
+    """Values along [z,] y and x, as three."""
+    given = list(values)
+    return triple([fill] * (3 - len(given)) + given)
+
+
+def halo_of(before: Iterable[int], after: Iterable[int]) -> Halo:
+    return Halo(in_depth(before, 0), in_depth(after, 0))
 
 
 def shapes(graph: ops.Graph, shape: Triple) -> list[MapShape]:

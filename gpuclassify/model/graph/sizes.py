@@ -10,8 +10,10 @@ from gpuclassify.model import limits
 from gpuclassify.model.footprint import Footprint
 from gpuclassify.model.graph import operations as ops
 from gpuclassify.model.graph.reach import reach, spacings, total_stride
+from gpuclassify.model.graph.shapes import halo_of, in_depth
 from gpuclassify.model.graph.trace import POOLS, Sides, Step, Trace
-from gpuclassify.model.graph.translate import Translation, in_depth
+from gpuclassify.model.graph.translate import translate
+from gpuclassify.model.graph.translate.state import Translation
 from gpuclassify.model.layers import InvalidModel
 
 Tracer = Callable[[np.ndarray], Trace]
@@ -90,17 +92,16 @@ def patch_footprint(size: Sides) -> Footprint:
     window = in_depth(size, 1)
     limits.check("the window's side", max(window), limits.MAX_WINDOW)
     halo = _centred(np.subtract(size, 1))
-    return Footprint("windows", len(size), halo, halo, least=window, window=window, bound=True, reason=ONE_ANSWER)
-
-
-ONE_ANSWER = "it gives one answer for a window"
+    reason = "it gives one answer for a window"
+    return Footprint("windows", len(size), halo, halo, least=window, window=window, bound=True, reason=reason)
 
 
 def _centred(total: np.ndarray) -> Halo:
-    return Halo(in_depth([*((total + 1) // 2)], 0), in_depth([*(total // 2)], 0))
+    return halo_of((total + 1) // 2, total // 2)
 
 
 def _lost(trace: Trace) -> np.ndarray:
+    """The pixels that the output lacks of the input, along each axis."""
     return np.subtract(trace.size, trace.shapes[trace.output][2:])
 
 
@@ -110,14 +111,15 @@ def _is_like(trace: Trace, known: Trace) -> bool:
 
 
 def image_footprint(tracer: Tracer, known: Trace, window: Sides | None) -> Footprint:
-    """Of a graph that gives a map. `window` is what a global one is to see at once."""
+    """The footprint of a graph that gives a map. `window` is what a global one is to see at once."""
     found = []
     for trace in _near(tracer, np.array(known.size), np.ones(len(known.size), int)):
-        found += [] if trace.failure else [trace]
-        if found and not _lost(found[-1]).any():
-            break
+        if not trace.failure:
+            found.append(trace)
+            if not _lost(trace).any():
+                break
     best = min([*found, known], key=lambda trace: np.abs(_lost(trace)).sum())
-    outline = Translation(best, outline=True)
+    outline = translate(best, outline=True)
     stride = _stride(best) if outline.reason else _total_strides(outline)
     for alignment in (stride * multiple for multiple in MULTIPLES):
         larger = [best.size + step for step in np.diag(alignment)]
@@ -165,9 +167,9 @@ def roomy(least: Sides, alignment: Sides, more: int = 0) -> np.ndarray:
 
 
 def _free(one: Trace, other: Trace, least: Sides, alignment: np.ndarray, window: Sides | None) -> Footprint:
-    """Of a graph that takes many sizes, from its traces at two."""
-    outline = Translation(one, outline=True)
-    reason = outline.reason or _difference(outline, Translation(other, outline=True))
+    """The footprint of a graph that takes many sizes, from its traces at two."""
+    outline = translate(one, outline=True)
+    reason = outline.reason or _difference(outline, translate(other, outline=True))
     footprint = _footprint(outline, alignment, least, reason)
     return replace(footprint, window=in_depth(window, 1)) if window and footprint.way == "blended" else footprint
 
@@ -186,13 +188,15 @@ def _difference(one: Translation, other: Translation) -> str:
 
 
 def _bound(trace: Trace) -> Footprint:
-    outline = Translation(trace, outline=True)
-    sides = np.array(trace.shapes[trace.output][2:])
-    spacing = (
-        {spacings(outline.operations, axis)[outline.result] for axis in range(3)} if not outline.obstacle else set()
-    )
-    shrunk = _lost(trace).any() and not (trace.size % sides).any() and len(set(trace.size // sides)) == 1
-    if shrunk if outline.reason else spacing - {1, None}:
+    """The footprint of a graph that takes this one size."""
+    outline = translate(trace, outline=True)
+    spacing = set() if outline.obstacle else {spacings(outline.operations, axis)[outline.result] for axis in range(3)}
+    if outline.reason:  # Only the sizes can tell.
+        sides = np.array(trace.shapes[trace.output][2:])
+        rescales = _lost(trace).any() and not (trace.size % sides).any() and len(set(trace.size // sides)) == 1
+    else:
+        rescales = bool(spacing - {1, None})
+    if rescales:
         raise _does_not_follow(trace)
     reason = outline.reason or ("" if spacing == {1} else "its branches have different strides")
     footprint = _footprint(outline, _stride(trace) if reason else _total_strides(outline), trace.size, reason)
@@ -224,9 +228,7 @@ def _footprint(outline: Translation, alignment: np.ndarray, least: Sides, reason
         raise _does_not_follow(outline.trace)
     rim = _centred(lost)
     limits.check("the side of its least input", max(least), 4 * limits.MAX_REACH)
-    footprint = Footprint(
-        "blended", outline.axes, rim, rim, in_depth([*alignment], 1), in_depth(least, 1), reason=reason
-    )
+    footprint = Footprint("blended", outline.axes, rim, rim, in_depth(alignment, 1), in_depth(least, 1), reason=reason)
     if reason:
         return footprint
     alignment = np.lcm(alignment, _total_strides(outline))
@@ -234,4 +236,4 @@ def _footprint(outline: Translation, alignment: np.ndarray, least: Sides, reason
     halo = Halo(triple(np.maximum(before, 0) + rim.before), triple(np.maximum(after - rim.before, rim.after)))
     limits.check("its reach", int(np.max(halo)), limits.MAX_REACH)
     reason = "every operator has a finite reach"
-    return replace(footprint, way="tiles", halo=halo, alignment=in_depth([*alignment], 1), reason=reason)
+    return replace(footprint, way="tiles", halo=halo, alignment=in_depth(alignment, 1), reason=reason)

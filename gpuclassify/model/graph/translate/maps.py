@@ -1,9 +1,8 @@
-"""ONNX tensors as views of maps, so that reshaping and transposing cost nothing until an operator needs a map."""
+"""Collects operations, and adds those that turn a view into a map."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,18 +10,12 @@ from gpuclassify.box import Triple, triple
 from gpuclassify.model import limits
 from gpuclassify.model.graph import operations as ops
 from gpuclassify.model.graph.shapes import MapShape, result_shape
-
-REPEAT, CHANNEL = -1, 0
-"""What a `Part` may run along, besides z, y and x, which are 1, 2 and 3."""
-
-
-class Opaque(Exception):
-    """What an operator does with positions cannot be followed."""
+from gpuclassify.model.graph.translate.views import CHANNEL, REPEAT, Opaque, Part, View, is_spatial, joined, length
 
 
 @dataclass(frozen=True, eq=False)
 class Foreign(ops.Operation):
-    """Outside the GPU's vocabulary, unless it proves to be part of an activation or a norm. It mixes no sites."""
+    """Work that mixes no sites, and that the GPU lacks unless it proves to be part of an activation or a norm."""
 
     label: str
     function: Callable[..., np.ndarray] | None = None
@@ -30,117 +23,17 @@ class Foreign(ops.Operation):
     constants: tuple[np.ndarray, ...] = ()
 
 
-class Part(NamedTuple):
-    """A factor of a tensor's axis: `size` places along an axis of the map, `stride` apart."""
-
-    axis: int
-    size: int
-    stride: int
-
-    @property
-    def spatial(self) -> bool:
-        return self.axis > CHANNEL
-
-
-Dim = tuple[Part, ...]
-"""A tensor's axis, slowest part first. One of length 1 has none."""
-
-
-def joined(parts: Iterable[Part]) -> Dim:
-    """The same order of places, in the fewest parts."""
-    result: list[Part] = []
-    for part in (part for part in parts if part.size > 1):
-        if result and result[-1].axis == part.axis and result[-1].stride == part.size * part.stride:
-            part = part._replace(size=result.pop().size * part.size)
-        result.append(part)
-    return tuple(result)
-
-
-def length(parts: Iterable[Part]) -> int:
-    return math.prod(part.size for part in parts)
-
-
-def is_spatial(dim: Dim) -> bool:
-    return any(part.spatial for part in dim)
-
-
-@dataclass(frozen=True)
-class View:
-    map: int
-    dims: tuple[Dim, ...]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(map(length, self.dims))
-
-    def on(self, other: int) -> "View":
-        return View(other, self.dims)
-
-    def with_dim(self, index: int, parts: Iterable[Part]) -> "View":
-        return View(self.map, (*self.dims[:index], joined(parts), *self.dims[index + 1 :]))
-
-    def transposed(self, order: Iterable[int]) -> "View":
-        return View(self.map, tuple(self.dims[index] for index in order))
-
-    def reshaped(self, shape: Iterable[int]) -> "View":
-        parts, dims = list(joined(part for dim in self.dims for part in dim)), []
-        for side in shape:
-            dim: list[Part] = []
-            while (rest := side // length(dim)) > 1:
-                axis, size, stride = part = parts.pop(0)
-                if max(size, rest) % min(size, rest):
-                    raise Opaque
-                if size > rest:
-                    part = Part(axis, rest, stride * size // rest)
-                    parts.insert(0, Part(axis, size // rest, stride))
-                dim.append(part)
-            dims.append(tuple(dim))
-        return View(self.map, tuple(dims))
-
-    def expanded(self, shape: Sequence[int]) -> "View":
-        """Broadcast."""
-        dims = ((),) * (len(shape) - len(self.dims)) + self.dims
-        return View(self.map, tuple(dim or joined([Part(REPEAT, n, 0)]) for dim, n in zip(dims, shape, strict=True)))
-
-    @property
-    def table(self) -> np.ndarray:
-        """The map's channel at each place of the tensor, leaving out the spatial parts."""
-        dims = [[part for part in dim if not part.spatial] for dim in self.dims]
-        if length(part for dim in dims for part in dim) > limits.MAX_MAP_VALUES:
-            raise Opaque
-        table = np.zeros((), int)
-        for part in (part for dim in dims for part in dim):
-            table = np.add.outer(table, np.arange(part.size) * part.stride)
-        return table.reshape([length(dim) for dim in dims])
-
-    @property
-    def places(self) -> tuple[tuple[Part | int, ...], ...]:
-        """Equal for views that have each site at the same places."""
-        return tuple(tuple(p if p.spatial else p.size for p in dim) if is_spatial(dim) else () for dim in self.dims)
-
-    def in_order(self, other: int) -> "View":
-        """The same tensor on a map whose channels are in the order of `table`."""
-        stride, dims = 1, []
-        for dim in reversed(self.dims):
-            parts = []
-            for part in reversed(dim):
-                parts.append(part if part.spatial else Part(CHANNEL, part.size, stride))
-                stride *= 1 if part.spatial else part.size
-            dims.append(joined(reversed(parts)))
-        return View(other, tuple(reversed(dims)))
-
-
 class Maps:
-    """The operations so far, and those that turn a view into a map."""
+    """The operations so far, and the shape of each one's map."""
 
     def __init__(self, channels: int, size: Triple, axes: int, outline: bool) -> None:
         self.operations: list[ops.Operation] = []
         self.shapes: list[MapShape] = [(channels, size)]
         self.axes, self.outline = axes, outline
-        """In an outline, weights have their shapes but not their values."""
         self.first = (CHANNEL, CHANNEL, *range(4 - axes, 4))
         """The roles of (batch, channel, [z,] y, x). A role is the axis of the map that a tensor's axis stands for."""
         self.spelled_out = 0
+        """How many values `weights` has made."""
 
     def add(self, operation: ops.Operation) -> int:
         self.shapes.append(result_shape(operation, [self.shapes[source] for source in operation.sources]))
@@ -159,7 +52,7 @@ class Maps:
         return View(index, tuple(dims))
 
     def weights(self, shape: Sequence[int], fill: Callable[[np.ndarray], object]) -> np.ndarray:
-        """Weights that are mostly zeros, which `fill` completes."""
+        """Weights that are mostly zeros, which `fill` completes. An outline has only their shape."""
         if self.outline:
             return np.broadcast_to(np.float32(0), shape)
         self.spelled_out += math.prod(shape)
@@ -203,7 +96,8 @@ class Maps:
             found = zip(roles, usual, holds_channels, strict=False)
             if len(usual) == len(roles) and all(role == axis or not (role or held) for role, axis, held in found):
                 return usual
-        return tuple(roles) if len(set(filter(None, roles))) == len(list(filter(None, roles))) else None
+        spatial = [role for role in roles if role != CHANNEL]
+        return tuple(roles) if len(set(spatial)) == len(spatial) else None
 
     def without_cells(self, view: View, dims: Iterable[int]) -> tuple[Triple, View]:
         """The cell of sites that these axes run over, and the view of a map with one site for each cell.
