@@ -8,7 +8,6 @@ from gpuclassify.engines.base.interface import Engine, Pass, Request, Tile
 from gpuclassify.engines.base.pixels import activate, measure, prepare, stretch
 from gpuclassify.engines.base.reference import forward
 from gpuclassify.engines.cuda.fp16_probe import probe_image, probe_scalings
-from gpuclassify.engines.cuda.plan import fitted
 from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.graph.network import GraphModel
 from gpuclassify.model.network import Model
@@ -21,7 +20,7 @@ CHECKED_INPUT = {2: (1, 128, 128), 3: (16, 32, 32)}
 
 def fitting(model: AnyModel, shape: Triple) -> Triple:
     """The nearest size, not smaller, that the model takes: of its results if it is a patch model, else of its input."""
-    return shape if model.footprint.way == "windows" else fitted(model.footprint, shape)
+    return shape if model.footprint.way == "windows" else model.footprint.fitted(shape)
 
 
 def sample(model: AnyModel, shape: Triple, count: int = 1) -> Tile:

@@ -11,9 +11,9 @@ from gpuclassify import __version__
 from gpuclassify.errors import OutputError, UsageError
 from gpuclassify.model import limits, native
 from gpuclassify.model.adaptation import AnyModel
-from gpuclassify.model.chain import Hints
 from gpuclassify.model.footprint import with_window
 from gpuclassify.model.graph.network import GraphModel
+from gpuclassify.model.hints import Hints
 from gpuclassify.model.layers import InvalidModel
 from gpuclassify.model.load import NATIVE, locate, read_model, reading
 from gpuclassify.model.network import Model

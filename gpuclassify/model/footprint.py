@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from gpuclassify.box import NO_HALO, Halo, Triple
+from gpuclassify.box import NO_HALO, Halo, Triple, triple
 from gpuclassify.model.layers import InvalidModel
 
 
@@ -31,6 +31,13 @@ class Footprint:
     reason: str = ""
     """Why it takes this way, naming the operator that decided it."""
 
+    def fitted(self, wanted: Iterable[int]) -> Triple:
+        """The smallest input that the network takes and that is as large as wanted, unless it is bound to one."""
+        if self.bound:
+            return self.least
+        steps = zip(wanted, self.least, self.alignment, strict=True)
+        return triple(max(side + (least - side) % step, least) for side, least, step in steps)
+
 
 def with_window(footprint: Footprint, window: Triple) -> Footprint:
     """The footprint with another window, which the network must be able to take."""
@@ -46,8 +53,7 @@ def with_window(footprint: Footprint, window: Triple) -> Footprint:
         )
     if footprint.way == "tiles":
         raise InvalidModel("it is a local network, which runs as on the whole image, so it has no window")
-    steps = zip(window, footprint.least, footprint.alignment, strict=True)
-    z, y, x = (least + max(-((least - side) // step), 0) * step for side, least, step in steps)
+    z, y, x = footprint.fitted(window)
     if (z, y, x) != tuple(window) or (footprint.axes == 2 and z != 1):
         raise InvalidModel(f"its stride does not fit a window of {spelled(window)}; {spelled((z, y, x))} would do")
     return replace(footprint, window=(z, y, x))

@@ -58,6 +58,11 @@ def _slide(source: Shape, size: Pair, stride: Pair, padding: Padding) -> Pair:
     return (rows - size[0]) // stride[0] + 1, (cols - size[1]) // stride[1] + 1
 
 
+def ceil_cells(length: int, size: int, stride: int) -> int:
+    """How many places a box takes if the last one may overhang."""
+    return -((size - length) // stride) + 1
+
+
 @dataclass(frozen=True, eq=False)
 class Conv:
     """Correlation (no flip) and bias. A fully connected layer is one that covers its input."""

@@ -8,8 +8,8 @@ from pathlib import Path
 from gpuclassify.errors import ModelError, printable, require
 from gpuclassify.model import limits
 from gpuclassify.model.adaptation import AnyModel
-from gpuclassify.model.chain import Hints
 from gpuclassify.model.detect import Container, detect
+from gpuclassify.model.hints import Hints
 from gpuclassify.model.layers import InvalidModel
 from gpuclassify.model.network import Model
 
@@ -97,8 +97,9 @@ def _read(path: Path, hints: Hints, run_code: bool) -> tuple[AnyModel, str]:
 
 
 def _read_hdf5(path: Path, budget: limits.Budget, hints: Hints) -> tuple[AnyModel, str]:
-    from gpuclassify.model import native, rhoana  # h5py is slow to import.
+    from gpuclassify.model import native  # h5py is slow to import.
     from gpuclassify.model.containers import hdf5
+    from gpuclassify.model.pylearn2 import rhoana
 
     with hdf5.open_hdf5(path, budget) as file:
         if native.VERSION_DATASET in file:

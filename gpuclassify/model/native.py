@@ -11,11 +11,10 @@ import h5py
 import numpy as np
 
 from gpuclassify.errors import OutputError, UsageError
-from gpuclassify.model import limits
+from gpuclassify.model import limits, native_graphs
 from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.containers.fields import NULL, Fields
 from gpuclassify.model.containers.hdf5 import Hdf5File
-from gpuclassify.model.graph import stored
 from gpuclassify.model.layers import STORED_FIELDS, Activation, Conv, InvalidModel, Layer, Maxout, Pool, Softmax
 from gpuclassify.model.network import Model
 from gpuclassify.model.normalization import Normalization
@@ -50,7 +49,7 @@ def _encode(model: AnyModel) -> bytes:
         limits.check_model(model)
         version, (description, arrays) = CHAIN_VERSION, _chain_parts(model)
     else:
-        version, description = VERSION, stored.describe(model) | _describe_shared(model)
+        version, description = VERSION, native_graphs.describe(model) | _describe_shared(model)
         arrays = {f"graphs/{index}": np.frombuffer(data, np.uint8) for index, data in enumerate(model.graphs.values())}
     text = json.dumps(description, indent=1).encode()
     limits.check("the length of the description", len(text), limits.MAX_TEXT_BYTES)
@@ -104,7 +103,7 @@ def read(file: Hdf5File) -> AnyModel:
     description = Fields.parse(file.text("description"), "/description")
     if version == CHAIN_VERSION:
         return _read_chain(file, description)
-    return stored.restore(description, lambda index: file.content(f"graphs/{index}"), _read_shared(description))
+    return native_graphs.restore(description, lambda index: file.content(f"graphs/{index}"), _read_shared(description))
 
 
 def _read_chain(file: Hdf5File, description: Fields) -> Model:

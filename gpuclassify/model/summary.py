@@ -40,7 +40,7 @@ def summarise(model: AnyModel) -> dict[str, Any]:
 
 
 def _of_chain(model: Model) -> dict[str, Any]:
-    """Operations are those of one window by itself."""
+    """A chain's own facts. Operations are those of one window by itself."""
     return {
         "activation_stored": True,
         "folds": [],
@@ -53,7 +53,7 @@ def _of_chain(model: Model) -> dict[str, Any]:
 
 
 def _of_graphs(model: GraphModel) -> dict[str, Any]:
-    """Parameters, operations and operators are those of one fold."""
+    """A graph model's own facts. Parameters, operations and operators are those of one fold."""
     from gpuclassify.model.onnx.file import parse
 
     graph = parse(next(iter(model.graphs.values()))).graph

@@ -8,7 +8,6 @@ from gpuclassify import __version__
 from gpuclassify.box import Box, Triple, triple
 from gpuclassify.engines.base.interface import Pass, Request, Tile
 from gpuclassify.engines.cuda.engine import GpuEngine, Overflow
-from gpuclassify.engines.cuda.plan import fitted
 from gpuclassify.gpu.cache import cached
 from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.network import Model
@@ -51,7 +50,7 @@ def _tile(model: AnyModel, scaling: Scaling) -> Tile:
     wanted = np.add((1 if footprint.axes == 2 else min(DEPTH, side), side, side), np.sum(footprint.rim, 0))
     box = Box(
         (0, 0, 0),
-        triple(wanted) if footprint.way == "windows" else footprint.window or fitted(footprint, triple(wanted)),
+        triple(wanted) if footprint.way == "windows" else footprint.window or footprint.fitted(wanted),
     )
     results = box.between(footprint.rim.before, np.subtract(box.stop, footprint.rim.after))
     return Tile(probe_image(model.channels, box.shape), box, results, ((Pass(box, results),),), scaling)

@@ -9,7 +9,7 @@ from gpuclassify.box import Triple, triple
 from gpuclassify.engines.cuda.graph_program import GraphProgram, GraphSchedule, Lowered
 from gpuclassify.engines.cuda.graph_rewrites import rewritten
 from gpuclassify.engines.cuda.graph_steps import Planner
-from gpuclassify.engines.cuda.plan import Plan, Program, fitted
+from gpuclassify.engines.cuda.plan import Plan, Program
 from gpuclassify.gpu.driver import Driver, Stream
 from gpuclassify.kernels.graph.step import Format
 from gpuclassify.kernels.target import Target, Unsupported
@@ -32,7 +32,7 @@ class GraphPlan(Plan):
     def __init__(self, model: GraphModel, format: Format, target: Target | None = None) -> None:
         self.model, self._format, self._target = model, format, target
         self.folds, self.instructions = len(model.graphs), target.instructions if target else None
-        self._shape = model.footprint.window or fitted(model.footprint, TYPICAL[model.footprint.axes])
+        self._shape = model.footprint.window or model.footprint.fitted(TYPICAL[model.footprint.axes])
         self._lowered = lru_cache(SHAPES_KEPT * self.folds)(self._lower)
         self._typical = self.lowered(0, self._shape)
 
@@ -76,7 +76,7 @@ class GraphPlan(Plan):
         source = np.add(results, np.sum(footprint.halo, 0))
         if footprint.way == "tiles":
             source += 2 * np.subtract(footprint.alignment, 1)
-        size, seconds = self._costs(footprint.window or fitted(footprint, triple(source)))
+        size, seconds = self._costs(footprint.window or footprint.fitted(source))
         image = 4 * self.model.channels * int(source.prod()) if footprint.way == "windows" else 0
         return math.inf if seconds > 1 and footprint.way == "tiles" and not footprint.bound else size + image
 

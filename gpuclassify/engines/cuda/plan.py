@@ -5,13 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
-from gpuclassify.box import Triple, triple
+from gpuclassify.box import Triple
 from gpuclassify.gpu.cards import Card
 from gpuclassify.gpu.driver import Driver, Stream
 from gpuclassify.model.adaptation import AnyModel
-from gpuclassify.model.footprint import Footprint
 
 Mark = Callable[[str], None]
 """Is told a step's name just after its launch."""
@@ -19,12 +16,6 @@ Mark = Callable[[str], None]
 TENSOR_RATES, PLAIN_RATES = {80: 2e12, 90: 4e12, 100: 4e12}, {90: 3e11, 100: 3e11}
 SLOWEST_TENSOR_RATE, SLOWEST_PLAIN_RATE = 5e11, 1e11
 """Operations a second of one multiprocessor, by compute capability."""
-
-
-def fitted(footprint: Footprint, wanted: Triple) -> Triple:
-    """The smallest input that an image model takes and that is as large as wanted, unless it is bound to one."""
-    least, alignment = np.array(footprint.least), footprint.alignment
-    return triple(least + np.maximum(-((least - wanted) // alignment), 0) * alignment * (not footprint.bound))
 
 
 @dataclass(frozen=True)

@@ -126,7 +126,7 @@ def _check_unfolded(events: Iterator[Any], name: str) -> None:
 
 @contextmanager
 def open_package(path: Path) -> Iterator[Package]:
-    """`path` is a zip, a folder, or the description in one."""
+    """Open a zip, a folder, or the folder of a description."""
     if path.is_dir() or not is_zipfile(path):
         folder = path if path.is_dir() else path.parent
         name = description_among([entry.name for entry in path.iterdir()]) if path.is_dir() else path.name

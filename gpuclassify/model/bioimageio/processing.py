@@ -12,6 +12,7 @@ from gpuclassify.errors import UsageError
 from gpuclassify.model.bioimageio.description import Operation, Tensor
 from gpuclassify.model.layers import InvalidModel
 from gpuclassify.model.normalization import Normalization, Step
+from gpuclassify.model.onnx.structure import STANDARD_DOMAINS
 from gpuclassify.model.wording import quote, within
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ def normalization(tensor: Tensor) -> Normalization:
 
 
 def _steps(operation: Operation, tensor: Tensor, channels: int) -> list[Step]:
-    """One for each channel."""
+    """An operation as a step for each channel."""
     given = operation.arguments
     try:
         if operation.name in MEASURED:
@@ -115,7 +116,7 @@ class _End:
 
     def __init__(self, model: onnx.ModelProto, axes: str) -> None:
         self._graph, self._axes = model.graph, axes
-        self._opset = max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+        self._opset = max(entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS)
 
     def append(self, operation: Operation) -> None:
         if operation.name == "sigmoid":

@@ -18,7 +18,7 @@ from gpuclassify.model.bioimageio.processing import append_postprocessing, norma
 from gpuclassify.model.graph.build import graph_model, redescribed
 from gpuclassify.model.graph.network import GraphModel
 from gpuclassify.model.layers import InvalidModel
-from gpuclassify.model.onnx.file import read_whole
+from gpuclassify.model.onnx.file import File
 from gpuclassify.model.wording import quote, within
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Trial:
 
 
 def read_trial(path: Path) -> Trial | None:
-    """None if the package has no test tensors."""
+    """A package's own test, or None if it has no test tensors."""
     with open_package(path) as package:
         return _trial(package, describe(package))
 
@@ -90,7 +90,7 @@ def _arranged(values: np.ndarray, tensor: Tensor) -> np.ndarray:
 
 
 def _window(tensor: Tensor, trial: Trial | None) -> Triple:
-    """Where many sizes are allowed, the test's is one that the authors ran. The least is often absurdly small."""
+    """The fixed size, or else the test's, which the authors ran. The least allowed is often absurdly small."""
     least = [tensor.sizes.get(letter, 1) for letter in "zyx"]
     depth, rows, cols = trial.images.shape[2:] if trial and not tensor.is_fixed else least
     return depth, rows, cols
@@ -117,4 +117,4 @@ def _network(package: Package, description: Description, window: Triple, path: P
             sizes = {"b": 1, "c": description.input.sizes["c"]} | dict(zip("zyx", window, strict=True))
             file = export(package, description, kind, [sizes[letter] for letter in description.input.axes], folder)
         with within(f"the weights {quote(reference(entry).name)}"):
-            return read_whole(file)
+            return File(file).whole()

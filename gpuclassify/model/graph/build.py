@@ -14,13 +14,14 @@ import onnx
 from gpuclassify.box import Triple
 from gpuclassify.errors import printable
 from gpuclassify.model import limits
-from gpuclassify.model.chain import WINDOW_ADVICE
 from gpuclassify.model.footprint import with_window
 from gpuclassify.model.graph import ends, sizes
 from gpuclassify.model.graph.network import GraphModel
-from gpuclassify.model.graph.trace import Program, Sides, Trace
+from gpuclassify.model.graph.trace import Sides, Trace, Tracer
+from gpuclassify.model.hints import WINDOW_ADVICE
 from gpuclassify.model.layers import InvalidModel
-from gpuclassify.model.onnx.file import parse, text
+from gpuclassify.model.onnx.file import parse
+from gpuclassify.model.onnx.structure import declared_sides, text
 from gpuclassify.model.wording import quote
 
 log = logging.getLogger(__name__)
@@ -41,8 +42,10 @@ HASHED = (
 
 @dataclass(frozen=True)
 class _Fold:
+    """One graph, with our ends."""
+
     data: bytes
-    program: Program
+    tracer: Tracer
     channels: int
     size: Sides
     """A size at which it runs."""
@@ -51,7 +54,7 @@ class _Fold:
     ending: str | None
 
     def trace(self, size: np.ndarray | Sides) -> Trace:
-        return self.program.trace((1, self.channels, *map(int, size)))
+        return self.tracer.trace((1, self.channels, *map(int, size)))
 
 
 def graph_model(
@@ -84,7 +87,7 @@ def graph_model(
         pixels = math.prod(first.size)
     if window and (is_patch or footprint.way == "blended") and tuple(window) != footprint.window:
         footprint = with_window(footprint, window)
-    costs = {"parameters": first.program.parameters, "flops": trace.flops // pixels, "peak": -(-trace.peak // pixels)}
+    costs = {"parameters": first.tracer.parameters, "flops": trace.flops // pixels, "peak": -(-trace.peak // pixels)}
     description = {"digest": "", "ending": ending or first.ending, **costs, **description}
     model = GraphModel(dict(zip(graphs, data, strict=True)), footprint, first.channels, output[1], **description)
     limits.check_model(model)
@@ -121,7 +124,7 @@ def _fold(
     for reading in choices:
         before = onnx.GraphProto(node=model.graph.node, input=model.graph.input) if reading != choices[-1] else None
         try:
-            program, trace, declared = _opened(model, reading, window)
+            tracer, trace, declared = _opened(model, reading, window)
             break
         except InvalidModel as error:
             failures.append(error)
@@ -144,8 +147,8 @@ def _fold(
     editor.close(output_axes, "bc" if is_patch else ends.usual_order(reading), shape)
     if not is_ours:
         model.metadata_props.add(key=SIZE_KEY, value=" ".join(map(str, trace.size)))
-    program.changed()
-    fold = _Fold(model.SerializeToString(), program, trace.shapes[trace.input][1], trace.size, declared, found)
+    tracer.changed()
+    fold = _Fold(model.SerializeToString(), tracer, trace.shapes[trace.input][1], trace.size, declared, found)
     if failure := fold.trace(fold.size).failure:
         raise InvalidModel(failure)
     return fold
@@ -158,9 +161,9 @@ def _stored_size(model: onnx.ModelProto) -> Sides | None:
     return None
 
 
-def _opened(model: onnx.ModelProto, axes: str, window: Triple | None) -> tuple[Program, Trace, bool]:
+def _opened(model: onnx.ModelProto, axes: str, window: Triple | None) -> tuple[Tracer, Trace, bool]:
     """The graph with our kind of input, a trace of it that succeeds, and whether the file fixes that size."""
-    sides = ends.declared_sides(model) or [0] * len(axes)
+    sides = declared_sides(model.graph.input[0]) or [0] * len(axes)
     order = ends.usual_order(axes)
     if len(sides) != len(axes) or len(set(axes)) < len(axes) or not {"y", "x"} <= set(axes) <= set(order):
         raise InvalidModel(f"its input has {len(sides)} axes, which cannot be {printable(axes)}")
@@ -169,20 +172,20 @@ def _opened(model: onnx.ModelProto, axes: str, window: Triple | None) -> tuple[P
     limits.check("the number of input channels", channels, limits.MAX_INPUT_CHANNELS)
     limits.check("the side of its input", max(declared), 4 * limits.MAX_REACH)
     ends.Ends(model).open(axes, channels)
-    program = Program(model)
+    tracer = Tracer(model)
     if batch > 1 and all(declared):
-        ends.Ends(model).free_batch(program.trace((batch, channels, *declared)))
-        program.changed()
+        ends.Ends(model).free_batch(tracer.trace((batch, channels, *declared)))
+        tracer.changed()
 
-    def tracer(size: np.ndarray) -> Trace:
-        return program.trace((1, channels, *map(int, size)))
+    def trace_at(size: np.ndarray) -> Trace:
+        return tracer.trace((1, channels, *map(int, size)))
 
     for hint in (_stored_size(model), window and window[-len(declared) :]):
         if hint and len(hint) == len(declared) and min(hint) > 0:
-            trace = tracer(np.where(declared, declared, hint))
+            trace = trace_at(np.where(declared, declared, hint))
             if not trace.failure:
-                return program, trace, all(declared)
-    return program, sizes.first_fit(tracer, tuple(declared)), all(declared)
+                return tracer, trace, all(declared)
+    return tracer, sizes.first_fit(trace_at, tuple(declared)), all(declared)
 
 
 def _first_channels(model: onnx.ModelProto) -> int:
@@ -195,14 +198,14 @@ def _first_channels(model: onnx.ModelProto) -> int:
 
 
 def _output_axes(trace: Trace, axes: str, given: str | None) -> str:
-    """`bc` for one answer. Else the order whose sides are nearest to the input's."""
+    """The output's axes: `bc` for one answer, and else the order whose sides are nearest to the input's."""
     shape, spatial = trace.shapes[trace.output], "".join(axis for axis in axes if axis in "zyx")
     sides = dict(zip(ends.usual_order(axes)[2:], trace.size, strict=True))
-    if given and not set(given) & set("zyx"):
-        given = "bc" if sum(side > 1 for side in shape) < 2 else given
-    if given == "bc" or (not given and sum(side > 1 for side in shape) < 2 and math.prod(trace.size) > 1):
+    is_vector = sum(side > 1 for side in shape) < 2
+    may_be_answer = not set(given) & set("zyx") if given else math.prod(trace.size) > 1
+    if given == "bc" or (is_vector and may_be_answer):
         return "bc"
-    usual = [f"bc{spatial}", f"b{spatial}c"][:: -1 if axes.endswith("c") else 1]
+    usual = [f"b{spatial}c", f"bc{spatial}"] if axes.endswith("c") else [f"bc{spatial}", f"b{spatial}c"]
     orders = [given] if given else [*usual, f"b{spatial}", f"c{spatial}", spatial]
     orders = [o for o in orders if len(set(o)) == len(o) == len(shape) and set(o) - set("bc") == set(spatial)]
     if not (orders := [order for order in orders if "b" not in order or shape[order.index("b")] == 1]):

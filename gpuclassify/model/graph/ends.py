@@ -14,9 +14,8 @@ from gpuclassify.model import limits
 from gpuclassify.model.graph.trace import Sides, Trace
 from gpuclassify.model.layers import InvalidModel
 from gpuclassify.model.onnx.allowance import MAX_NODES, Allowance
-from gpuclassify.model.onnx.ends import only_input
-from gpuclassify.model.onnx.file import STANDARD_DOMAINS, checked_opset, decode, graphs_in, number_type, tensors_in
-from gpuclassify.model.onnx.graph import needed
+from gpuclassify.model.onnx.file import checked_opset, decode, number_type
+from gpuclassify.model.onnx.structure import STANDARD_DOMAINS, declared_sides, graphs_in, needed, only_input, tensors_in
 
 OTHER_FLOATS = (TensorProto.FLOAT16, TensorProto.DOUBLE)
 MOVES = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
@@ -39,7 +38,7 @@ def simplified(model: onnx.ModelProto) -> onnx.ModelProto:
             raise InvalidModel("its functions are damaged") from None
         checked_opset(model)
     graph, source = model.graph, onnx.ValueInfoProto()
-    source.CopyFrom(only_input(graph, model.producer_name))
+    source.CopyFrom(only_input(model))
     del graph.input[:], graph.output[1:], model.training_info[:]
     graph.input.append(source)
     model.ir_version = min(max(model.ir_version, OLDEST_IR), NEWEST_IR)
@@ -87,14 +86,9 @@ def drop_unused(graph: onnx.GraphProto) -> None:
     _keep(graph.initializer, [position for position, tensor in enumerate(graph.initializer) if tensor.name in read])
 
 
-def declared_sides(model: onnx.ModelProto) -> list[int]:
-    """Of the input, with 0 for a dynamic one."""
-    return [max(side.dim_value, 0) for side in model.graph.input[0].type.tensor_type.shape.dim]
-
-
 def readings(model: onnx.ModelProto) -> list[str]:
     """The orders of axes that the input may have, likeliest first: channels are the shorter axis."""
-    sides = declared_sides(model)
+    sides = declared_sides(model.graph.input[0])
     if len(sides) not in READINGS:
         raise InvalidModel(f"its input has {len(sides)} axes; a batch of images has 3 or 4, and one of volumes 5")
     if len(sides) == 3:
@@ -132,9 +126,11 @@ class Ends:
     def _transposing(self, have: str, want: str) -> list[onnx.NodeProto]:
         return [helper.make_node("Transpose", [""], [""], perm=list(map(have.index, want)))] if have != want else []
 
-    def _chain(self, nodes: Sequence[onnx.NodeProto], name: str) -> str:
+    def _linked(self, nodes: Sequence[onnx.NodeProto], name: str) -> str:
+        """Feed a value through the nodes in turn, and give the name of the result."""
         for node in nodes:
-            node.input[0], node.output[0] = name, (name := self._name())
+            node.input[0] = name
+            node.output[0] = name = self._name()
         return name
 
     def open(self, axes: str, channels: int) -> None:
@@ -147,7 +143,7 @@ class Ends:
             nodes.append(helper.make_node("Cast", [""], [""], to=element))
         name = self._name() if nodes else source.name
         if nodes:
-            self._chain(nodes, name)
+            self._linked(nodes, name)
             nodes[-1].output[0] = source.name
         for node in reversed(nodes):
             self.graph.node.insert(0, node)
@@ -178,18 +174,18 @@ class Ends:
         makers = {node.output[0]: node for node in self.graph.node if node.output}
         steps = {step.outputs[0]: step for step in trace.steps}
         readers = Counter(name for step in trace.steps for name in step.live)
-        name, logarithm = trace.output, False
+        name, logarithms = trace.output, []
         while name in makers and makers[name].op_type in (*MOVES, "Cast", "Log") and readers[name] < 2:
             if makers[name].op_type == "Log":
-                logarithm, log = True, makers[name]
+                logarithms = [makers[name]]
             name = makers[name].input[0]
         ending = ENDINGS.get(makers[name].op_type) if name in makers and name in steps else None
         if ending == "softmax":
             shape, axis = trace.shapes[name], steps[name].node.get("axis", -1 if self.opset >= 13 else 1)
             ending = ending if (shape[axis] if self.opset >= 13 else math.prod(shape[axis:])) == scores > 1 else None
-        if not ending or wanted not in (None, ending) or (logarithm and makers[name].op_type != "Softmax"):
+        if not ending or wanted not in (None, ending) or (logarithms and makers[name].op_type != "Softmax"):
             return None
-        for node in (makers[name], log) if logarithm else (makers[name],):
+        for node in (makers[name], *logarithms):
             node.op_type = "Identity"
             del node.attribute[:]
         return ending
@@ -203,6 +199,6 @@ class Ends:
         else:
             nodes = self._transposing(axes, "".join(axis for axis in order if axis in axes))
             nodes += self._axes("Unsqueeze", [index for index, axis in enumerate(order) if axis not in axes])
-        result.CopyFrom(helper.make_tensor_value_info(self._chain(nodes, result.name), TensorProto.FLOAT, None))
+        result.CopyFrom(helper.make_tensor_value_info(self._linked(nodes, result.name), TensorProto.FLOAT, None))
         self.graph.node.extend(nodes)
         drop_unused(self.graph)

@@ -11,7 +11,7 @@ from gpuclassify.model.footprint import Footprint
 from gpuclassify.model.graph import operations as ops
 from gpuclassify.model.graph.recognise import recognised
 from gpuclassify.model.graph.sizes import roomy
-from gpuclassify.model.graph.trace import Program
+from gpuclassify.model.graph.trace import Tracer
 from gpuclassify.model.graph.translate import translate
 from gpuclassify.model.graph.translate.maps import Foreign
 from gpuclassify.model.graph.translate.state import Translation
@@ -33,7 +33,7 @@ def lower(graph: bytes, footprint: Footprint, channels: int, shape: Triple) -> o
     """
     size = roomy(footprint.least, footprint.alignment) if footprint.way == "tiles" and not footprint.bound else shape
     try:
-        trace = Program(parse(graph)).trace((1, channels, *map(int, size[-footprint.axes :])))
+        trace = Tracer(parse(graph)).trace((1, channels, *map(int, size[-footprint.axes :])))
     except InvalidModel as error:
         raise Unlowerable(str(error)) from None
     if trace.failure:

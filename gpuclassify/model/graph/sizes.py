@@ -16,7 +16,7 @@ from gpuclassify.model.graph.translate import translate
 from gpuclassify.model.graph.translate.state import Translation
 from gpuclassify.model.layers import InvalidModel
 
-Tracer = Callable[[np.ndarray], Trace]
+TraceAt = Callable[[np.ndarray], Trace]
 """Traces a graph at these spatial sides."""
 
 STARTS = (256, 1024, 224, 96)
@@ -61,26 +61,26 @@ def _shortfall(trace: Trace) -> np.ndarray:
     return np.zeros(len(trace.size), int)
 
 
-def _near(tracer: Tracer, start: np.ndarray, free: np.ndarray) -> Iterator[Trace]:
+def _near(trace_at: TraceAt, start: np.ndarray, free: np.ndarray) -> Iterator[Trace]:
     """Sizes that the strides are likely to fit: a multiple of them, one that they leave nothing of, and one more."""
     size = start
     for _ in range(4):  # A trace that fails has not met every stride.
-        size = size + -size % _stride(tracer(size)) * free
-    yield tracer(size)
+        size = size + -size % _stride(trace_at(size)) * free
+    yield trace_at(size)
     exact = size
     for _ in range(16):
-        if not (missing := _shortfall(tracer(exact)) * free).any():
+        if not (missing := _shortfall(trace_at(exact)) * free).any():
             break
         exact = exact + missing
-    yield tracer(exact)
-    yield tracer(size + free)
+    yield trace_at(exact)
+    yield trace_at(size + free)
 
 
-def first_fit(tracer: Tracer, declared: Sides) -> Trace:
+def first_fit(trace_at: TraceAt, declared: Sides) -> Trace:
     """A trace that succeeds. Sides that are declared as 0 are searched for."""
     free, failures = np.equal(declared, 0), []
     for start in STARTS if free.any() else STARTS[:1]:
-        for trace in _near(tracer, np.where(free, start, declared), free):
+        for trace in _near(trace_at, np.where(free, start, declared), free):
             if not trace.failure:
                 return trace
             failures.append(trace)
@@ -110,10 +110,10 @@ def _is_like(trace: Trace, known: Trace) -> bool:
     return not trace.failure and np.array_equal(_lost(trace), _lost(known))
 
 
-def image_footprint(tracer: Tracer, known: Trace, window: Sides | None) -> Footprint:
+def image_footprint(trace_at: TraceAt, known: Trace, window: Sides | None) -> Footprint:
     """The footprint of a graph that gives a map. `window` is what a global one is to see at once."""
     found = []
-    for trace in _near(tracer, np.array(known.size), np.ones(len(known.size), int)):
+    for trace in _near(trace_at, np.array(known.size), np.ones(len(known.size), int)):
         if not trace.failure:
             found.append(trace)
             if not _lost(trace).any():
@@ -123,13 +123,13 @@ def image_footprint(tracer: Tracer, known: Trace, window: Sides | None) -> Footp
     stride = _stride(best) if outline.reason else _total_strides(outline)
     for alignment in (stride * multiple for multiple in MULTIPLES):
         larger = [best.size + step for step in np.diag(alignment)]
-        if all(_is_like(tracer(size), best) for size in larger):
-            least = _least(tracer, best, [*map(tracer, larger)], alignment).size
-            one, other = (tracer(roomy(least, tuple(alignment), more)) for more in (0, 1))
+        if all(_is_like(trace_at(size), best) for size in larger):
+            least = _least(trace_at, best, [*map(trace_at, larger)], alignment).size
+            one, other = (trace_at(roomy(least, tuple(alignment), more)) for more in (0, 1))
             if _is_like(one, best) and _is_like(other, best):
                 return _free(one, other, least, alignment, window)
             break
-    for trace in (tracer(best.size + step) for step in np.diag(2 * stride)):
+    for trace in (trace_at(best.size + step) for step in np.diag(2 * stride)):
         if not trace.failure and not _is_like(trace, best) and trace.shapes[trace.output] != best.shapes[best.output]:
             raise _does_not_follow(best, trace)
     return _bound(known)
@@ -149,16 +149,16 @@ def _total_strides(outline: Translation) -> np.ndarray:
     return strides.astype(int)
 
 
-def _least(tracer: Tracer, known: Trace, grown: list[Trace], alignment: np.ndarray) -> Trace:
+def _least(trace_at: TraceAt, known: Trace, grown: list[Trace], alignment: np.ndarray) -> Trace:
     """The smallest size: every side of every tensor grows evenly with the input, and must not fall below 1."""
-    if _is_like(smallest := tracer(np.subtract(known.size, 1) % alignment + 1), known):
+    if _is_like(smallest := trace_at(np.subtract(known.size, 1) % alignment + 1), known):
         return smallest
     spare, names = [], [name for step in known.steps for name in step.outputs if name]
     for side, step, larger in zip(known.size, alignment, grown, strict=True):
         pairs = [pair for name in names for pair in zip(known.shapes[name], larger.shapes.get(name, ()), strict=False)]
         spare.append(min([(side - 1) // step] + [(now - 1) // (then - now) for now, then in pairs if then > now]))
     sizes = (known.size - np.subtract(spare, more).clip(0) * alignment for more in (0, 1, 2, 3, 4, 8, 16))
-    return next((trace for trace in map(tracer, sizes) if _is_like(trace, known)), known)
+    return next((trace for trace in map(trace_at, sizes) if _is_like(trace, known)), known)
 
 
 def roomy(least: Sides, alignment: Sides, more: int = 0) -> np.ndarray:

@@ -15,10 +15,11 @@ from onnx.reference import ReferenceEvaluator
 
 from gpuclassify.model import limits
 from gpuclassify.model.layers import InvalidModel
-from gpuclassify.model.onnx.allowance import Allowance
-from gpuclassify.model.onnx.file import STANDARD_DOMAINS, decode, text
-from gpuclassify.model.onnx.graph import MAX_INPUTS, MEASURES, needed, node_label
+from gpuclassify.model.onnx.allowance import MAX_INPUTS, Allowance
+from gpuclassify.model.onnx.constants import MEASURES, measure
+from gpuclassify.model.onnx.file import decode
 from gpuclassify.model.onnx.node import Node
+from gpuclassify.model.onnx.structure import STANDARD_DOMAINS, attributes_of, needed, node_label, text
 from gpuclassify.model.wording import quote
 
 Sides = tuple[int, ...]
@@ -127,8 +128,8 @@ def _blaming(label: str) -> Iterator[None]:
         raise Misfit(f"{label}: its inputs and attributes do not fit together ({str(error)[:200]})") from None
 
 
-class Program:
-    """A graph of one input and one output, with its weights decoded."""
+class Tracer:
+    """Traces a graph of one input and one output. It decodes the weights once, and keeps each trace."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self.model = model
@@ -148,12 +149,12 @@ class Program:
         return sum(value.size for name in stored if (value := self._fixed.get(name)) is not None and value.dtype == "f")
 
     def changed(self) -> None:
-        """Call this after changing the graph's nodes."""
+        """Forget the traces, as the graph's nodes have changed."""
         self._traces.clear()
         self._evaluators.clear()
 
     def trace(self, shape: Sides) -> Trace:
-        """Raises `InvalidModel` for what no other shape would mend."""
+        """The graph at this input shape. Raises `InvalidModel` for what no other shape would mend."""
         if shape not in self._traces:
             graph = self.model.graph
             trace = Trace(graph.input[0].name, graph.output[0].name, Allowance(self._allowance.spent // 4))
@@ -168,6 +169,7 @@ class Program:
         return self._traces[shape]
 
     def _follow(self, graph: onnx.GraphProto, trace: Trace, keep: bool = True) -> None:
+        """Add a graph's nodes to the trace. With `keep`, its constants serve later traces too."""
         for tensor in graph.initializer:
             if keep and tensor.name not in self._fixed:
                 self._fixed[tensor.name] = decode(tensor, self._allowance)
@@ -189,16 +191,14 @@ class Program:
             raise InvalidModel(f"the name {quote(text(twice[0]))} is given to two values")
         fixed = keep and all(name in self._fixed for name in inputs if name)
         allowance = self._allowance if fixed else trace.allowance
-        attributes = {attribute.name: _attribute(attribute, allowance) for attribute in proto.attribute}
+        attributes = attributes_of(proto, lambda tensor: decode(tensor, allowance))
         values = [trace.constants.get(name) for name in inputs]
         node = Node(proto.op_type, [*values], len(outputs), attributes, self.opset, 1, allowance)
         step = Step(label, inputs, outputs, node)
         if node.kind == "If":
             self._branch(step, trace)
         elif node.kind in MEASURES:
-            shape = trace.shapes[inputs[0]]
-            sides = shape[node.get("start", 0) : node.get("end", len(shape))]
-            trace.store(outputs[0], np.array(sides if node.kind == "Shape" else math.prod(shape), np.int64))
+            trace.store(outputs[0], measure(node, trace.shapes[inputs[0]]))
         elif step.live:
             self._check_weights(node)
             for name, (element, shape) in self._infer(proto, step, trace).items():
@@ -214,7 +214,7 @@ class Program:
     def _branch(self, step: Step, trace: Trace) -> None:
         if step.live:
             raise InvalidModel("it branches on the pixels' values; export the network by tracing it")
-        taken, other = ("then_branch", "else_branch")[:: 1 if step.node.constant().item() else -1]
+        taken, other = ("then_branch", "else_branch") if step.node.constant().item() else ("else_branch", "then_branch")
         with suppress(Misfit):  # ONNX Runtime folds the constants of both, so the limits hold for both.
             copies = dict(trace.shapes), dict(trace.types), dict(trace.constants)
             self._follow(step.node.attributes[other], Trace(trace.input, "", trace.allowance, *copies), False)
@@ -281,13 +281,6 @@ class Program:
             raise InvalidModel("it is in training mode; call eval() before the export")
 
 
-def _attribute(attribute: onnx.AttributeProto, allowance: Allowance) -> object:
-    if attribute.type == attribute.TENSOR:
-        return decode(attribute.t, allowance)
-    value = helper.get_attribute_value(attribute)
-    return text(value) if isinstance(value, bytes) else value
-
-
 def _check_operator(proto: onnx.NodeProto, opset: int) -> None:
     kind = text(proto.op_type)
     if proto.domain not in STANDARD_DOMAINS or not onnx.defs.has(kind, opset):
@@ -311,7 +304,7 @@ def _check_geometry(node: Node) -> None:
 
 
 def _check_fit(step: Step, trace: Trace) -> None:
-    """What `onnx` leaves unchecked."""
+    """Check what `onnx` leaves unchecked."""
     node, source, result = step.node, trace.shapes[step.inputs[0]], trace.shapes[step.outputs[0]]
     most = max(limits.MAX_MAP_VALUES, limits.MAX_VALUES_FOR_A_PIXEL * math.prod(trace.size))
     if min(result, default=1) < 1:

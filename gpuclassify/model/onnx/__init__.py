@@ -11,9 +11,10 @@ from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.layers import InvalidModel, Pair
 from gpuclassify.model.network import Model
 from gpuclassify.model.onnx.allowance import Allowance
-from gpuclassify.model.onnx.ends import ONE_SIGMOID, Input, Reading, only_input, output_layers
-from gpuclassify.model.onnx.file import File, number_type, text
-from gpuclassify.model.onnx.graph import SUPPORTED, Walk, needed
+from gpuclassify.model.onnx.ends import ONE_SIGMOID, Input, Reading, output_layers
+from gpuclassify.model.onnx.file import File, number_type
+from gpuclassify.model.onnx.structure import needed, only_input, text
+from gpuclassify.model.onnx.walk import SUPPORTED, Walk
 
 __all__ = ["announce_scaling", "read"]
 
@@ -26,7 +27,7 @@ RAW_GAIN = 0.05
 def read(path: Path, window: Pair | None = None) -> AnyModel:
     """The model in an ONNX file. `window` serves where the file's own is dynamic. Raises `InvalidModel`."""
     file = File(Path(path))
-    tensor = only_input(file.graph, file.model.producer_name).type.tensor_type
+    tensor = only_input(file.model).type.tensor_type
     if len(tensor.shape.dim) == 2:  # Only a chain takes its window flat.
         return read_chain(file, window)
     if SUPPORTED.issuperset(node.op_type for _, node in needed(file.graph)):

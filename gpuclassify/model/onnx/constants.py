@@ -9,6 +9,14 @@ from gpuclassify.model.onnx.file import number_type
 from gpuclassify.model.onnx.node import Node, Value
 from gpuclassify.model.onnx.traced import Traced
 
+MEASURES = {"Shape", "Size"}
+
+
+def measure(node: Node, shape: tuple[int, ...]) -> np.ndarray:
+    """One of `MEASURES`, of an input of this shape."""
+    sides = shape[node.get("start", 0) : node.get("end", len(shape))]
+    return np.array(sides if node.kind == "Shape" else math.prod(shape), np.int64)
+
 
 def literal(node: Node) -> Value:
     for name, value in node.attributes.items():

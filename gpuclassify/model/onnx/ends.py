@@ -1,25 +1,20 @@
-"""The two ends of a graph: how a window goes in, and how the output becomes probabilities."""
+"""The two ends of a chain: how a window goes in, and how the output becomes probabilities."""
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gpuclassify.model import limits
-from gpuclassify.model.chain import WINDOW_ADVICE
+from gpuclassify.model.hints import WINDOW_ADVICE
 from gpuclassify.model.layers import Activation, Conv, InvalidModel, Layer, Pair, Shape, Softmax
 from gpuclassify.model.onnx.allowance import Allowance
-from gpuclassify.model.onnx.file import File, number_type, text
+from gpuclassify.model.onnx.file import File, number_type
 from gpuclassify.model.onnx.maps import AFTER_SOFTMAX, Map
 from gpuclassify.model.onnx.operators import scores
+from gpuclassify.model.onnx.structure import declared_sides, only_input
 from gpuclassify.model.onnx.traced import Traced
-from gpuclassify.model.wording import quote
 
-if TYPE_CHECKING:
-    from onnx import GraphProto, ValueInfoProto
-
-LOST_MEAN = "; Keras exports the mean of a Normalization layer as an input, without its value: use Rescaling"
 ONE_SIGMOID = "one sigmoid: its value is class 1, and class 0 is 1 minus that"
 
 
@@ -38,28 +33,15 @@ class Reading:
         return whole.arranged(forms[self.axes])
 
 
-def only_input(graph: "GraphProto", producer: str) -> "ValueInfoProto":
-    stored = {tensor.name for tensor in graph.initializer}
-    inputs = [entry for entry in graph.input if entry.name not in stored]
-    if len(inputs) != 1:
-        names = ", ".join(quote(text(entry.name)) for entry in inputs[:5])
-        advice = LOST_MEAN if inputs and producer == "tf2onnx" else ""
-        raise InvalidModel(
-            f"it has {len(inputs)} inputs ({names}), and only the image can be given; export a wrapper that takes "
-            f"the image alone, with other images as its channels{advice}"
-        )
-    return inputs[0]
-
-
 class Input:
+    """The input of a graph that may be a chain."""
+
     def __init__(self, file: File) -> None:
-        source = only_input(file.graph, file.model.producer_name)
+        source = only_input(file.model)
         if len(file.graph.output) != 1:
             raise InvalidModel(f"a chain has one output, and this graph has {len(file.graph.output)}")
-        self.name, tensor = source.name, source.type.tensor_type
-        self.dtype = number_type(tensor.elem_type)
-        self.sides = [max(side.dim_value, 0) for side in tensor.shape.dim]
-        """0 where the size is dynamic."""
+        self.name, self.sides = source.name, declared_sides(source)
+        self.dtype = number_type(source.type.tensor_type.elem_type)
         if not 2 <= len(self.sides) <= 4:
             raise InvalidModel(f"its input has {len(self.sides)} axes; a batch of 2-D windows has 2, 3 or 4")
         self.batch = self.sides[0] or 1

@@ -1,9 +1,9 @@
 """Parses an ONNX file, and decodes its tensors from inside it or from files in its folder."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,12 +11,12 @@ from gpuclassify.errors import require
 from gpuclassify.model import limits
 from gpuclassify.model.layers import InvalidModel
 from gpuclassify.model.onnx.allowance import MAX_NODES, Allowance
+from gpuclassify.model.onnx.structure import STANDARD_DOMAINS, graphs_in, tensors_in, text
 from gpuclassify.model.wording import quote
 
 if TYPE_CHECKING:
-    from onnx import FunctionProto, GraphProto, ModelProto, TensorProto
+    from onnx import ModelProto, TensorProto
 
-STANDARD_DOMAINS = ("", "ai.onnx")
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29
 TYPES = {1: "f4", 2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 9: "?", 10: "f2", 11: "f8", 12: "u4", 13: "u8"}
@@ -26,28 +26,6 @@ def number_type(code: int) -> np.dtype:
     if code not in TYPES:
         raise InvalidModel(f"ONNX element type {code} is not supported; export the network in float32")
     return np.dtype("<" + TYPES[code])
-
-
-def text(value: str | bytes) -> str:
-    """A string field as text. Protocol buffers give bytes where it is not UTF-8."""
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
-
-
-def graphs_in(graph: "GraphProto | FunctionProto", depth: int = 0) -> Iterator[Any]:
-    """A graph and the graphs in its nodes."""
-    limits.check("the nesting of graphs", depth, limits.MAX_NESTING // 2)
-    yield graph
-    for attribute in (attribute for node in graph.node for attribute in node.attribute):
-        if attribute.HasField("g"):
-            yield from graphs_in(attribute.g, depth + 1)
-
-
-def tensors_in(model: "ModelProto") -> Iterator["TensorProto"]:
-    """Every stored tensor."""
-    for graph in (graph for outer in (model.graph, *model.functions) for graph in graphs_in(outer)):
-        yield from getattr(graph, "initializer", ())
-        attributes = [attribute for node in graph.node for attribute in node.attribute]
-        yield from (attribute.t for attribute in attributes if attribute.HasField("t"))
 
 
 def parse(data: bytes) -> "ModelProto":
@@ -97,14 +75,11 @@ def decode(
         raise InvalidModel(f"{name} is damaged: its data do not match its shape {tuple(tensor.dims)}") from None
 
 
-def read_whole(path: Path) -> "ModelProto":
-    """The model in an ONNX file, with its external weights inside it."""
-    return File(path).whole()
-
-
 class File:
+    """A parsed ONNX file, whose weights may lie in other files of its folder."""
+
     def __init__(self, path: Path) -> None:
-        self.onnx = require("onnx", "onnx", "Reading an ONNX model")
+        require("onnx", "onnx", "Reading an ONNX model")
         self.folder = path.resolve().parent
         self.size = path.stat().st_size
         limits.check("the file's size in bytes", self.size, limits.MAX_FILE_BYTES)

@@ -7,8 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from gpuclassify.model.chain import ceil_cells
-from gpuclassify.model.layers import NO_PADDING, InvalidModel, Padding, Pair, Pool, Softmax
+from gpuclassify.model.layers import NO_PADDING, InvalidModel, Padding, Pair, Pool, Softmax, ceil_cells
 from gpuclassify.model.onnx.maps import Map
 from gpuclassify.model.onnx.node import Node, Value
 from gpuclassify.model.onnx.traced import Traced

@@ -1,1 +1,1 @@
-"""pylearn2 models, as pickles and as Theano's zip dumps, read without either library."""
+"""Reads what pylearn2 trained: its pickles, Theano's zip dumps and Rhoana's HDF5 files."""

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.lib import format as npy
 
 from gpuclassify.model import limits
-from gpuclassify.model.chain import Hints
 from gpuclassify.model.containers.archive import open_zip, read_member
 from gpuclassify.model.containers.npy import read_npy
 from gpuclassify.model.containers.unpickle import unpickle
+from gpuclassify.model.hints import Hints
 from gpuclassify.model.layers import InvalidModel
 from gpuclassify.model.network import Model
 from gpuclassify.model.pylearn2.mlp import build

@@ -6,9 +6,10 @@ import math
 import numpy as np
 
 from gpuclassify.model import limits
-from gpuclassify.model.chain import CHANNELS_LAST, WINDOW_ADVICE, Chain, Hints, Order
+from gpuclassify.model.hints import WINDOW_ADVICE, Hints
 from gpuclassify.model.layers import NO_PADDING, Activation, Conv, InvalidModel, Shape, Softmax
 from gpuclassify.model.network import Model
+from gpuclassify.model.pylearn2.chain import CHANNELS_LAST, Chain, Order
 from gpuclassify.model.pylearn2.objects import Instance
 from gpuclassify.model.wording import in_layer, quote
 

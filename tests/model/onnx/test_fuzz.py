@@ -16,7 +16,7 @@ onnx = pytest.importorskip("onnx")
 
 from gpuclassify.errors import ModelError  # noqa: E402
 from gpuclassify.model.load import load_model  # noqa: E402
-from gpuclassify.model.onnx.graph import SUPPORTED  # noqa: E402
+from gpuclassify.model.onnx.walk import SUPPORTED  # noqa: E402
 
 SEEDS = sorted((Path(__file__).parent / "files").glob("*.onnx"))
 NUMBERS = [0, 1, 1, 2, 2, 3, 4, 5, -1, -1, -2, 7, 100, 5000, 2**20, 2**31, 2**63 - 1, -(2**63)]

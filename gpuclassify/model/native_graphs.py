@@ -16,7 +16,7 @@ MAX_FOLDS = 64
 
 
 def describe(model: GraphModel) -> dict[str, Any]:
-    """Ready for JSON. What nnU-Net alone needs is left out where it has its default."""
+    """The keys, ready for JSON. What nnU-Net alone needs is left out where it has its default."""
     optional = {
         "mirror_axes": list(model.mirror_axes),
         "averages_scores": model.averages_scores,
@@ -33,7 +33,7 @@ def describe(model: GraphModel) -> dict[str, Any]:
 
 
 def restore(description: Fields, graph: Callable[[int], bytes], shared: dict[str, Any]) -> GraphModel:
-    """`graph` gives a fold's ONNX file by its place, and `shared` has the fields that a chain has too."""
+    """The model. `graph` gives a fold's ONNX file by its place, and `shared` has the fields that a chain has too."""
     require("onnx", "onnx", "Reading a model file of version 2")
     from gpuclassify.model.graph.build import graph_model
     from gpuclassify.model.nnunet.folder import on_windows

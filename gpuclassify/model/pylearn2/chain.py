@@ -1,35 +1,18 @@
 """pylearn2's arithmetic in our vocabulary. Its pickles and Rhoana's HDF5 files both describe such layers."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from gpuclassify.model import limits
-from gpuclassify.model.layers import Conv, InvalidModel, Layer, Maxout, Pair, Pool, Shape
+from gpuclassify.model.layers import Conv, InvalidModel, Layer, Maxout, Pair, Pool, Shape, ceil_cells
 from gpuclassify.model.network import Model
-
-WINDOW_ADVICE = "give it with `gpuclassify convert MODEL OUT.h5 --window ROWSxCOLS`"
 
 Order = tuple[int, ...]
 """The axes of (channel, row, column) in a flattened map, slowest first."""
 
 CHANNELS_LAST: Order = (1, 2, 0)
 CHANNELS_FIRST: Order = (0, 1, 2)
-
-
-@dataclass(frozen=True)
-class Hints:
-    """What the user knows and the file does not store."""
-
-    window: Pair | None = None
-    old_flatten: bool = False
-    """Trained before 25 June 2013, when pylearn2 flattened a map in the order of its own axes."""
-
-
-def ceil_cells(length: int, size: int, stride: int) -> int:
-    """How many places a box takes if the last one may overhang."""
-    return -((size - length) // stride) + 1
 
 
 class Chain:

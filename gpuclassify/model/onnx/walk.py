@@ -1,25 +1,27 @@
-"""Follows one window through an ONNX graph, operator by operator."""
+"""Folds an ONNX graph into a chain, by following one window through it, operator by operator."""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gpuclassify.model import limits
 from gpuclassify.model.layers import InvalidModel, Softmax
 from gpuclassify.model.onnx import arrange, constants, elementwise, operators
-from gpuclassify.model.onnx.allowance import Allowance
-from gpuclassify.model.onnx.file import STANDARD_DOMAINS, File, text
+from gpuclassify.model.onnx.allowance import MAX_INPUTS, Allowance
+from gpuclassify.model.onnx.constants import MEASURES
+from gpuclassify.model.onnx.file import File
 from gpuclassify.model.onnx.formulas import Formula
 from gpuclassify.model.onnx.node import Node, Value
+from gpuclassify.model.onnx.structure import STANDARD_DOMAINS, attributes_of, needed, node_label, reads, text
 from gpuclassify.model.onnx.traced import Traced
 from gpuclassify.model.wording import quote
 
 if TYPE_CHECKING:
-    from onnx import AttributeProto, GraphProto, NodeProto
+    from onnx import GraphProto, NodeProto
 
 OPERATORS: dict[str, Callable[[Node], Value | list[Value]]] = {
     **dict.fromkeys(arrange.MOVES, arrange.move),
@@ -39,15 +41,9 @@ OPERATORS: dict[str, Callable[[Node], Value | list[Value]]] = {
     "Range": constants.number_range,
     "Split": arrange.split,
 }
-MEASURES = {"Shape", "Size"}
 ELEMENTWISE = {*elementwise.ARITHMETIC, *elementwise.ACTIVATIONS}
 SUPPORTED = {*OPERATORS, *MEASURES, *ELEMENTWISE, "If"}
 TAKE_INFINITY = {"Cast", "CastLike", "Clip", "Identity"}
-MAX_INPUTS = 1024
-
-
-def node_label(position: int, node: "NodeProto") -> str:
-    return f"node {position} ({quote(text(node.op_type))[1:-1]}{f', {quote(text(node.name))}' if node.name else ''})"
 
 
 @contextmanager
@@ -60,24 +56,6 @@ def _blaming(position: int, node: "NodeProto") -> Iterator[None]:
         raise InvalidModel(f"{where}: {error}") from None
     except (ValueError, IndexError, TypeError, ArithmeticError) as error:
         raise InvalidModel(f"{where}: its inputs and attributes do not fit together ({str(error)[:200]})") from None
-
-
-def _reads(node: "NodeProto") -> list[str]:
-    """The names whose values a node needs, with those of any graphs in it."""
-    names = [name for name in node.input if name]
-    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-        names += [name for inner in graph.node for name in _reads(inner)] + [result.name for result in graph.output]
-    return names
-
-
-def needed(graph: "GraphProto") -> list[tuple[int, "NodeProto"]]:
-    """The nodes that the outputs depend on, with their positions."""
-    wanted, nodes = {result.name for result in graph.output}, []
-    for position, node in reversed(list(enumerate(graph.node))):
-        if wanted.intersection(node.output):
-            wanted.update(_reads(node))
-            nodes.append((position, node))
-    return nodes[::-1]
 
 
 class Walk:
@@ -109,7 +87,7 @@ class Walk:
         self.readers.update(result.name for result in graph.output)
         for _, node in needed(graph):
             if node.op_type not in MEASURES:
-                self.readers.update(_reads(node))
+                self.readers.update(reads(node))
 
     def _graph(self, graph: "GraphProto") -> list[Value | Formula]:
         for tensor in graph.initializer:
@@ -150,7 +128,7 @@ class Walk:
 
     def _node(self, position: int, proto: "NodeProto") -> Sequence[Value | Formula]:
         kind = proto.op_type
-        attributes = {attribute.name: self._attribute(attribute) for attribute in proto.attribute}
+        attributes = attributes_of(proto, lambda tensor: self.file.array(tensor, self.allowance))
 
         def node(inputs: Sequence[Value | None]) -> Node:
             return Node(kind, [*inputs], len(proto.output), attributes, self.file.opset, self.batch, self.allowance)
@@ -158,8 +136,7 @@ class Walk:
         if kind in MEASURES:
             if (shape := self.shapes.get(proto.input[0])) is None:
                 raise InvalidModel("its input is not defined")
-            sides = shape[node([]).get("start", 0) : node([]).get("end", len(shape))]
-            return [np.array(sides if kind == "Shape" else math.prod(shape), np.int64)]
+            return [constants.measure(node([]), shape)]
         inputs = [self._load(name) if name else None for name in proto.input]
         self._check_constants(kind, inputs)
         if self.integers and any(isinstance(value, Traced) for value in inputs):
@@ -194,12 +171,6 @@ class Walk:
                     raise InvalidModel("some weights are not finite")
             elif value is not None:
                 self.allowance.work(math.prod(value.shape))
-
-    def _attribute(self, attribute: "AttributeProto") -> Any:
-        if attribute.type == attribute.TENSOR:
-            return self.file.array(attribute.t, self.allowance)
-        value = self.file.onnx.helper.get_attribute_value(attribute)
-        return text(value) if isinstance(value, bytes) else value
 
     def _elementwise(self, node: Node, position: int, operands: list[Value | Formula]) -> Value | Formula:
         if len(arrays := [x for x in operands if isinstance(x, np.ndarray)]) == len(operands):

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuclassify.model import limits
-from gpuclassify.model.chain import CHANNELS_FIRST, CHANNELS_LAST, WINDOW_ADVICE, Chain, Hints, ceil_cells
 from gpuclassify.model.containers.hdf5 import Hdf5File
-from gpuclassify.model.layers import InvalidModel, Pair, Shape, Softmax
+from gpuclassify.model.hints import WINDOW_ADVICE, Hints
+from gpuclassify.model.layers import InvalidModel, Pair, Shape, Softmax, ceil_cells
 from gpuclassify.model.network import Model
+from gpuclassify.model.pylearn2.chain import CHANNELS_FIRST, CHANNELS_LAST, Chain
 from gpuclassify.model.wording import in_layer
 
 log = logging.getLogger(__name__)

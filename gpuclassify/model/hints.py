@@ -1,0 +1,16 @@
+"""What a reader of chains may need to be told."""
+
+from dataclasses import dataclass
+
+from gpuclassify.model.layers import Pair
+
+WINDOW_ADVICE = "give it with `gpuclassify convert MODEL OUT.h5 --window ROWSxCOLS`"
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user knows and the file does not store."""
+
+    window: Pair | None = None
+    old_flatten: bool = False
+    """Trained before 25 June 2013, when pylearn2 flattened a map in the order of its own axes."""
