@@ -178,6 +178,9 @@ def test_the_picture_has_colours_and_numbers(measure, monkeypatch):
     measure(*NERVE, "--picture")
     picture = np.array(Image.open("a_objects.png"))
     assert len({tuple(picture[at]) for at in ((4, 4), (8, 32), (12, 32), (18, 26))}) == 4
+    legend = picture[4 * len(fibre()) :]
+    swatch = legend[tuple(np.argwhere(legend[:, :20].max(2) < 255)[0])]
+    assert picture[4, 4].tolist() == swatch.tolist()
     assert np.abs(np.argwhere(picture[16:40, 24:48].max(2) < 120).mean(0) - 11.5).max() < 2
     measure(*NERVE, "--picture", "--overwrite", on=["."])
     assert len(rows()) == 1

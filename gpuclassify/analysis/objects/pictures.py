@@ -13,12 +13,15 @@ from gpuclassify.box import Box
 from gpuclassify.images.base.record import KEY
 from gpuclassify.images.base.sink import Layout, writing
 from gpuclassify.images.write import create_sink
+from gpuclassify.images.writers.colours import class_colour
 from gpuclassify.images.writers.overlay import LONGEST_SIDE, shown_plane
 from gpuclassify.pipeline.tiles.frame import Frame
 from gpuclassify.storage.atomic import Temporary
 
 LEGEND = ("other", "object", "its sheath", "left out")
 DARK, BRIGHT = 0, 255
+GREY = class_colour(0)[0]
+"""An overlay does not tint class 0, so it is given the brightness of its swatch in the legend."""
 FONT_SIZE = 12
 MOST_ZOOM = 4
 """A small image is enlarged, to make room for its numbers."""
@@ -64,7 +67,7 @@ class Picture(_Output):
         """Each shown object's pixels, and the sums of their x and y."""
 
     def add(self, block: Box, numbers: np.ndarray, owners: np.ndarray, is_labelled: np.ndarray) -> None:
-        """`owners` are those of the sheath's pixels, and `is_labelled` holds for both classes."""
+        """Draw a block. `owners` are those of the sheath's pixels, and `is_labelled` holds for both classes."""
         planes, shown = self._frame.planes(block), shown_plane(self._frame.grid)
         if shown not in planes:
             return
@@ -74,7 +77,7 @@ class Picture(_Output):
         )
         top, left = (at * self._zoom for at in block.start[1:])
         classes = np.select([numbers > 0, owners > 0, is_labelled], [1, 2, 3])
-        brightness = np.where(find_boundaries(numbers + owners, mode="inner"), DARK, BRIGHT)
+        brightness = np.select([find_boundaries(numbers + owners, mode="inner"), classes == 0], [DARK, GREY], BRIGHT)
         self._sink.write(shown, top, left, np.array([brightness, classes], np.uint8))
         y, x = np.nonzero(numbers)
         present, which = np.unique(numbers[y, x], return_inverse=True)
@@ -83,7 +86,7 @@ class Picture(_Output):
             self._sums[number] = self._sums.get(number, 0) + more
 
     def finish(self) -> list[str]:
-        """Returns notices."""
+        """Write the file, and return what the user should hear."""
         self._sink.finish()
         with writing(self._temporary.final), Image.open(self._temporary.path) as picture:
             details = PngImagePlugin.PngInfo()
@@ -94,7 +97,7 @@ class Picture(_Output):
         return [f"its picture has no room for {crowded:,} of the numbers: --numbers has them all"] * bool(crowded)
 
     def _write_numbers(self, picture: Image.Image) -> int:
-        """Larger objects go first. Returns how many numbers are left out, as they would cover others."""
+        """Write in the numbers, of larger objects first. Returns how many are left out, as they would cover others."""
         grid, draw, font = self._grid, ImageDraw.Draw(picture), ImageFont.load_default(FONT_SIZE)
         factor = -(-max(grid.height, grid.width) // LONGEST_SIDE)
         taken, crowded = np.zeros((picture.height, picture.width), bool), 0
