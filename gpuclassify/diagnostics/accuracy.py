@@ -7,7 +7,7 @@ from gpuclassify.box import Box, Triple, triple
 from gpuclassify.engines.base.interface import Engine, Pass, Request, Tile
 from gpuclassify.engines.base.pixels import activate, measure, prepare, stretch
 from gpuclassify.engines.base.reference import forward
-from gpuclassify.engines.cuda.fp16_probe import probe_image, probe_scalings
+from gpuclassify.engines.cuda.fp16_probe import probe_image, probe_scalings, worst_difference
 from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.graph.network import GraphModel
 from gpuclassify.model.network import Model
@@ -15,7 +15,7 @@ from gpuclassify.model.normalization import Normalization, between
 
 CHECKED_PIXELS, CHECKED_WINDOWS = 256, 4
 CHECKED_INPUT = {2: (1, 128, 128), 3: (16, 32, 32)}
-"""Of a graph, by its axes: float64 in NumPy is slow."""
+"""The input on which a graph is checked, by its axes: float64 in NumPy is slow."""
 
 
 def fitting(model: AnyModel, shape: Triple) -> Triple:
@@ -24,14 +24,12 @@ def fitting(model: AnyModel, shape: Triple) -> Triple:
 
 
 def sample(model: AnyModel, shape: Triple, count: int = 1) -> Tile:
-    """Of a `fitting` shape. An image model's has so many inputs side by side, without halos or overlap."""
+    """A synthetic tile of a `fitting` shape. An image model's has `count` inputs in a row, with no halo or overlap."""
     footprint, box = model.footprint, Box((0, 0, 0), (shape[0], shape[1], count * shape[2]))
     pixels = np.tile(probe_image(model.channels, shape), count)
-    scaling = probe_scalings(model)[-1]
-    if isinstance(model, Model) and (model.normalization or Normalization()).kind != "chains":
-        return Tile(
-            pixels, box, box, ((Pass(box.grow(model.halo), box),),), (model.normalization or Normalization()).fixed
-        )
+    recipe = model.normalization or Normalization()
+    takes_own_recipe = isinstance(model, Model) and recipe.kind != "chains"
+    scaling = recipe.fixed if takes_own_recipe else probe_scalings(model)[-1]
     if footprint.way == "windows":
         return Tile(pixels, box, box, ((Pass(box.grow(footprint.halo), box),),), scaling)
     lost = triple(np.subtract(shape, np.sum(footprint.rim, 0)))
@@ -45,18 +43,13 @@ def network_input(tile: Tile) -> np.ndarray:
     return prepare(image, tile.box, tile.votes[0][0])
 
 
-def _worst(found: np.ndarray, right: np.ndarray) -> float:
-    """NaN counts as 1. A network's own values count relative to the largest."""
-    return float(np.nan_to_num(np.abs(found - right) / max(np.abs(right).max(), 1), nan=1).max())
-
-
 def worst_error(model: Model, tile: Tile, probabilities: np.ndarray) -> float:
-    """Of a chain's (class, z, y, x) for a sample, over the corners and some seeded pixels."""
+    """The error of a chain's (class, z, y, x) for a sample, over the corners and some seeded pixels."""
     ys, xs = (np.random.default_rng(axis).integers(0, tile.box.shape[axis], CHECKED_PIXELS) for axis in (1, 2))
     ys[:4], xs[:4] = (0, 0, -1, -1), (0, -1, 0, -1)
     windows = sliding_window_view(network_input(tile)[:, 0], model.window, (1, 2)).transpose(1, 2, 0, 3, 4)
     right = np.concatenate([forward(model, part) for part in np.array_split(windows[ys, xs], 16)]).T
-    return _worst(probabilities[:, 0, ys, xs], right)
+    return worst_difference(probabilities[:, 0, ys, xs], right)
 
 
 def _graph_error(engine: Engine, model: GraphModel) -> float | None:
@@ -65,11 +58,8 @@ def _graph_error(engine: Engine, model: GraphModel) -> float | None:
 
     footprint, is_patch = model.footprint, model.footprint.way == "windows"
     # A norm over a single site would make the smallest maps meaningless.
-    wanted = triple(
-        np.maximum(
-            CHECKED_INPUT[footprint.axes], np.where(np.array(footprint.alignment) > 1, 2, 1) * footprint.alignment
-        )
-    )
+    two_sites = [2 * step if step > 1 else 1 for step in footprint.alignment]
+    wanted = triple(map(max, CHECKED_INPUT[footprint.axes], two_sites))
     tile = sample(model, (1, 1, CHECKED_WINDOWS) if is_patch else fitting(model, wanted))
     found, image = engine.run(tile, Request(tuple(range(model.classes)))).probabilities, network_input(tile)
     inputs = [image[..., x : x + footprint.least[2]] for x in range(CHECKED_WINDOWS)] if is_patch else [image]
@@ -78,11 +68,11 @@ def _graph_error(engine: Engine, model: GraphModel) -> float | None:
     except Unlowerable:
         return None
     scores = np.mean([np.concatenate([evaluate(graph, each) for each in inputs], 3) for graph in graphs], 0)
-    return _worst(found, activate(scores, model.activation))
+    return worst_difference(found, activate(scores, model.activation))
 
 
 def engine_error(engine: Engine, tile: Tile) -> float | None:
-    """A chain's on this sample, and a graph's on a small one. None if we have no float64 form of some operator."""
+    """The worst error of a chain on this sample, or of a graph on a small one. None if it has no float64 form."""
     model = engine.model
     if isinstance(model, GraphModel):
         return _graph_error(engine, model)

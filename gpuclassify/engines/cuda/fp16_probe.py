@@ -14,8 +14,9 @@ from gpuclassify.model.network import Model
 from gpuclassify.model.normalization import Scaling, Stretch, between
 
 SIDE = 192
-PATCH_GRAPH_SIDE, DEPTH = 24, 16
-"""A patch model that is no chain shares nothing between its windows."""
+DEPTH = 16
+PATCH_GRAPH_SIDE = 24
+"""The probe's side for a patch model that is no chain, which shares nothing between its windows."""
 
 
 def bounds(model: AnyModel) -> dict[str, float]:
@@ -41,47 +42,40 @@ def probe_scalings(model: AnyModel) -> list[Scaling]:
     steps = {step.name for chain in model.normalization.steps for step in chain} if model.normalization else set()
     if steps & {"zscore", "moments"}:
         return [(Stretch(128, 64),)]
-    return [between(0, 255), *[(Stretch(),)] * (steps == {"none"})]
+    return [between(0, 255), (Stretch(),)] if steps == {"none"} else [between(0, 255)]
+
+
+def worst_difference(found: np.ndarray, right: np.ndarray) -> float:
+    """The largest error. NaN counts as 1, and a network's own values count relative to the largest."""
+    return float(np.nan_to_num(np.abs(found - right) / max(np.abs(right).max(), 1), nan=1).max())
 
 
 def _tile(model: AnyModel, scaling: Scaling) -> Tile:
-    footprint = model.footprint
-    side = PATCH_GRAPH_SIDE if footprint.way == "windows" and not isinstance(model, Model) else SIDE
-    wanted = np.add((1 if footprint.axes == 2 else min(DEPTH, side), side, side), np.sum(footprint.rim, 0))
-    box = Box(
-        (0, 0, 0),
-        triple(wanted) if footprint.way == "windows" else footprint.window or footprint.fitted(wanted),
-    )
-    results = box.between(footprint.rim.before, np.subtract(box.stop, footprint.rim.after))
+    footprint, is_patch = model.footprint, model.footprint.way == "windows"
+    side = PATCH_GRAPH_SIDE if is_patch and not isinstance(model, Model) else SIDE
+    wanted = triple(np.add((1 if footprint.axes == 2 else min(DEPTH, side), side, side), np.sum(footprint.rim, 0)))
+    box = Box((0, 0, 0), wanted if is_patch else footprint.window or footprint.fitted(wanted))
+    results = box.shrink(footprint.rim)
     return Tile(probe_image(model.channels, box.shape), box, results, ((Pass(box, results),),), scaling)
 
 
 def _measure(engine: GpuEngine) -> float:
-    """A network's own values count relative to the largest."""
     model, worst = engine.model, 0.0
     for scaling in probe_scalings(model):
         tile, request = _tile(model, scaling), Request(tuple(range(model.classes)))
         try:
-            fast, right = (
-                engine.run_plan(plan, tile, request).probabilities for plan in (engine.plan, engine.exact_plan)
-            )
+            fast = engine.run_plan(engine.plan, tile, request).probabilities
+            right = engine.run_plan(engine.exact_plan, tile, request).probabilities
         except Overflow:
             return math.inf
-        worst = max(worst, float(np.abs(fast - right).max() / max(np.abs(right).max(), 1)))
+        worst = max(worst, worst_difference(fast, right))
     return worst
 
 
 def fp16_error(engine: GpuEngine) -> float:
     """The worst pixel's difference from fp32 on the probe: infinite after an overflow. It is measured once."""
     model = engine.model
-    key: list[object] = [
-        "probe",
-        __version__,
-        model.digest,
-        model.activation,
-        model.footprint.window,
-        engine.plan.folds,
-        SIDE,
-    ]
+    folds = [] if isinstance(model, Model) else list(model.graphs)  # The digest is that of all, whichever are chosen.
+    key: list[object] = ["probe", __version__, model.digest, model.activation, model.footprint.window, folds, SIDE]
     key += [str(probe_scalings(model)), engine.plan.sources(), engine.driver.card.architecture]
     return float(cached(key, lambda: repr(_measure(engine)).encode()))

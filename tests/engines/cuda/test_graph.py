@@ -2,6 +2,7 @@
 
 import csv
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,7 +11,8 @@ pytest.importorskip("onnxruntime")
 
 from gpuclassify.box import Box
 from gpuclassify.engines.base.interface import EngineOptions, Pass, Tile
-from gpuclassify.engines.cuda.choose import make_engine, open_on_gpu
+from gpuclassify.engines.cuda import fp16_probe
+from gpuclassify.engines.cuda.choose import make_engine, make_plan, open_on_gpu
 from gpuclassify.model.load import load_model
 from gpuclassify.model.normalization import Stretch
 from tests import graphs
@@ -115,3 +117,17 @@ def test_other_peoples_networks(driver, data, name, way):
 def test_the_probe_refuses_fp16_where_it_would_miss_its_bound(driver, data, name):
     with open_on_gpu(load_model(data / f"networks/{name}.onnx"), driver, EngineOptions(), "graph", "")[0] as engine:
         assert (engine.info.precision, bool(engine.plan.instructions)) == ("fp32", True)
+
+
+def test_each_choice_of_folds_is_probed_once(monkeypatch, tmp_path):
+    monkeypatch.setenv("GPUCLASSIFY_CACHE", str(tmp_path))
+    errors, model = [0.25, 0.5], fused(2, False, 8).model()
+    monkeypatch.setattr(fp16_probe, "_measure", lambda engine: errors.pop())
+
+    def probed(fold):
+        chosen = replace(model, graphs={fold: model.graphs["0"]})
+        engine = Mock(model=chosen, plan=make_plan(chosen, "fp32", None))
+        engine.driver.card.architecture = "sm_90"
+        return fp16_probe.fp16_error(engine)
+
+    assert [probed(fold) for fold in "010"] == [0.5, 0.25, 0.5]
