@@ -27,6 +27,8 @@ NO_HALO = Halo((0, 0, 0), (0, 0, 0))
 
 @dataclass(frozen=True)
 class Box:
+    """A part of an image. Boxes that are made from it keep its `index`."""
+
     start: Triple
     shape: Triple
     index: tuple[int, ...] = ()

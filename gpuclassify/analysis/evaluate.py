@@ -110,6 +110,8 @@ def _check_model(model: AnyModel) -> None:
 
 
 class _Scorer:
+    """Classifies images, and compares each result with its labels."""
+
     def __init__(
         self,
         engine: Engine,

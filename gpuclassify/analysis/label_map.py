@@ -75,7 +75,7 @@ def _split(uses: Sequence[str]) -> list[str]:
 
 
 def _value(text: str, option: str) -> int | None:
-    """None stands for `OTHER`."""
+    """A label value, or None for `OTHER`."""
     try:
         return None if text.strip() == OTHER else int(text)
     except ValueError:

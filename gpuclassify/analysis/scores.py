@@ -27,7 +27,7 @@ class Counts:
 
     @classmethod
     def count(cls, truth: np.ndarray, predicted: np.ndarray, probabilities: np.ndarray) -> "Counts":
-        """From two arrays of classes, and the (class, ...) probabilities of all classes."""
+        """The counts of two arrays of classes, and the (class, ...) probabilities of all classes."""
         classes, scored = len(probabilities), truth != IGNORED
         chances = np.take_along_axis(probabilities, truth[None], 0)[0][scored]
         loss = -np.log(chances.clip(EPSILON, 1 - EPSILON), dtype=np.float64).sum()

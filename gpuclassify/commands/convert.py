@@ -13,12 +13,12 @@ if TYPE_CHECKING:
 
 
 def _window(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[int, ...] | None:
-    """Here a comma may stand for the x."""
+    """A size, in which a comma may stand for the x."""
     return None if text is None else SIZE.convert(text.replace(",", "x"), parameter, context)
 
 
 def _pixel_size(text: str) -> tuple[float | None, ...]:
-    """Along z, y and x."""
+    """Micrometres along z, y and x."""
     from gpuclassify.pipeline.tiles.scale.pixel_sizes import parse_size
 
     if not (spacing := parse_size(text)):

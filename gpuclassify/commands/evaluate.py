@@ -81,20 +81,18 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         rows = [("All images", report["objects"]), *((i["name"], i["objects"]) for i in images if len(images) > 1)]
         yield from _section(
             (f"Objects of {report['objects']['name']}", "True", "Predicted", "Matched", "Precision", "Recall", "F1"),
-            *(
-                (
-                    name,
-                    *(f"{o[key]:,}" for key in ("true", "predicted", "matched")),
-                    *_scores(o, "precision", "recall", "f1"),
-                )
-                for name, o in rows
-            ),
+            *((name, *_object_cells(objects)) for name, objects in rows),
         )
     if len(images) > 1:
         yield from _section(
             ("Image", "Pixels", "Accuracy", "Mean Dice", "Log loss"),
             *((i["name"], f"{i['pixels']:,}", *_scores(i, "accuracy", "mean_dice", "log_loss")) for i in images),
         )
+
+
+def _object_cells(objects: dict[str, Any]) -> list[str]:
+    counts = [f"{objects[key]:,}" for key in ("true", "predicted", "matched")]
+    return counts + _scores(objects, "precision", "recall", "f1")
 
 
 def _scores(entry: dict[str, Any], *keys: str) -> list[str]:

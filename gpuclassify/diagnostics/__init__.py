@@ -1,1 +1,1 @@
-"""Benchmarks, the doctor and the demo's sample."""
+"""Benchmarks, the doctor, the demo's sample and a package's own test."""

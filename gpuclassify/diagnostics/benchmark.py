@@ -22,6 +22,7 @@ from gpuclassify.errors import UsageError
 from gpuclassify.gpu.driver import Driver
 from gpuclassify.kernels.target import Unsupported
 from gpuclassify.model.adaptation import AnyModel
+from gpuclassify.model.graph.shapes import in_depth
 from gpuclassify.model.network import Model
 
 log = logging.getLogger(__name__)
@@ -34,21 +35,27 @@ BATCHES = (64, 256, 1024, 4096)
 MOST_WINDOWS = 4096
 
 
-def _time(engine: Engine, tile: Tile, seconds: float = SECONDS) -> dict[str, float]:
+def _time_once(engine: Engine, tile: Tile) -> dict[str, float]:
+    """Each kernel's seconds."""
+    request = Request((0,), "uint8")
+    return engine.profile(tile, request) if isinstance(engine, GpuEngine) else engine.run(tile, request).seconds
+
+
+def _time(engine: Engine, tile: Tile) -> dict[str, float]:
     """Each kernel's seconds in the median run."""
-    request, runs, end = Request((0,), "uint8"), list[dict[str, float]](), time.perf_counter() + seconds
-    while not runs or time.perf_counter() < end:
-        runs.append(
-            engine.profile(tile, request) if isinstance(engine, GpuEngine) else engine.run(tile, request).seconds
-        )
+    end, runs = time.perf_counter() + SECONDS, [_time_once(engine, tile)]
+    while time.perf_counter() < end:
+        runs.append(_time_once(engine, tile))
     return sorted(runs, key=lambda run: sum(run.values()))[len(runs) // 2]
 
 
 def _sweep(engine: GpuEngine, plan: ChainPlan, shape: Triple) -> Iterator[Facts]:
+    """The rate at each size of batch."""
     tile, chosen = sample(engine.model, triple(np.minimum(shape, 192))), plan.batch
-    for plan.batch in sorted({chosen, *(batch for batch in BATCHES if batch <= 2 * chosen)}):
-        _time(engine, tile, 0)
-        yield {"windows": plan.batch, "pixels_per_second": tile.box.pixels / sum(_time(engine, tile, 0).values())}
+    for batch in sorted({chosen, *(batch for batch in BATCHES if batch <= 2 * chosen)}):
+        plan.batch = batch
+        _time_once(engine, tile)
+        yield {"windows": batch, "pixels_per_second": tile.box.pixels / sum(_time_once(engine, tile).values())}
     plan.batch = chosen
 
 
@@ -64,20 +71,23 @@ def _default_shape(engine: Engine) -> Triple:
     side, most = 4, 1024 if footprint.axes == 2 else 128
     if footprint.way == "windows" and not isinstance(model, Model):
         most //= 8
-    while side < most and (
-        isinstance(engine, GpuEngine)
-        or sum(_time(engine, sample(model, fitting(model, _cube(model, side))), 0).values()) < SECONDS / 4
-    ):
+    if isinstance(engine, GpuEngine):
+        return _cube(model, most)
+    while side < most:
+        tile = sample(model, fitting(model, _cube(model, side)))
+        if sum(_time_once(engine, tile).values()) >= SECONDS / 4:
+            break
         side *= 2
     return _cube(model, side)
 
 
 def _shape(engine: Engine, size: tuple[int, ...] | None) -> Triple:
-    """A size that the device has no room for is halved until it has."""
+    """The shape to time. One that the device has no room for is halved until it has."""
     model = engine.model
     if size and len(size) not in (1, model.footprint.axes):
         raise UsageError(f"--size has {len(size)} axes, and this model takes {model.footprint.axes}")
-    wanted = _default_shape(engine) if not size else _cube(model, *size) if len(size) == 1 else triple((1, *size)[-3:])
+    size = size or _default_shape(engine)
+    wanted = _cube(model, *size) if len(size) == 1 else in_depth(size, 1)
     while not engine.fits(wanted) and max(wanted) > 1:
         wanted = triple(-(-side // 2) for side in wanted)
     return fitting(model, wanted)
@@ -110,12 +120,11 @@ def _gpu_results(
     model: AnyModel, driver: Driver, options: EngineOptions, size: tuple[int, ...] | None
 ) -> Iterator[Facts]:
     tuned = options.engine if options.engine in ("fused", "dense") else explain(model)["gpu"]["engine"]
-    variants = [
-        (tuned, "fp16", None),
-        (tuned, "fp32", None),
-        *[(tuned, "fp16", "sm_80")] * (driver.card.capability == 90),
-    ]
-    for name, precision, imitate in [*variants, ("sgemm" if isinstance(model, Model) else tuned, "plain", None)]:
+    variants: list[tuple[str, str, str | None]] = [(tuned, "fp16", None), (tuned, "fp32", None)]
+    if driver.card.capability == 90:
+        variants.append((tuned, "fp16", "sm_80"))
+    variants.append(("sgemm" if isinstance(model, Model) else tuned, "plain", None))
+    for name, precision, imitate in variants:
         if options.engine in ("auto", name) and options.precision in ("auto", precision.replace("plain", "fp32")):
             try:
                 with make_engine(model, driver, name, precision, imitate) as engine:

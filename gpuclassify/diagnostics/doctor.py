@@ -56,7 +56,7 @@ def _engines(card: Card) -> str:
 
 
 def _try_driver(card: Card, name: str) -> str:
-    """Compiles, launches and calls cuBLAS."""
+    """Whether a driver works, as a sentence. The trial compiles, launches and calls cuBLAS."""
     model = Model((Conv(np.linspace(-1, 1, 18).reshape(2, 1, 3, 3), np.zeros(2)), Softmax()), (3, 3))
     tile = sample(model, (1, 16, 16))
     try:

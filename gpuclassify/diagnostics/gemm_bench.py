@@ -15,8 +15,10 @@ STREAMS, MOST_WINDOWS, MOST_VALUES, REPEATS = 8, 512, 1 << 25, 4
 def _seconds(
     driver: Driver, streams: Sequence[Stream], product: Product, calls: int, addresses: Sequence[int]
 ) -> float:
-    """For these many products on consecutive matrices, dealt out to the streams."""
-    (m, n, k, *_), (a, b, c), start, end = product, addresses, driver.event(), driver.event()
+    """The time of these many products on consecutive matrices, dealt out to the streams."""
+    m, n, k, *_ = product
+    a, b, c = addresses
+    start, end = driver.event(), driver.event()
     driver.record(start, streams[0])
     for stream in streams[1:]:
         driver.follow(stream, start)
@@ -31,10 +33,8 @@ def _seconds(
 
 
 def _time_shape(driver: Driver, m: int, n: int, k: int) -> dict[str, Any]:
-    streams, windows = (
-        [driver.stream() for _ in range(STREAMS)],
-        max(min(MOST_WINDOWS, MOST_VALUES // (m * (k + n))), 1),
-    )
+    streams = [driver.stream() for _ in range(STREAMS)]
+    windows = max(min(MOST_WINDOWS, MOST_VALUES // (m * (k + n))), 1)
     random = np.random.default_rng(0).random
     buffers = [driver.stage(random(size, np.float32), streams[0]) for size in (windows * m * k, k * n, windows * m * n)]
     ways = {

@@ -34,7 +34,7 @@ def run_package_test(name: str, model: AnyModel, **options: str) -> str:
 
 
 def _predict(model: AnyModel, trial: Trial, options: dict[str, str]) -> np.ndarray:
-    """As (batch, channel, z, y, x)."""
+    """The model's results for the test's images, as (batch, channel, z, y, x)."""
     is_3d = model.footprint.axes == 3
     with Classifier(replace(model, pixel_size=(None, None, None)), border="valid", **options) as classifier:
         results = [classifier.predict(image if is_3d else image[:, 0]) for image in trial.images]

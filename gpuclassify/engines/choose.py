@@ -105,7 +105,7 @@ def open_engine(model: AnyModel, options: EngineOptions) -> Engine:
 
 
 def _open_onnxruntime(model: GraphModel, options: EngineOptions, reason: str) -> Engine:
-    """On the GPU if the device allows it and ONNX Runtime can, and else on the CPU."""
+    """ONNX Runtime's engine: on the GPU if the device allows it and ONNX Runtime can, and else on the CPU."""
     from gpuclassify.engines.cpu.runtime import OnnxRuntime
 
     card, engine = None, None

@@ -39,18 +39,6 @@ def activation(name: str, layers: Sequence[Activation]) -> str:
     return f"__device__ __forceinline__ float {name}(float x) {{ {body}return x; }}\n"
 
 
-def wgmma_operands(cells: int) -> str:
-    """Turns on the wgmma part of ptx.cuh, for a tile of these many cells."""
-    acc = range(4 * cells)
-    macros = {
-        "WGMMA": "",
-        "SHAPE": f'"m64n{8 * cells}k16"',
-        "ACC(d)": ", ".join(f'"+f"(d[{i}])' for i in acc),
-        "ACC_SLOTS": '"' + ", ".join(f"%{i}" for i in acc) + '"',
-    } | {f"SLOT{i}": f'"%{len(acc) + i}"' for i in range(5)}
-    return "".join(f"#define {name} {value}\n" for name, value in macros.items())
-
-
 def assemble(file: str, constants: Mapping[str, int], definitions: str = "") -> str:
     lines = "".join(f"[[maybe_unused]] constexpr int {name} = {int(value)};\n" for name, value in constants.items())
     return lines + definitions + _expand(file, set())

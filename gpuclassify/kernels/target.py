@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from gpuclassify.kernels.source import wgmma_operands
-
 
 class Unsupported(Exception):
     """An engine cannot run a model, for the reason in the message."""
@@ -24,4 +22,16 @@ class Target:
 
     def definitions(self, cells: int) -> str:
         """What selects its instructions in ptx.cuh, for products of these many cells."""
-        return wgmma_operands(cells) if self.wgmma else "#define TURING\n" * self.turing
+        return _wgmma_operands(cells) if self.wgmma else "#define TURING\n" * self.turing
+
+
+def _wgmma_operands(cells: int) -> str:
+    """Turns on the wgmma part of ptx.cuh, for a tile of these many cells."""
+    acc = range(4 * cells)
+    macros = {
+        "WGMMA": "",
+        "SHAPE": f'"m64n{8 * cells}k16"',
+        "ACC(d)": ", ".join(f'"+f"(d[{i}])' for i in acc),
+        "ACC_SLOTS": '"' + ", ".join(f"%{i}" for i in acc) + '"',
+    } | {f"SLOT{i}": f'"%{len(acc) + i}"' for i in range(5)}
+    return "".join(f"#define {name} {value}\n" for name, value in macros.items())

@@ -19,7 +19,7 @@ _NOWHERE = np.iinfo(np.int64).max
 
 
 class Components:
-    """Those of a mask, numbered from 1 in the order of their first pixels. Each array has an entry for each."""
+    """A mask's components, numbered from 1 in the order of their first pixels. Each array has an entry for each."""
 
     def __init__(self, space: Space, mask: Mask, diagonal: bool, opened: ExitStack) -> None:
         self.space, self._pieces = space, Canvas(space, np.int64, opened)
@@ -54,7 +54,7 @@ class Components:
         return self._numbers[self._pieces[box]]
 
     def keep(self, kept: np.ndarray) -> None:
-        """Drop the others, and close the gaps in the numbers."""
+        """Keep these components alone, and close the gaps in the numbers."""
         self._numbers = np.append(0, np.cumsum(kept) * kept)[self._numbers]
         self.pixels, self.touches_edge, self.centroids = (
             values[kept] for values in (self.pixels, self.touches_edge, self.centroids)
@@ -95,6 +95,8 @@ class Cleaning:
 
 @dataclass(frozen=True)
 class Found:
+    """A mask's objects, and what its cleaning did."""
+
     objects: Components
     holes: int
     """How many were filled."""
@@ -102,7 +104,7 @@ class Found:
 
 
 def find_objects(space: Space, mask: Mask, cleaning: Cleaning, opened: ExitStack) -> Found:
-    """Holes are filled first. Objects join at corners, and so the background does not."""
+    """A mask's objects. Holes are filled first. Objects join at corners, and so the background does not."""
     holes = 0
     with ExitStack() as passing:
         if not cleaning.keep_holes:

@@ -38,7 +38,7 @@ def holds_labels(document: dict[str, Any]) -> bool:
 
 
 class LabelImage:
-    """Open until `opened` is closed. `classes` are the words of `--objects` and, if it is given, `--sheath`."""
+    """A file of labels, open until `opened` is closed. `classes` are the words of `--objects` and any `--sheath`."""
 
     def __init__(
         self,

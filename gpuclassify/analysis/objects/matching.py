@@ -36,7 +36,7 @@ class Matches:
 
 
 def match(truth: Canvas, prediction: Canvas, cleaning: Cleaning) -> Matches:
-    """From two masks of one plane or volume, which are cleaned alike."""
+    """Count the objects of two masks of one plane or volume, which are cleaned alike, and those that match."""
     space, shared = truth.space, Counter[int]()
     with ExitStack() as opened:
         true, predicted = (find_objects(space, c.__getitem__, cleaning, opened).objects for c in (truth, prediction))

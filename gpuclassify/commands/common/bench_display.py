@@ -36,9 +36,9 @@ def lines(facts: Facts) -> Iterator[str]:
     for result in facts["results"]:
         times = (result["seconds"], result["seconds_per_pixel"] * 1e9, result["pixels_per_second"] / 1e6)
         error = "no reference" if result["max_error"] is None else f"{result['max_error']:.1e}"
-        shape = " x ".join(map(str, result["shape"])) + (
-            f", {result['windows']} times" if result["windows"] > 1 else ""
-        )
+        shape = " x ".join(map(str, result["shape"]))
+        if result["windows"] > 1:
+            shape += f", {result['windows']} times"
         verdict = [error, "" if result["accurate"] else "past the bound for this precision"]
         rows.append([_label(result), shape, *map(_figure, times), *verdict])
     yield from ("", *table(rows, right=(2, 3, 4, 5)))
@@ -83,18 +83,17 @@ def draw(facts: Facts, path: Path) -> None:
     engines.set(xlabel="Million pixels a second", xlim=(0, 1.12 * max(rates)))
     engines.invert_yaxis()
     for axes in others:
-        ways, places = _product_rates(facts), range(len(facts["gemm"]))
-        for index, (label, gflops) in enumerate(ways.items()):
-            axes.bar(
-                [place + (index + 1) / (len(ways) + 1) - 0.5 for place in places],
-                gflops,
-                1 / (len(ways) + 1),
-                label=label,
-            )
-        axes.set_xticks(
-            places, ["{name}\n{m} x {n} x {k}".format(**shape) for shape in facts["gemm"]], fontsize="small"
-        )
-        axes.set(ylabel="GFLOP/s", yscale="log")
-        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")
+        _draw_products(facts, axes)
     with writing(path):
         figure.savefig(path, dpi=120)
+
+
+def _draw_products(facts: Facts, axes: Any) -> None:
+    """A group of bars for each convolution."""
+    ways, places = _product_rates(facts), range(len(facts["gemm"]))
+    width = 1 / (len(ways) + 1)
+    for number, (label, gflops) in enumerate(ways.items(), 1):
+        axes.bar([place - 0.5 + number * width for place in places], gflops, width, label=label)
+    axes.set_xticks(places, ["{name}\n{m} x {n} x {k}".format(**shape) for shape in facts["gemm"]], fontsize="small")
+    axes.set(ylabel="GFLOP/s", yscale="log")
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuclassify.model.layers import Activation
 
-# Abramowitz and Stegun, formula 7.1.26: erfc within 1.5e-7, which spares us SciPy.
+# Abramowitz and Stegun, formula 7.1.26: erfc within 1.5e-7.
 _ERFC_SCALE = 0.3275911
 _ERFC_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 

@@ -14,7 +14,7 @@ def blas() -> ThreadpoolController:
 
 
 class _OneThread:
-    """The first caller lowers the count and the last restores it.
+    """Holds BLAS to one thread. The first to enter lowers the count, and the last to leave restores it.
 
     threadpoolctl heeds only the thread that lowered it, so a thread of our own does both for them.
     """

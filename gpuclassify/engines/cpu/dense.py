@@ -39,7 +39,7 @@ class CpuDense(BlockEngine):
 
 
 def _has_outliers(image: np.ndarray) -> bool:
-    """Winograd's method would spread a huge pixel's rounding errors to windows that do not hold it."""
+    """Whether a pixel is huge. Winograd's method would spread its rounding errors to windows that do not hold it."""
     sizes = np.abs(image)
     return bool(sizes.max() > 1 and sizes.max() > OUTLIER * max(float(np.median(sizes)), 1))
 

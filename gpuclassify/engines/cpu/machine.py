@@ -29,7 +29,7 @@ def host_memory() -> float:
 
 
 def share_one_heap() -> None:
-    """For a process that is ours alone. Otherwise glibc keeps the tiles that a thread frees for that thread."""
+    """Make threads share one heap, or glibc keeps what each frees for it alone. For a process that is all ours."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
 

@@ -43,7 +43,7 @@ def target_of(card: Card, imitate: str | None = None) -> Target:
 
 
 def make_plan(model: AnyModel, precision: str, target: Target | None) -> Plan:
-    """With no target it is plain fp32. Raises `Unsupported`."""
+    """A model as launches for this target, or with none in plain fp32. Raises `Unsupported`."""
     if isinstance(model, GraphModel):
         from gpuclassify.engines.cuda.graph_plan import GraphPlan  # It needs the `onnx` extra.
 

@@ -19,12 +19,12 @@ from gpuclassify.model.graph.network import GraphModel
 TYPICAL = {2: (1, 1024, 1024), 3: (64, 256, 256)}
 """The input that the tiles of a network with no window are chosen for, by its axes."""
 BATCH_PIXELS = 2**23
-"""Of the inputs that are taken at once. So many keep the card busy in a network's smallest maps too."""
+"""The pixels of the inputs that are taken at once. So many keep the card busy in a network's smallest maps too."""
 SHAPES_KEPT = 4
 
 
 class GraphPlan(Plan):
-    """Making one raises `Unsupported` if the network has an operator outside the vocabulary."""
+    """A graph model's launches. Making one raises `Unsupported` for an operator outside the vocabulary."""
 
     model: GraphModel
     most_bytes = 30 << 30
@@ -45,7 +45,7 @@ class GraphPlan(Plan):
         return Lowered(graph, *Planner(graph, shape, self._format, self._target).plan())
 
     def lowered(self, fold: int, shape: Triple) -> Lowered:
-        """A local network has one for all shapes, so a site's arithmetic does not depend on its tile."""
+        """A fold's steps. A local network's serve all shapes, so a site's arithmetic does not depend on its tile."""
         return self._lowered(fold, self._shape if self.model.footprint.way == "tiles" else shape)
 
     def flops(self) -> dict[str, float]:
@@ -81,12 +81,13 @@ class GraphPlan(Plan):
         return math.inf if seconds > 1 and footprint.way == "tiles" and not footprint.bound else size + image
 
     def schedule(self, source: Triple, step: int, passes: int) -> GraphSchedule:
-        model, footprint = self.model, self.model.footprint
-        item = footprint.window if footprint.way == "windows" and footprint.window else source
+        model, window = self.model, self.model.footprint.window
+        is_patch = model.footprint.way == "windows"
+        item = window if is_patch and window else source
         windows = triple(np.subtract(source, item) // step + 1)
         size, seconds = self._costs(item)
         most = min(BATCH_PIXELS // math.prod(item), self.room / 2 // size, 1 // max(seconds, 1e-9))
-        items = max(min(int(most), math.prod(windows) if footprint.way == "windows" else passes), 1)
-        passes, sites = 1 if footprint.way == "windows" else items, math.prod(source)
+        items = max(min(int(most), math.prod(windows) if is_patch else passes), 1)
+        passes, sites = (1 if is_patch else items), math.prod(source)
         sizes = 4 * model.channels * passes * sites, items * self.lowered(0, item).memory(item).size
         return GraphSchedule(passes, source[2], source[1], sites, sizes, item, items, windows, step)

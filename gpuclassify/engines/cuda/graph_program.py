@@ -35,24 +35,33 @@ class Lowered:
         self.graph, self.steps, self.scores = graph, steps, scores
         self.memory = lru_cache(BINDINGS_KEPT)(self._place)
 
-    def _place(self, shape: Triple) -> Memory:
-        """From the largest down, each slot takes the lowest place that is free for all its life."""
-        sizes, lives = [each for _, each in shapes(self.graph, shape)], dict[Slot, list[int]]()
+    def _lives(self) -> dict[Slot, tuple[int, int]]:
+        """The first and the last step that needs each slot. The scores outlast all."""
+        lives: dict[Slot, tuple[int, int]] = {}
         for at, step in enumerate(self.steps):
             for slot in (each for each in step.memory() if isinstance(each, Slot)):
-                lives.setdefault(slot, [at, at])[1] = len(self.steps) if slot is self.scores else at
+                first = lives[slot][0] if slot in lives else at
+                lives[slot] = first, len(self.steps) if slot is self.scores else at
+        return lives
+
+    def _place(self, shape: Triple) -> Memory:
+        """From the largest down, each slot takes the lowest place that is free for all its life."""
+        sizes, lives = [each for _, each in shapes(self.graph, shape)], self._lives()
         spans: dict[Slot, tuple[int, int]] = {}
         for slot in sorted(lives, key=lambda slot: -slot.size(sizes)):
-            (first, last), start, size = lives[slot], 0, round_up(slot.size(sizes), 256)
-            for begin, end in sorted(spans[x] for x in spans if lives[x][0] <= last and first <= lives[x][1]):
-                start = max(start, end) if begin < start + size else start
+            first, last = lives[slot]
+            taken = [span for other, span in spans.items() if lives[other][0] <= last and first <= lives[other][1]]
+            start, size = 0, round_up(slot.size(sizes), 256)
+            for begin, end in sorted(taken):
+                if begin < start + size:
+                    start = max(start, end)
             spans[slot] = start, start + size
         return Memory(sizes, {slot: span[0] for slot, span in spans.items()}, max(end for _, end in spans.values()))
 
 
 @dataclass(frozen=True)
 class GraphSchedule(Schedule):
-    """The second buffer holds all the maps."""
+    """How a graph's items are batched. The second buffer holds all the maps."""
 
     item: Triple
     """The shape of what the network takes: a pass, or one of a patch model's windows."""
@@ -75,6 +84,7 @@ class _Binding:
         return self._base + self._items * self._memory.offsets[held] if isinstance(held, Slot) else self._stage(held)
 
     def _source(self, piece: Piece, first: int) -> tuple[int, ...]:
+        """The fields of a `SOURCE`, for a piece that begins at the chunk `first` of its value."""
         shape, (start, chunks) = self._memory.shapes[piece.map], piece.affine_chunks
         at = self._address(piece.slot) + 16 * int(np.ravel_multi_index(piece.corner, shape))
         affine = 0 if piece.affine is None else self._address(piece.affine) + 64 * start
@@ -82,6 +92,7 @@ class _Binding:
         return at, affine, first, *steps, 16 * chunks if isinstance(piece.affine, Slot) else 0
 
     def _job(self, step: Step) -> tuple[int, np.ndarray]:
+        """The blocks of a step's launch, and its `JOB`."""
         fields: dict[str, Any] = {"items": self._items, **step.fields, **step.sized(self._memory.shapes, self._items)}
         blocks, job = fields.pop("blocks"), np.zeros((), JOB)
         for name, held in fields.items():
@@ -131,6 +142,8 @@ class _Staged:
 
 
 class GraphProgram(Program):
+    """Launches a graph model. It keeps the kernels and weights of the last `kept` folds and shapes on the card."""
+
     def __init__(self, driver: Driver, stream: Stream, lowered: Callable[[int, Triple], Lowered], kept: int) -> None:
         self._driver, self._stream, self._lowered, self._kept = driver, stream, lowered, kept
         self._staged: dict[Lowered, _Staged] = {}
@@ -159,15 +172,14 @@ class GraphProgram(Program):
             binding = staged.bind(schedule.item, items, buffers[1])
             for step, kernel, (blocks, job) in zip(lowered.steps, staged.kernels, binding.jobs, strict=True):
                 job["overflow"] = overflow
-                if "in" not in step.fields and step.entry == "layer":
+                if step.reads_image:
                     job["other"], job["first"], job["counts"], job["stride"] = image, first, boxes, steps
                 self._driver.launch(kernel, (blocks, step.threads, step.shared_bytes), job, self._stream)
                 mark(step.name)
             shape, size = binding.scores_shape, lowered.scores.size(lowered.memory(schedule.item).shapes)
             if is_cut:
                 yield Scores(0, binding.scores, first, items, windows[2], windows[1], 1, size // 4)
-                continue
-            for item in range(items):
-                yield Scores(
-                    item, binding.scores + item * size, 0, math.prod(shape), shape[2], shape[1], math.prod(shape)
-                )
+            else:
+                sites = math.prod(shape)
+                for item in range(items):
+                    yield Scores(item, binding.scores + item * size, 0, sites, shape[2], shape[1], sites)

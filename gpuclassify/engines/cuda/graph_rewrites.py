@@ -16,8 +16,10 @@ RELU = Activation("relu")
 
 def halves_planes(operation: Operation) -> bool:
     """Whether it takes the maxima of 2 x 2 sites, whatever it does along z."""
-    plain = isinstance(operation, Reduce) and operation.kind == "max" and operation.padding == NO_HALO
-    return plain and isinstance(operation, Reduce) and (operation.size or ())[1:] == operation.stride[1:] == (2, 2)
+    match operation:
+        case Reduce(kind="max", size=(_, 2, 2), stride=(_, 2, 2)):
+            return operation.padding == NO_HALO
+    return False
 
 
 def _parts(operation: Operation, shape: Triple, first: int) -> Iterator[Operation]:

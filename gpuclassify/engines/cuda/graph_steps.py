@@ -17,7 +17,7 @@ from gpuclassify.kernels.graph.filters import Filters, filters_of
 from gpuclassify.kernels.graph.step import MOST_SOURCES, Format, Output, Slot, Step, Value
 from gpuclassify.kernels.operands import take_channels
 from gpuclassify.kernels.target import Target
-from gpuclassify.model.graph import operations as op
+from gpuclassify.model.graph import operations as ops
 from gpuclassify.model.graph.shapes import shapes
 from gpuclassify.model.layers import Activation
 
@@ -28,7 +28,7 @@ MOST_THRICE = 5
 class Planner:
     """Plans a rewritten graph for inputs of about one shape. The `float` format needs no target."""
 
-    def __init__(self, graph: op.Graph, shape: Triple, format: Format, target: Target | None) -> None:
+    def __init__(self, graph: ops.Graph, shape: Triple, format: Format, target: Target | None) -> None:
         self._makers = dict(enumerate(graph.operations, 1))
         self._channels, self._shapes = zip(*shapes(graph, shape), strict=True)
         self._format, self._target, self._last = format, target, len(graph.operations)
@@ -53,28 +53,28 @@ class Planner:
         assert self._scores is not None
         return self._steps, self._scores
 
-    def _take(self, number: int, operation: op.Operation) -> None:
+    def _take(self, number: int, operation: ops.Operation) -> None:
         name, first = f"{type(operation).__name__.lower()} {number}", operation.sources[0]
         match operation:
-            case op.Convolve() | op.Spread():
+            case ops.Convolve() | ops.Spread():
                 self._convolve(name, filters_of(operation, number))
-            case op.Concatenate():
+            case ops.Concatenate():
                 self._values[number] = self._concatenate(number, [self._value(each) for each in operation.sources])
-            case op.Pad() if max(*operation.amounts.before, *operation.amounts.after) <= 0:
+            case ops.Pad() if max(*operation.amounts.before, *operation.amounts.after) <= 0:
                 value, cut = self._value(first), operation.amounts.before
                 pieces = (replace(piece, corner=triple(np.subtract(piece.corner, cut))) for piece in value.pieces)
                 self._values[number] = replace(value, map=number, pieces=tuple(pieces))
-            case op.Affine():
+            case ops.Affine():
                 self._values[number] = self._scaled(number, self._value(first), operation.scale, operation.shift)
-            case op.Activate():
+            case ops.Activate():
                 self._values[number] = self._activated(number, self._value(first), operation.function)
-            case op.Normalize():
+            case ops.Normalize():
                 self._values[number] = self._normalize(name, number, operation)
-            case op.Combine():
+            case ops.Combine():
                 self._combine(name, number, operation)
-            case op.Softmax():
+            case ops.Softmax():
                 self._steps.append(sites.softmax(name, self._gapless(self._value(first)), self._output(number)))
-            case op.Pad() | op.Reduce() | op.Resize():
+            case ops.Pad() | ops.Reduce() | ops.Resize():
                 source = self._gapless(self._value(first))
                 self._steps.append(sites.gather(name, operation, source, self._output(number)))
 
@@ -88,13 +88,13 @@ class Planner:
         self._steps.append(sites.enter("input", output, self._channels[0]))
         return output.value
 
-    def _only_reader(self, number: int) -> op.Operation | None:
+    def _only_reader(self, number: int) -> ops.Operation | None:
         return self._makers[self._readers[number][0]] if len(self._readers[number]) == 1 else None
 
     def _through_activations(self, number: int) -> tuple[int, tuple[Activation, ...]]:
         """The map after the activations that alone read this one, and those. The step that makes it takes them on."""
         activations = []
-        while isinstance(reader := self._only_reader(number), op.Activate):
+        while isinstance(reader := self._only_reader(number), ops.Activate):
             number = self._readers[number][0]
             activations.append(reader.function)
             self._taken.add(number)
@@ -117,7 +117,7 @@ class Planner:
             self._steps.append(sites.copy(f"store {value.map}", value, self._make(value.map)))
             return self._values[value.map]
         same = np.eye(value.channels, dtype=np.float32)[:, :, None, None, None]
-        filters = filters_of(op.Convolve((value.map,), same, np.zeros(value.channels)), value.map)
+        filters = filters_of(ops.Convolve((value.map,), same, np.zeros(value.channels)), value.map)
         source = self._piecewise(value) if self._format != "half" else value
         self._multiply(f"store {value.map}", replace(filters, taps=0), source, self._make(value.map))
         return self._values[value.map]
@@ -158,7 +158,7 @@ class Planner:
             value = self._scaled(number, value, np.ones(value.channels), np.zeros(value.channels))
         return Value(number, value.pieces, (*value.activations, function))
 
-    def _normalize(self, name: str, number: int, operation: op.Normalize) -> Value:
+    def _normalize(self, name: str, number: int, operation: ops.Normalize) -> Value:
         value = self._piecewise(self._gapless(self._value(operation.sources[0])))
         if value.map not in self._moments:
             step, self._moments[value.map] = norm.measure(f"{name} (moments)", value, self._format)
@@ -167,7 +167,7 @@ class Planner:
         self._steps.append(step)
         return self._with_affine(number, value, affine)
 
-    def _combine(self, name: str, number: int, operation: op.Combine) -> None:
+    def _combine(self, name: str, number: int, operation: ops.Combine) -> None:
         value, other = (self._gapless(self._value(source)) for source in operation.sources)
         one_site = self._shapes[other.map] != self._shapes[value.map]
         if other.pending and not one_site and other.channels == value.channels:
@@ -200,18 +200,18 @@ class Planner:
         assert self._target is not None
         tiling = choose_tiling(filters, source.chunks, False, self._shapes, self._target)
         head, readers = self._only_reader(number), self._readers[number]
-        if readers == [self._last] and isinstance(head, op.Convolve) and _is_head(head) and tiling.groups == 1:
+        if readers == [self._last] and isinstance(head, ops.Convolve) and _is_head(head) and tiling.groups == 1:
             output = self._make(self._last, after)
             self._steps.append(convolve(f"{name} + head", tiling, source, output, self._target, head=head))
             return
         output, pooled = self._make(number, after), None
         if pools := [each for each in readers if halves_planes(self._makers[each]) and each != self._last]:
             name, pooled = f"{name} + pool", self._make(pools[0])
-        if any(isinstance(self._makers[each], op.Normalize) for each in readers):
+        if any(isinstance(self._makers[each], ops.Normalize) for each in readers):
             self._moments[number] = tiling.moments()
         self._steps.append(convolve(name, tiling, source, output, self._target, pooled, self._moments.get(number)))
 
 
-def _is_head(layer: op.Convolve) -> bool:
+def _is_head(layer: ops.Convolve) -> bool:
     pointwise = layer.weights.shape[2:] == layer.stride == (1, 1, 1) and layer.padding == NO_HALO
     return pointwise and len(layer.bias) <= HEAD_SCORES

@@ -65,10 +65,10 @@ class Plan(ABC):
     """Those of the tensor cores, or None for plain fp32."""
     folds = 1
     most_bytes: int
-    """For its buffers: with no more, every index in its kernels fits 32 bits."""
+    """The most that its buffers may take: with no more, every index in its kernels fits 32 bits."""
 
     def suit(self, card: Card, room: int) -> None:
-        """Call this first, with the bytes that its buffers may take."""
+        """Fit it to a card, on which its buffers may take `room` bytes. This comes before any schedule."""
         if self.instructions:
             rate = TENSOR_RATES.get(card.capability, SLOWEST_TENSOR_RATE)
         else:
@@ -90,7 +90,7 @@ class Plan(ABC):
 
     @abstractmethod
     def schedule(self, source: Triple, step: int, passes: int) -> Schedule:
-        """For at most this many passes, whose inputs have this shape."""
+        """How to compute at most this many passes at once, whose inputs have this shape."""
 
     @abstractmethod
     def exact(self) -> "Plan":

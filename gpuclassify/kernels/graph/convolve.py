@@ -46,7 +46,7 @@ class Tiling:
 
     @property
     def staged(self) -> tuple[int, int]:
-        """Rows and columns."""
+        """The rows and columns of input that a stage loads."""
         sides, taps = (16 * self.down, 8 * self.across), (self.tap_rows, self.tap_cols)
         axes = zip(sides, taps, self.filters.stride[1:], self.filters.dilation[1:], strict=True)
         rows, cols = ((side - 1) * stride + (n - 1) * gap + 1 if n > 1 else side for side, n, stride, gap in axes)
@@ -69,7 +69,7 @@ class Tiling:
         return depth, ceil_div(rows, 16 * self.down), ceil_div(cols, 8 * self.across)
 
     def moments(self) -> Moments:
-        """Those that it can add up: a portion for each warp of each tile."""
+        """The moments that it can add up: a portion for each warp of each tile."""
         return Moments(lambda shapes: 8 * math.prod(self.tiles(shapes)), self.groups * self.width)
 
     def cycles(self, chunks: int, shapes: Shapes, target: Target) -> float:
@@ -82,7 +82,7 @@ class Tiling:
 
 
 def choose_tiling(filters: Filters, chunks: int, is_split: bool, shapes: Shapes, target: Target) -> Tiling:
-    """The quickest for maps of about these shapes. With one tap a stage, something always fits."""
+    """The quickest tiling for maps of about these shapes. With one tap a stage, something always fits."""
     _, rows, cols = filters.size
     most_patches = 8 if target.wgmma else 4  # With mma.sync, their operands take registers too.
     tilings = [
@@ -115,7 +115,7 @@ def _arrays(tiling: Tiling, source: Value, is_split: bool) -> dict[str, np.ndarr
 
 
 def _head(head: Convolve, width: int) -> np.ndarray:
-    """As `store_head` reads it."""
+    """A last layer's weights and biases, as `store_head` reads them."""
     scores = natural_order(len(head.bias), HEAD_SCORES)
     weights = take_channels(head.weights[:, :, 0, 0, 0], natural_order(head.weights.shape[1], width), 1)
     # (score, 16 channels, 8 channels, lane, pair) -> (16 channels, score, lane, 8 channels, pair)
@@ -134,7 +134,7 @@ def convolve(
     moments: Moments | None = None,
     head: Convolve | None = None,
 ) -> Step:
-    """With a `head`, the output is that layer's, and its activations come before it."""
+    """A convolution on tensor cores. With a `head`, the output is that layer's, and its activations come before it."""
     filters, (rows, cols), is_split = tiling.filters, tiling.staged, output.format == "split"
     constants = filters.constants | {
         "CELLS": tiling.width // 8, "DOWN": tiling.down, "ACROSS": tiling.across, "DEPTH": tiling.depth,

@@ -54,7 +54,7 @@ class Filters:
         return take_channels(take_channels(self.weights, order), channels, 1), take_channels(self.bias, order)
 
     def thrice(self) -> "Filters":
-        """For an input of high, low and high parts."""
+        """The same filters, for an input of high, low and high parts."""
         high = split(self.weights)[0].astype(np.float32)
         return replace(self, weights=np.concatenate([high, high, self.weights - high], 1))
 

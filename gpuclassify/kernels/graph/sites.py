@@ -56,7 +56,7 @@ def _taps(operation: Pad | Reduce | Resize, axis: int, size: int, outputs: int) 
 
 
 def enter(name: str, output: Output, channels: int) -> Step:
-    """From the float image, of this many channels. The output has as many, or thrice as many."""
+    """Stores the float image, of this many channels. The output has as many, or thrice as many."""
     return _step(name, "enter", None, output, {"THRICE": output.channels > channels}, {"groups": channels})
 
 
@@ -74,6 +74,6 @@ def gather(name: str, operation: Pad | Reduce | Resize, source: Value, output: O
 
 
 def combine(name: str, kind: str, source: Value, other: Value, one_site: bool, output: Output) -> Step:
-    """`other` is one piece that lacks nothing."""
+    """The sum, product or maximum of two values. `other` is one piece that lacks nothing."""
     constants = {"COMBINE": COMBINATIONS.index(kind), "ONE_CHANNEL": other.channels == 1, "ONE_SITE": one_site}
     return _step(name, "copy", source, output, constants, {"other": other})

@@ -34,7 +34,7 @@ JOB = np.dtype(
 """The twin of `Job` in job.cuh."""
 
 Shapes = Sequence[Triple]
-"""Of each map of the graph, for one size of input."""
+"""The size of each map of the graph, for one size of input."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,6 +118,8 @@ class Output:
 
 @dataclass(frozen=True, eq=False)
 class Step:
+    """One launch."""
+
     name: str
     source: str
     """The kernel's text."""
@@ -131,12 +133,17 @@ class Step:
     flops: Callable[[Shapes], int] = lambda shapes: 0
     """The model's multiplications and additions that it does for one item."""
 
+    @property
+    def reads_image(self) -> bool:
+        """Whether it reads the float image, which is no `Value`."""
+        return self.entry == "layer" and "in" not in self.fields
+
     def memory(self) -> Iterator[Slot | np.ndarray]:
         """All that it reads or writes."""
         for held in self.fields.values():
-            found = (
-                [x for piece in held.pieces for x in (piece.slot, piece.affine)] if isinstance(held, Value) else [held]
-            )
+            found = [held]
+            if isinstance(held, Value):
+                found = [each for piece in held.pieces for each in (piece.slot, piece.affine)]
             yield from (each for each in found if isinstance(each, Slot | np.ndarray))
 
 

@@ -54,6 +54,5 @@ def convolution(name: str, epilogue: Epilogue, conv: Conv, source: Map, result: 
 def pool(name: str, epilogue: Epilogue, source: Map) -> Step:
     """An epilogue that no convolution follows."""
     channels, rows, cols = _pooled(epilogue, source)
-    return _im2col(
-        f"{name} (pool)", epilogue, ONE_TAP, source, Map(natural_order(channels), (rows, cols), None, "float")
-    )
+    result = Map(natural_order(channels), (rows, cols), None, "float")
+    return _im2col(f"{name} (pool)", epilogue, ONE_TAP, source, result)

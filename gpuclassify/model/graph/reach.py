@@ -66,10 +66,8 @@ def _needed(operation: ops.Operation, axis: int, first: np.ndarray, last: np.nda
         case ops.Resize():
             ratio = _coarsening(operation, axis)
             low, high = (operation.neighbours(operation.positions(axis, sites))[0] for sites in (first, last))
-            start, stop = (
-                first * ratio.numerator // ratio.denominator,
-                -(-(last + 1) * ratio.numerator // ratio.denominator),
-            )
+            start = first * ratio.numerator // ratio.denominator
+            stop = -(-(last + 1) * ratio.numerator // ratio.denominator)
             return np.minimum(low[:, 0], start), np.maximum(high[:, -1], stop - 1)
         case ops.Pad(amounts=amounts, mode=mode):
             before, after = amounts.before[axis], amounts.after[axis]
