@@ -11,8 +11,6 @@ from gpuclassify.options.engine import ENGINE
 from gpuclassify.options.option import SIZE
 from gpuclassify.options.table import with_options
 
-MOST_PIXELS = 8192**2
-
 
 @click.command("bench", short_help="Check each engine against the reference, then time it.")
 @click.argument("model", type=click.Path(readable=False))
@@ -37,7 +35,7 @@ def command(
     Example:
       gpuclassify bench sem-myelin --size 2048
     """
-    from gpuclassify.diagnostics.benchmark import benchmark
+    from gpuclassify.diagnostics.benchmark import MOST_PIXELS, benchmark
     from gpuclassify.engines.base.interface import EngineOptions
     from gpuclassify.model.load import load_model
 

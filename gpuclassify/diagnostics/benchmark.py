@@ -33,6 +33,7 @@ SECONDS = 1.0
 """Runs repeat for this long, so that the card's clock has settled."""
 BATCHES = (64, 256, 1024, 4096)
 MOST_WINDOWS = 4096
+MOST_PIXELS = 8192**2
 
 
 def _time_once(engine: Engine, tile: Tile) -> dict[str, float]:
@@ -82,13 +83,13 @@ def _default_shape(engine: Engine) -> Triple:
 
 
 def _shape(engine: Engine, size: tuple[int, ...] | None) -> Triple:
-    """The shape to time. One that the device has no room for is halved until it has."""
+    """The shape to time. One that is too large, for us or for the device, is halved until it is not."""
     model = engine.model
     if size and len(size) not in (1, model.footprint.axes):
         raise UsageError(f"--size has {len(size)} axes, and this model takes {model.footprint.axes}")
     size = size or _default_shape(engine)
     wanted = _cube(model, *size) if len(size) == 1 else in_depth(size, 1)
-    while not engine.fits(wanted) and max(wanted) > 1:
+    while (math.prod(wanted) > MOST_PIXELS or not engine.fits(wanted)) and max(wanted) > 1:
         wanted = triple(-(-side // 2) for side in wanted)
     return fitting(model, wanted)
 

@@ -83,6 +83,17 @@ def test_bench_on_the_cpu(cli, model):
     assert "dense fp32" in cli("bench", model, "--device", "cpu", "--size", 16).stdout
 
 
+def test_bench_keeps_a_cube_within_its_limit(cli, tmp_path, monkeypatch):
+    pytest.importorskip("onnxruntime")
+    from tests.engines.cuda.unets import fused
+
+    monkeypatch.setattr(benchmark, "SECONDS", 0)
+    monkeypatch.setattr(benchmark, "MOST_PIXELS", 64**2)
+    network = fused(3, True, 2).save(tmp_path / "model.onnx")
+    (result,) = json.loads(cli("bench", network, "--device", "cpu", "--size", 64, "--json").stdout)["results"]
+    assert (result["engine"], result["shape"]) == ("onnxruntime", [16, 16, 16])
+
+
 def test_bench_fails_on_a_wrong_engine(cli, model, monkeypatch):
     monkeypatch.setattr(accuracy, "forward", lambda model, windows: 0 * windows[:, 0, 0, :2] + float("nan"))
     result = cli("bench", model, "--device", "cpu")
