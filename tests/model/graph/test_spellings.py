@@ -43,6 +43,8 @@ LOCAL = {
     "prelu": ("a = Relu(c); b = Neg(c); e = Relu(b); f = Mul(e, k); d = Sub(a, f)", "Activate"),
     "where": ("a = Greater(c, zero); b = Mul(c, half); d = Where(a, c, b)", "Activate"),
     "batch norm": ("a = BatchNormalization(c, v, v, v, positive); b = Mul(a, k); d = Sub(k, b)", ""),
+    "slopes": ("a = PRelu(c, k); b = Conv(a, w1); e = Abs(b); d = Sub(e, k)", "Activate Convolve Activate Affine"),
+    "smaller": ("a = Conv(c, w1); d = Min(a, c)", "Convolve Affine Combine Affine"),
     "zero pad": ("a = Pad(c, ring); d = Conv(a, w)", "Convolve"),
     "reflect": ('a = Pad<mode="reflect">(c, ring); d = Conv<group=2>(a, dw)', "Pad Convolve"),
     "negative pad": ("a = Pad(c, crop); d = Relu(a)", "Pad Activate"),
@@ -54,6 +56,11 @@ LOCAL = {
     "dilated groups": ("d = ConvTranspose<group=2, dilations=[2,2], pads=[2,2,2,2]>(c, dw)", "Spread"),
     "ceil": ("a = MaxPool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(c); d = Resize(a, , up)", "Reduce Resize"),
     "shrink": ('a = Resize<mode="linear">(c, , down); d = Resize<mode="linear">(a, , up)', "Resize Resize"),
+    "half pixel": (
+        'a = Resize<mode="linear", coordinate_transformation_mode="pytorch_half_pixel">(c, , down); '
+        'd = Resize<mode="linear", coordinate_transformation_mode="half_pixel_symmetric">(a, , up)',
+        "Resize Resize",
+    ),
     "sizes": (f'{POOL}; s = Shape(c); d = Resize<mode="linear">(p, , , s)', "Reduce Resize"),
     "tile": (f"{POOL}; a = Unsqueeze(p, new); b = Tile(a, tiles); s = Shape(c); d = Reshape(b, s)", "Reduce Resize"),
     "every other": ("a = Slice(c, zeros, far, yx, twos); d = Resize(a, , up)", "Pad Reduce Pad Reduce Resize"),
