@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from gpuclassify.model.load import reading
 from gpuclassify.pipeline.api import Classifier
 
 
-def run_package_test(name: str, model: AnyModel, **options: str) -> str:
+def run_package_test(name: str, model: AnyModel, **options: Any) -> str:
     """A sentence on how closely the model passed. The options are a `Classifier`'s, and the CPU is the default."""
     with reading(name):
         trial = read_trial(Path(name))
@@ -33,7 +34,7 @@ def run_package_test(name: str, model: AnyModel, **options: str) -> str:
     return f"The package's own test passes: the largest difference is {errors.max():.2g}."
 
 
-def _predict(model: AnyModel, trial: Trial, options: dict[str, str]) -> np.ndarray:
+def _predict(model: AnyModel, trial: Trial, options: dict[str, Any]) -> np.ndarray:
     """The model's results for the test's images, as (batch, channel, z, y, x)."""
     is_3d = model.footprint.axes == 3
     with Classifier(replace(model, pixel_size=(None, None, None)), border="valid", **options) as classifier:
