@@ -2,8 +2,9 @@
 
     python scripts/check_install.py
 
-It installs a wheel built from the working tree, then the last commit from a local git URL, into a new environment
-with the core dependencies alone. Each must hold every file of the package and classify a folder with sem-myelin.
+It installs a wheel built from the working tree, with no index, as `offline.py` does on a node without a network.
+Then it installs the last commit from a local git URL. Both have the core dependencies alone, and each must hold every
+file of the package and classify a folder with sem-myelin.
 """
 
 import json
@@ -11,7 +12,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -57,13 +57,16 @@ def check(programs: Path, folder: Path) -> float:
 def main() -> None:
     with tempfile.TemporaryDirectory(prefix="gpuclassify-install-") as name:
         folder = Path(name).resolve()
-        venv.create(folder / "venv", symlinks=os.name != "nt")
         programs = folder / "venv" / ("Scripts" if os.name == "nt" else "bin")
         pip = sys.executable, "-m", "pip", "--python", folder / "venv"
-        run(folder, sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", ROOT)
-        sources = {"wheel": next(folder.glob("dist/*.whl")), "git URL": f"git+{ROOT.as_uri()}"}
-        for kind, source in sources.items():
-            run(folder, *pip, "install", "--no-compile", source)
+        run(folder, sys.executable, ROOT / "scripts/offline.py", "pack", "packed")
+        (folder / "packed").rename(folder / "carried")
+        installations = {
+            "wheel": (sys.executable, "carried/offline.py", "install", "venv"),
+            "git URL": (*pip, "install", "--no-compile", f"git+{ROOT.as_uri()}"),
+        }
+        for kind, command in installations.items():
+            run(folder, *command)
             print(f"Installed from a {kind}: {check(programs, folder / kind):.1%} of the synthetic sample is right")
             run(folder, *pip, "uninstall", "--yes", "gpuclassify")
 
