@@ -8,6 +8,7 @@ from gpuclassify.box import Box, Triple, triple
 from gpuclassify.engines.base.interface import View
 from gpuclassify.engines.base.sharing import dense_obstacle
 from gpuclassify.images.writers.chunking import PLANE_BLOCK
+from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.network import Model
 from gpuclassify.pipeline.outputs.open_image import OpenImage
 from gpuclassify.pipeline.tiles.cover import ONE_WINDOW, OneWindow, Patches, kind_of_cover
@@ -17,11 +18,23 @@ from gpuclassify.pipeline.tiles.shapes import fitting, margins
 
 LEAST_SIDE = 2
 """A single plane is no volume."""
+LEAST_PIXELS = 2048
+"""Fewer are stretched so unlike the whole image that their results compress otherwise."""
 SHARING_WINDOWS = 8
 """Where windows share their work, a piece is at least so many long, or it would be mostly halo."""
 
 Shape = tuple[int, ...]
 """So many results along each of a grid's axes."""
+
+
+def _least_input(model: AnyModel) -> np.ndarray:
+    """Along z, y and x: a smaller piece would cost nearly as much, or mislead."""
+    window = np.array(model.footprint.window or (1, 1, 1))
+    if isinstance(model, Model) and not dense_obstacle(model):
+        return SHARING_WINDOWS * window
+    if model.footprint.way == "windows":
+        return np.full(3, LEAST_PIXELS ** (1 / model.footprint.axes))
+    return window
 
 
 class Cutter:
@@ -33,10 +46,8 @@ class Cutter:
         self._whole, stack = frame.grid.shape, len(frame.grid.stack)
         self._spatial = [frame.depth_axis, stack, stack + 1]
         """Where z, y and x are among the grid's axes."""
-        window = np.divide(self._footprint.window or (1, 1, 1), geometry.scale.factors)
-        if isinstance(geometry.model, Model) and not dense_obstacle(geometry.model):
-            window *= SHARING_WINDOWS
-        self._least = self._along_axes(triple(np.maximum(window, LEAST_SIDE)))
+        least = _least_input(geometry.model) / geometry.scale.factors / geometry.steps
+        self._least = self._along_axes(triple(np.maximum(least, LEAST_SIDE)))
         self._grain = *(source.chunk_planes or (1,) * stack), *np.maximum(source.chunk, PLANE_BLOCK[1:])
         """A smaller piece costs more for each pixel: to decode, or to store."""
         is_large = (self._footprint.way, self._footprint.axes) == ("blended", 3)
