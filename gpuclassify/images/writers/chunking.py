@@ -120,8 +120,12 @@ def halve(pixels: np.ndarray, holds_classes: bool) -> np.ndarray:
     sums = pairs[..., ::2] + pairs[..., 1::2]
     if pixels.dtype.kind == "f":
         return sums / 4
-    is_odd = sums >> 2 & 1  # Halves go to even, or each level would brighten.
-    return ((sums + 1 + is_odd) >> 2).astype(pixels.dtype)
+    is_odd = sums >> 2  # Halves go to even, or each level would brighten. In place, it takes half the time.
+    is_odd &= 1
+    sums += is_odd
+    sums += 1
+    sums >>= 2
+    return sums.astype(pixels.dtype)
 
 
 def plane_block(extent: Triple, pixel_bytes: int, packing: Packing) -> Triple:
