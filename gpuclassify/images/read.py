@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -45,18 +46,27 @@ ORIENTATIONS = {
 }
 """Whether stored rows are shown as columns, whether they run backwards, and whether stored columns do."""
 
+PEEK_BYTES = 4096
+"""Enough to tell a format, also through gzip."""
 USUAL_TILE = 2048, 2048
 RAW_RUN = 4096
 """How many unencoded pixels in a row cost about as much to read as one."""
 
 
-def open_source(path: Location, options: ReadOptions, channels: int) -> Source:
-    """Open an image for a model that takes `channels`. It reads no pixels. Raises `ImageError`."""
+def open_source(path: Location, options: ReadOptions, channels: int, most_held: int = 0) -> Source:
+    """Open an image for a model that takes `channels`. It decodes no pixels. Raises `ImageError`.
+
+    A file of up to `most_held` bytes is read at once, and becomes the source's `content`.
+    """
     with _reading(path), ExitStack() as opened:
-        stored = _open_stored(path, options, opened)
+        file = _open_file(path, opened, most_held)
+        content = file.content if isinstance(file, RawFile) else None
+        stored = _open_stored(file, options, opened)
         axes = choose_axes(stored.header, options.axes, channels)
         brightness = Brightness(stored.header, axes, options.channel, channels, options.invert)
-        return _Planes(path, stored, axes, brightness, opened)
+        source = _Planes(path, stored, axes, brightness, opened)
+        source.content = content
+        return source
 
 
 def open_labels(path: Location, options: ReadOptions, image: Grid | None = None, is_mask: bool = False) -> Source:
@@ -67,7 +77,7 @@ def open_labels(path: Location, options: ReadOptions, image: Grid | None = None,
     """
     try:
         with _reading(path), ExitStack() as opened:
-            stored = _open_stored(path, options, opened)
+            stored = _open_stored(_open_file(path, opened), options, opened)
             if is_mask and image is None:
                 axes = stored.header.axes or UNKNOWN * (len(stored.header.shape) - 2) + "YX"
             else:
@@ -113,20 +123,23 @@ def _reading(path: Location) -> Iterator[None]:
         raise ImageError(path, explain(error)) from error
 
 
-def _open_stored(path: Location, options: ReadOptions, opened: ExitStack) -> Stored:
-    file: Location | RawFile
-    if isinstance(path, Url):
-        file, format = path, formats.ZARR
-    elif stat.S_ISDIR(mode := path.stat().st_mode):
-        if options.stack and not is_store(path) and (slices := listing.slices(path)):
-            own = replace(options, axes=None)
-            return Slices(slices, lambda file, opened: _open_stored(file, own, opened), opened)
-        file, format = path, formats.ZARR
-    elif stat.S_ISREG(mode):
-        file = opened.enter_context(closing(RawFile(path)))
-        format = _format_of(file)
-    else:
+def _open_file(path: Location, opened: ExitStack, most_held: int = 0) -> Location | RawFile:
+    """A folder or a URL is given back as it is."""
+    if isinstance(path, Url) or stat.S_ISDIR(mode := path.stat().st_mode):
+        return path
+    if not stat.S_ISREG(mode):
         raise Unreadable("it is neither a regular file nor a folder")
+    file = opened.enter_context(closing(RawFile(path)))
+    if 0 < file.size <= most_held:
+        file.hold()
+    return file
+
+
+def _open_stored(file: Location | RawFile, options: ReadOptions, opened: ExitStack) -> Stored:
+    if isinstance(file, Path) and options.stack and not is_store(file) and (slices := listing.slices(file)):
+        own = replace(options, axes=None)
+        return Slices(slices, lambda path, opened: _open_stored(_open_file(path, opened), own, opened), opened)
+    format = _format_of(file) if isinstance(file, RawFile) else formats.ZARR
     if options.series and not format.has_series:
         raise Unreadable(f"there is no --series {options.series}: a file in {format.name} format has none")
     stored = importlib.import_module(f"gpuclassify.images.readers.{format.module}").open_stored(file, options, opened)
@@ -138,7 +151,7 @@ def _format_of(file: RawFile) -> formats.Format:
     """A file's format. If gzip has packed it, it is unpacked."""
     if not file.size:
         raise Unreadable("the file is empty")
-    start = file.stream.peek(formats.START_BYTES)
+    start = bytes(file.read(0, min(file.size, PEEK_BYTES)))
     if start.startswith(formats.GZIP) and start[208:211] != b"MAP":
         format = formats.identify(file.path, zlib.decompressobj(wbits=31).decompress(start, formats.START_BYTES))
         if format is None or format.name not in (formats.MRC.name, formats.NIFTI.name):
@@ -211,6 +224,7 @@ class _Planes(Source):
 
     def close(self) -> None:
         self._opened.close()
+        self.content = None
 
     def read(self, plane: tuple[int | slice, ...], rows: slice, cols: slice) -> np.ndarray:
         pixels = self._read_shown(plane, rows, cols)

@@ -105,8 +105,11 @@ def sync(descriptor: int) -> bool:
 
 
 def sync_file(path: Path) -> None:
-    with path.open("r+b", buffering=0) as file:
-        sync(file.fileno())
+    descriptor = os.open(path, os.O_RDWR)
+    try:
+        sync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -147,8 +150,7 @@ def clear_leftovers(folder: Location) -> None:
 
 
 def _remove(path: Path) -> None:
-    with suppress(OSError):
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink()
+    try:
+        path.unlink(missing_ok=True)
+    except OSError:  # A folder, if anything can be done.
+        shutil.rmtree(path, ignore_errors=True)

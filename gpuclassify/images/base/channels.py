@@ -51,7 +51,7 @@ class Brightness:
         self.dtype = self._stored_type if palette is None else palette.dtype
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        """Contiguous (channel, ..., y, x), from the stored (component, ..., y, x), which may be overwritten."""
+        """Contiguous (channel, ..., y, x), from the stored (component, ..., y, x)."""
         return np.ascontiguousarray(self._convert(pixels.astype(self._stored_type, copy=False)))
 
     def _convert(self, pixels: np.ndarray) -> np.ndarray:
@@ -148,10 +148,10 @@ def look_up(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
 
 
 def swap_ends(header: Header, pixels: np.ndarray) -> np.ndarray:
-    """Invert stored values in place, within their bits."""
+    """Invert stored values, within their bits."""
     bits = 1 if header.dtype.kind == "b" else header.bits
     if pixels.dtype.kind == "f":
-        return np.negative(pixels, out=pixels)
+        return np.negative(pixels)
     if bits is not None and pixels.dtype.kind == "u":
-        return np.subtract(pixels.dtype.type(2**bits - 1), pixels, out=pixels)
-    return np.invert(pixels, out=pixels)
+        return np.subtract(pixels.dtype.type(2**bits - 1), pixels)
+    return np.invert(pixels)

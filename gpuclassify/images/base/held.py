@@ -75,8 +75,8 @@ class Held(Stored):
         """`stack` and `plane` number its axes. `used` has the positions that are read along those of components."""
         self.header, self._stored, self._stack, self._plane = stored.header, stored, stack, plane
         shape = stored.header.shape
-        self._chunks, self._share, self._room = list(map(min, chunks, shape)), _share, int(part * _share)
-        self._most = _share if part == IMAGE_PART else 2 * self._room
+        self._chunks, self._part, self._given = list(map(min, chunks, shape)), part, _share
+        self.borrow(0)
         self._bounds = [(min(used[at]), max(used[at]) + 1) if at in used else (0, n) for at, n in enumerate(shape)]
         self._pixel_bytes = self.header.dtype.itemsize * math.prod(
             min(max(places) + 1 - min(places), len(places) * chunks[at]) for at, places in used.items()
@@ -96,6 +96,14 @@ class Held(Stored):
         self.follow(self._whole)
         with _lock:
             _images.add(self)
+
+    def borrow(self, size: float) -> int:
+        """Take up to this much besides the share, and at most as much again. Returns what it took."""
+        borrowed = int(min(size, self._given))
+        self._share = self._given + borrowed
+        self._room = int(self._part * self._share)
+        self._most = self._share if self._part == IMAGE_PART else 2 * self._room
+        return borrowed
 
     def follow(self, area: Area) -> None:
         """Expect an area of this size to be read through all the planes of a slab before the next one is."""

@@ -27,17 +27,25 @@ class RawFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.stream: io.BufferedReader | io.BufferedRandom = path.open("rb")
+        self.content: memoryview | None = None
+        self.stream: io.BufferedReader | io.BufferedRandom = io.BufferedReader(io.FileIO(os.fspath(path)))
         self.size = os.fstat(self.stream.fileno()).st_size
         self.lock = threading.Lock()
         """Held while the stream's position matters."""
 
     def close(self) -> None:
         self.stream.close()
+        self.content = None
+
+    def hold(self) -> None:
+        """Read all of it now, as `content`, from which later reads by position are served."""
+        content = np.empty(self.size, np.uint8).data  # NumPy asks for huge pages, so that it takes few faults to fill.
+        self._read_into(content, 0)
+        self.content = content.toreadonly()
 
     def unpack(self) -> None:
         """From now on, read what gzip has packed in it. That has no index, so it goes into a temporary file."""
-        packed, self.stream = self.stream, tempfile.TemporaryFile()  # noqa: SIM115
+        packed, self.stream, self.content = self.stream, tempfile.TemporaryFile(), None  # noqa: SIM115
         with packed, gzip.open(packed) as content:
             try:
                 shutil.copyfileobj(content, self.stream, BUFFER_BYTES)
@@ -54,13 +62,17 @@ class RawFile:
     def read(self, offset: int, count: int) -> bytearray:
         if offset + count > self.size:
             raise Unreadable("the file is cut off")
+        if self.content:
+            return bytearray(self.content[offset : offset + count])
         data = bytearray(count)
         self._read_into(memoryview(data), offset)
         return data
 
     def read_array(self, offset: int, shape: Sequence[int], dtype: np.dtype, index: Index) -> np.ndarray:
-        """Part of the array in C order at `offset`."""
+        """Part of the array in C order at `offset`. One run of a file that is held is not copied, and is read-only."""
         strides = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
+        if self.content and offset + shape[0] * strides[0] <= self.size:
+            return np.require(np.ndarray(shape, dtype, self.content, offset)[index], requirements=("C", "ALIGNED"))
         out = np.empty(lengths(index), dtype)
         self._fill(out, offset + sum(part.start * step for part, step in zip(index, strides, strict=True)), strides)
         return out

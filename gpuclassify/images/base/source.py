@@ -66,6 +66,8 @@ class Source(ABC):
     path: Location
     files: tuple[Location, ...]
     """`path`, then any other file that holds some of its pixels. At a URL, those that describe it."""
+    content: memoryview | None = None
+    """All of the file at `path`, if that was read when it was opened."""
     grid: Grid
     channels: int
     dtype: np.dtype
@@ -80,7 +82,7 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, plane: tuple[int | slice, ...], rows: slice, cols: slice) -> np.ndarray:
-        """(channel, y, x) of one plane, in native byte order. Raises `ImageError`.
+        """(channel, y, x) of one plane, in native byte order, and maybe read-only. Raises `ImageError`.
 
         One entry of `plane` may be a slice of consecutive planes, which are read at once, as (channel, z, y, x).
         """

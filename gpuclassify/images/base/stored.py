@@ -77,7 +77,7 @@ class Stored(ABC):
 
     @abstractmethod
     def read(self, index: Index) -> np.ndarray:
-        """A new array, with every axis of the header."""
+        """An array with every axis of the header. It may be read-only."""
 
 
 def explain(error: Exception) -> str:

@@ -19,7 +19,7 @@ from gpuclassify.pipeline.outputs import provenance
 from gpuclassify.pipeline.outputs.blocks import BlockGrid
 from gpuclassify.pipeline.outputs.journal import open_journal
 from gpuclassify.pipeline.outputs.target import Target
-from gpuclassify.pipeline.plan.identity import identify, stamp
+from gpuclassify.pipeline.plan.identity import WHOLLY_HASHED_BYTES, identify, stamp
 from gpuclassify.pipeline.plan.shards import own_blocks
 from gpuclassify.pipeline.plan.work import Unit
 from gpuclassify.pipeline.tiles.mask import Mask
@@ -30,15 +30,16 @@ MANY_FILES = 10**6
 
 
 class OpenImage:
-    """An open input and its targets. Making one reads headers alone, and writes nothing."""
+    """An open input and its targets. Making one decodes no pixels, and writes nothing."""
 
-    def __init__(self, unit: Unit, model: AnyModel) -> None:
+    def __init__(self, unit: Unit, model: AnyModel, room: int = 0) -> None:
+        """A file that has to be read whole for its fingerprint is kept for its pixels too, if it fits `room`."""
         item, settings = unit.item, unit.settings
         self.unit, self._model = unit, model
         known, masked = (identity and identity.renewed() for identity in (unit.identity, unit.mask_identity))
-        before = stamp(item.path)
+        before, most_held = stamp(item.path), 0 if known else min(room, WHOLLY_HASHED_BYTES)
         with ExitStack() as opened:
-            self.source = opened.enter_context(open_source(item.path, settings.read, model.channels))
+            self.source = opened.enter_context(open_source(item.path, settings.read, model.channels, most_held))
             self.geometry = settings.geometry(self.source, model)
             self.mask = (
                 None
@@ -47,7 +48,7 @@ class OpenImage:
             )
             if self.mask:
                 opened.enter_context(self.mask.source)
-            self.identity = known or identify(self.source.files, before)
+            self.identity = known or identify(self.source.files, before, self.source.content)
             self._identities = [self.identity, masked] if masked else [self.identity]
             record = provenance.make_record(
                 self.identity.record, masked.record if masked else None, model, settings.recorded(item.path)

@@ -74,7 +74,8 @@ class Target:
     def is_finished(self, chunking: Chunking | None) -> bool:
         """Raises `OutputError` if something else lies under its name, and must stay."""
         self.found = stamp(self.path, follow=False)
-        if self.is_vacant() or self._is_redone():
+        is_vacant = self.is_vacant() if self.is_store else self.found is None
+        if is_vacant or self._is_redone():
             return False
         if difference := self.difference(chunking):
             # It looks again, since another shard may have been replacing a damaged store just then.

@@ -22,8 +22,14 @@ COLUMN_SIDES = (2048, 1024, 512)
 class Walk:
     """The way through one image. Making one tells the source what to hold."""
 
-    def __init__(self, source: Source, geometry: Geometry, blocks: BlockGrid | None = None) -> None:
-        """`blocks` are a store's. Those of a file are whole planes or volumes, or else columns."""
+    def __init__(
+        self, source: Source, geometry: Geometry, blocks: BlockGrid | None = None, spare: float = math.inf
+    ) -> None:
+        """`blocks` are a store's. Those of a file are whole planes or volumes, or else columns.
+
+        The source borrows from the `spare` bytes if its chunks are then decoded less often.
+        """
+        self.borrowed = 0
         self._geometry, frame = geometry, geometry.output
         self.blocks = blocks or BlockGrid(frame, frame.extent.shape)
         self._slab: tuple[int, ...] = (1,) * len(frame.loops)
@@ -31,17 +37,25 @@ class Walk:
         """Its blocks along y and x."""
         self._holds_planes = False
         if source.held and frame.depth_axis is None:
-            self._through_planes(source.held, has_blocks=blocks is not None)
+            self._through_planes(source.held, spare, has_blocks=blocks is not None)
         elif source.held and frame.depth_axis is not None and blocks is not None:
             self._through_volume(source.held, source.chunk_planes[frame.depth_axis])
 
-    def _through_planes(self, held: Held, has_blocks: bool) -> None:
+    def _through_planes(self, held: Held, spare: float, has_blocks: bool) -> None:
         area = self._geometry.input.extent.shape[1:]
         shapes = [self.blocks.shape] if has_blocks else [(1, side, side) for side in COLUMN_SIDES]
-        shape = min(shapes, key=lambda shape: held.decodings(self._read_for(shape)[1:]))
-        column = self._read_for(shape)[1:]
-        if held.decodings(column) + 1 < held.decodings(area):  # Statistics then take a pass of their own.
-            area, self._column, self.blocks = column, (1, 1), BlockGrid(self.blocks.frame, shape)
+
+        def decodings(column: Triple | None) -> int:
+            """By whole planes, or by columns, where statistics take a pass of their own."""
+            return held.decodings(self._read_for(column)[1:]) + 1 if column else held.decodings(area)
+
+        ways = [None, *shapes]
+        fewest = min(map(decodings, ways))
+        self.borrowed = held.borrow(spare)
+        if min(map(decodings, ways)) >= fewest:
+            self.borrowed = held.borrow(0)
+        if shape := min(ways, key=decodings):
+            area, self._column, self.blocks = self._read_for(shape)[1:], (1, 1), BlockGrid(self.blocks.frame, shape)
         held.follow(area)
         self._slab = held.slab(area)
         self._holds_planes = held.fits(area, 1)
@@ -72,7 +86,7 @@ class Walk:
 
     def order(self, numbers: np.ndarray) -> np.ndarray:
         """Ascending numbers of blocks, in the order in which to do them."""
-        return numbers[np.lexsort(self._places(numbers)[::-1])]
+        return numbers[np.lexsort(self._places(numbers)[::-1])] if len(numbers) > 1 else numbers
 
     def runs(self, numbers: np.ndarray, size: int, workers: int) -> list[np.ndarray]:
         """The blocks in runs of about `size` for workers to share. Few slabs or columns are split between runs."""

@@ -96,8 +96,11 @@ def _is_unchanged(path: Path, then: Stamp | None) -> bool:
     return any(litter and litter.touched >= then.touched for litter in (stamp(path / name) for name in LITTER))
 
 
-def identify(files: Sequence[Location], before: Stamp | None = None) -> Identity:
-    """It is quick whatever their size. `before` is the first one's stamp from before it was opened."""
+def identify(files: Sequence[Location], before: Stamp | None = None, content: memoryview | None = None) -> Identity:
+    """It is quick whatever their size.
+
+    `before` is the first one's stamp from before it was opened, and `content` all of it, if that has been read since.
+    """
     paths = [file for file in files if isinstance(file, Path)]
     try:
         if not paths:
@@ -106,11 +109,14 @@ def identify(files: Sequence[Location], before: Stamp | None = None) -> Identity
             return _slices(paths, before)
     except OSError as error:
         raise ImageError(error.filename or files[0], error.strerror or str(error)) from None
-    stamps = {path: stamp(path) for path in paths} | ({paths[0]: before} if before else {})
+    stamps = {paths[0]: before or stamp(paths[0])} | {path: stamp(path) for path in paths[1:]}
     digest, former, size, inner = hashlib.sha256(), None, 0, dict[str, Stamp]()
     for path in paths:
         try:
-            if path.is_dir():
+            if path is paths[0] and content and len(content) <= WHOLLY_HASHED_BYTES:
+                digest.update(content)
+                size += len(content)
+            elif path.is_dir():
                 former = former or digest.copy()
                 entries = list(islice(_listing(path), LISTED_ENTRIES))
                 former.update(json.dumps([entry.row for entry in entries]).encode())

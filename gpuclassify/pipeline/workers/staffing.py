@@ -17,6 +17,7 @@ from gpuclassify.images.base.source import Source
 from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.graph.network import GraphModel
 from gpuclassify.pipeline.outputs.open_image import OpenImage
+from gpuclassify.pipeline.outputs.walk import Walk
 from gpuclassify.pipeline.plan.identity import UNREAD
 from gpuclassify.pipeline.plan.work import Unit
 from gpuclassify.pipeline.workers.task import held_bytes, storing_bytes
@@ -112,6 +113,7 @@ def staff(
     parts = math.inf if any(unit.item.format == "zarr" for unit in units) else math.ceil(len(units) / devices)
     if min(parts, workers or parts) < 2 or (most := int(min(parts, workers or _most(model, options, devices)))) < 2:
         return alone
+    held.set_share(alone.cache)
     workload = survey(units, model)
     alone = replace(alone, useful_cache=workload.useful_cache)
     fitting = max(int(allowed / (alone.process_bytes + alone.cache + workload.room)), 1)
@@ -146,7 +148,9 @@ def survey(units: Sequence[Unit], model: AnyModel) -> Workload:
             host += len(units) * plane * OVERLAY_SECONDS
         tiles = PLANES_IN_HAND * plane * (2 * read + written) if model.footprint.axes == 2 else USUAL_ROOM
         room = min(max(tiles, LEAST_ROOM), USUAL_ROOM) + held_bytes(image)
-        if largest.item.format == "zarr":
+        is_store = largest.item.format == "zarr"
+        room += Walk(source, image.geometry, image.blocks if is_store else None).borrowed
+        if is_store:
             host += pixels / math.prod(image.chunking.block) * BLOCK_SECONDS
             room += storing_bytes(image.blocks[0].pixels * written)
         card = pixels * _flops(model) * len(largest.settings.covering.views) / CARD_FLOPS

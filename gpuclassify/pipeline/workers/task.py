@@ -57,6 +57,16 @@ def storing_bytes(block: int) -> int:
     return block + 3 * min(block, 2**27)
 
 
+class Allowance(NamedTuple):
+    """The most bytes that a task may take for each of these."""
+
+    tile: int
+    file: int
+    """An input that is held whole."""
+    chunks: int
+    """Decoded ones, besides the cache's share."""
+
+
 class Step(NamedTuple):
     """A piece of a task, and the memory that it takes. It may return a further one, which waits for the disk."""
 
@@ -69,8 +79,8 @@ class Step(NamedTuple):
 class Task:
     """A unit in progress. No method raises: the first error ends the task, and is in its `Outcome`."""
 
-    def __init__(self, unit: Unit, engine: Engine, tile_bytes: int, emit: Emit) -> None:
-        self._unit, self._engine, self._tile_bytes, self.emit = unit, engine, tile_bytes, emit
+    def __init__(self, unit: Unit, engine: Engine, allowance: Allowance, emit: Emit) -> None:
+        self._unit, self._engine, self._allowance, self.emit = unit, engine, allowance, emit
         self._lock, self._stopped = threading.Lock(), False
         self._error: Exception | None = None
         self._image: OpenImage | None = None
@@ -87,7 +97,7 @@ class Task:
         """Open the input and the outputs that need work."""
         self._started = time.perf_counter()
         with self._stage("open"):
-            image = self._image = OpenImage(self._unit, self._engine.model)
+            image = self._image = OpenImage(self._unit, self._engine.model, self._allowance.file)
             unfinished = [target for target in image.unfinished() if target.is_store or self._writes_files]
             for target in unfinished:
                 self._writers[image.targets.index(target)] = self._open(image, target)
@@ -99,7 +109,7 @@ class Task:
             journal, loop = stores[0].journal if stores else None, self._unit.settings.loop
             self._loop = loop(self._engine, image.source, image.geometry, image.mask, journal, lambda: self._stopped)
             self._tiles = self._cut(image, stores, self._loop)
-            self.held_bytes = held_bytes(image)
+            self.held_bytes += held_bytes(image) + len(image.source.content or b"")
             self._stored_bytes = sum(target.layout.pixel_bytes for target in unfinished if target.is_store)
 
     @property
@@ -116,8 +126,8 @@ class Task:
     def _cut(self, image: OpenImage, stores: list[StoreWriter], loop: TileLoop) -> Iterator[tuple[int, Box]]:
         """The tiles to do, each with the number of its block."""
         frame = image.geometry.output
-        walk = Walk(image.source, image.geometry, image.blocks if stores else None)
-        blocks = walk.blocks
+        walk = Walk(image.source, image.geometry, image.blocks if stores else None, self._allowance.chunks)
+        blocks, self.held_bytes = walk.blocks, walk.borrowed
         left = np.any([store.left for store in stores], 0) if stores else np.zeros(len(blocks), bool)
         files = {image.targets[at].layout.content for at, one in self._writers.items() if isinstance(one, FileWriter)}
         left |= bool(files - {"overlay"})
@@ -129,7 +139,7 @@ class Task:
             numbers, plane = blocks.with_plane(shown_plane(frame.grid))
             boxes = chain(boxes, ((at, blocks[at].intersect(plane)) for at in numbers if not left[at]))
         side = self._unit.settings.tile
-        return ((number, tile) for number, box in boxes for tile in loop.cut(box, self._tile_bytes, side))
+        return ((number, tile) for number, box in boxes for tile in loop.cut(box, self._allowance.tile, side))
 
     def next_step(self) -> Step | None:
         """The next tile's work, if there is more. One thread at a time may ask."""
@@ -197,10 +207,10 @@ class Task:
     def _check_inputs(self) -> None:
         """A change deep in a Zarr input shows only now, and nobody knows which blocks it went into."""
         assert self._image is not None
-        self._image.check_inputs()
         try:
             self._image.check_inputs(thoroughly=True)
         except ImageError:
+            self._image.check_inputs()  # Any other change has kept its blocks out of the journals.
             for writer in self._writers.values():
                 if isinstance(writer, StoreWriter):
                     writer.journal.remove()

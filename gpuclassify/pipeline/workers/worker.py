@@ -13,7 +13,7 @@ from functools import partial
 from gpuclassify.engines.base.interface import Engine
 from gpuclassify.pipeline.plan.work import Emit, Ready, Unit
 from gpuclassify.pipeline.tiles.loop import wants_large_tiles
-from gpuclassify.pipeline.workers.task import Step, Task
+from gpuclassify.pipeline.workers.task import Allowance, Step, Task
 
 log = logging.getLogger(__name__)
 
@@ -135,7 +135,8 @@ class Worker:
         if not (self._waiting and may_feed) or self._closed:
             return None
         unit, emit = self._waiting.popleft()
-        task = Task(unit, self.engine, self._tile_bytes, emit)
+        allowance = Allowance(self._tile_bytes, self._room // (2 * self._feeders), self._room * 3 // 4)
+        task = Task(unit, self.engine, allowance, emit)
         self._started[task] = 0
         self._feeding += 1
         return partial(self._start, task)

@@ -215,6 +215,17 @@ def test_threads_decode_each_strip_once(tmp_path, monkeypatch):
             source.read((2,), ALL, ALL)
 
 
+def test_a_header_is_parsed_again_unless_only_the_pixels_differ(tmp_path, monkeypatch):
+    parsed, parse = [], tifffile.TiffFile.__init__
+    monkeypatch.setattr(tifffile.TiffFile, "__init__", lambda *given, **more: parsed.append(parse(*given, **more)))
+    for seed, (per_cm, axes, parses) in enumerate([(500, None, 1), (500, None, 1), (1000, None, 2), (1000, "XY", 3)]):
+        pixels = noise(21, 33, seed=seed)
+        tifffile.imwrite(tmp_path / "a.tif", pixels, resolution=(per_cm, per_cm), resolutionunit="CENTIMETER")
+        with open_source(tmp_path / "a.tif", ReadOptions(axes=axes, invert=True), 1, most_held=2**20) as source:
+            np.testing.assert_array_equal(source.read((), ALL, ALL)[0], ~(pixels.T if axes else pixels))
+            assert len(parsed) == parses and (axes or source.grid.spacing["X"] == pytest.approx(1e4 / per_cm))
+
+
 def test_pages_that_the_metadata_do_not_list(tmp_path):
     write_pages(tmp_path / "a.tif", *((plane, {}) for plane in STACK), description="ImageJ=1.5\nimages=3\nslices=3\n")
     assert "3 of its 5 pages" in said(check(tmp_path / "a.tif", STACK[:3], "Z"))

@@ -1,5 +1,6 @@
 """What a second run makes of the first one's work."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -11,6 +12,8 @@ import numpy as np
 import pytest
 import tifffile
 
+from gpuclassify.images.base.raw import RawFile
+from gpuclassify.images.write import read_record
 from gpuclassify.model import native
 from gpuclassify.pipeline.outputs import provenance
 from gpuclassify.pipeline.outputs.journal import open_journal
@@ -133,6 +136,18 @@ def test_leftovers_are_cleared_but_not_those_of_a_live_job(classify, tmp_path):
         os.utime(paths[key], (0, 0))
     classify()
     assert [key for key, path in paths.items() if path.exists()] == ["live", "new"]
+
+
+@pytest.mark.parametrize("compression", [None, "lzw"])
+def test_one_read_gives_a_small_inputs_pixels_and_its_fingerprint(classify, tmp_path, monkeypatch, compression):
+    tifffile.imwrite(tmp_path / "a.tif", noise((30, 40)), compression=compression)
+    content, sizes, read = (tmp_path / "a.tif").read_bytes(), [], RawFile._read_into
+    monkeypatch.setattr(RawFile, "_read_into", lambda *given: sizes.append(len(given[1])) or read(*given))
+    monkeypatch.setattr(identity, "_hash_file", None)
+    classify("--tile=16", inputs=["a.tif"])
+    assert sizes == [len(content)]
+    record = read_record(tmp_path / "out/a_classified.tif", "tif")
+    assert record["input"]["fingerprint"] == hashlib.sha256(content).hexdigest()
 
 
 def test_a_large_input_is_known_by_its_date_and_samples(tmp_path, monkeypatch):

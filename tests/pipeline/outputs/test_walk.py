@@ -20,6 +20,7 @@ from gpuclassify.pipeline.outputs.blocks import BlockGrid
 from gpuclassify.pipeline.outputs.journal import Journal
 from gpuclassify.pipeline.tiles.geometry import Covering, Geometry
 from gpuclassify.pipeline.tiles.statistics import population
+from gpuclassify.pipeline.workers import task, worker
 from gpuclassify.pipeline.workers.staffing import Staffing
 from tests import reference
 from tests.images.readers.reading import noise
@@ -71,8 +72,9 @@ def scaled_down(monkeypatch):
 def run(tmp_path, monkeypatch):
     """Gives the first class's probabilities, and how often the mean chunk was decoded."""
 
-    def run(pixels, chunks, share, model=FLAT, format="zarr", **options):
+    def run(pixels, chunks, share, model=FLAT, format="zarr", spare=0, **options):
         monkeypatch.setattr(Staffing, "cache", share)
+        monkeypatch.setattr(worker, "Allowance", lambda tile, file, _: task.Allowance(tile, file, spare))
         decoded, read = [], RawArray.read
 
         def counted(array, index):
@@ -109,6 +111,30 @@ def test_chunks_are_decoded_once_or_twice(run, chunks, share, most, format):
     found, decodings = run(pixels, chunks, share, format=format)
     assert 1 <= decodings <= most
     assert np.abs(found - expected(np.stack([reference.percentile_stretch(one) for one in pixels]))).max() < 1e-6
+
+
+@pytest.mark.parametrize(("share", "least", "most"), [(2**18, 3, 2.25), (9 * 2**17, 2, 1)])
+def test_16_bit_cubes_borrow_memory_to_be_decoded_less_often(run, share, least, most):
+    pixels = stack(dtype="u2")
+    within, often = run(pixels, CUBES, share)
+    borrowing, seldom = run(pixels, CUBES, share + 1, spare=AMPLE)
+    np.testing.assert_array_equal(borrowing, within)
+    assert often >= least and seldom <= most
+
+
+@pytest.mark.parametrize(
+    ("dtype", "side", "borrows", "passes"),
+    [("u1", 2048, False, 1), ("u1", 8192, False, 2), ("u2", 2048, True, 1), ("u2", 8192, True, 2)],
+)
+def test_the_default_memory_does_for_cubes_of_64(tmp_path, monkeypatch, dtype, side, borrows, passes):
+    monkeypatch.setattr(held, "_share", Staffing(4e9, 0).cache)
+    monkeypatch.setattr(npy, "Header", partial(Header, axes="ZYX", chunks=(64, 64, 64)))
+    np.lib.format.open_memmap(tmp_path / "a.npy", "w+", dtype, (64, side, side))  # It takes no room.
+    with open_source(tmp_path / "a.npy", ReadOptions(), 1) as source:
+        geometry = Geometry(source.grid, FLAT, Covering())
+        way = walk.Walk(source, geometry, BlockGrid(geometry.output, (1, 2048, 2048)))
+        assert bool(way.borrowed) == borrows
+        assert source.held.decodings((2100, 2100)) + source.held.is_by_columns == passes
 
 
 @pytest.mark.parametrize(
@@ -185,7 +211,7 @@ def test_workers_get_whole_slabs_or_columns(tmp_path, monkeypatch, chunks, share
     path = save(tmp_path / "a.npy", stack((16, 256, 384)), chunks, monkeypatch)
     with open_source(path, ReadOptions(), 1) as source:
         geometry = Geometry(source.grid, FLAT, Covering())
-        way = walk.Walk(source, geometry, BlockGrid(geometry.output, (1, 128, 128)))
+        way = walk.Walk(source, geometry, BlockGrid(geometry.output, (1, 128, 128)), spare=0)
     runs = way.runs(np.arange(96), 4, workers)
     assert [run.tolist() for run in runs[: len(first_runs)]] == list(map(list, first_runs))
     for seed in range(20):

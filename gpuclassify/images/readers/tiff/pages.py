@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import lru_cache
@@ -51,9 +50,10 @@ def _segment_counts(page: TiffPage) -> list[int]:
 class TiffPages(Stored):
     """A series of pages. Its axes are some that count pages, then those of `page.shaped` that `page_axes` lists."""
 
-    def __init__(self, file: RawFile, series: TiffPageSeries, header: Header, page_axes: list[int]) -> None:
+    def __init__(self, file: RawFile, path: str, series: TiffPageSeries, header: Header, page_axes: list[int]) -> None:
+        """`path` is what tifffile calls `file`."""
         self.header, self._file, self._series, self._page_axes = header, file, series, page_axes
-        self._path = os.path.realpath(file.path)
+        self._path = path
         self._first = first = series.keyframe
         self._leading = header.shape[: len(header.shape) - len(page_axes)]
         segment = segment_shape(first)

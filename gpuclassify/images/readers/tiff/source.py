@@ -26,6 +26,7 @@ from gpuclassify.images.base.stored import (
     spell,
 )
 from gpuclassify.images.readers import ome_xml
+from gpuclassify.images.readers.tiff import twins
 from gpuclassify.images.readers.tiff.colour import describe_colour
 from gpuclassify.images.readers.tiff.complaints import complaints
 from gpuclassify.images.readers.tiff.directories import Directories
@@ -47,31 +48,45 @@ class _TooFewPages(Unreadable):
 
 
 def open_stored(file: RawFile, options: ReadOptions, opened: ExitStack) -> Stored:
-    pages = Directories(file).count()
+    if like := twins.recall(file, options):
+        return like
+    directories = Directories(file)
+    pages = directories.count()
     if not pages:
         raise Unreadable("it holds no image: its writer did not finish")
+    ome = ome_xml.parse(directories.description())
     with complaints() as heard:
         try:
-            stored = _open(file, pages, options, opened, by_metadata=True)
+            stored = _open(file, pages, options, opened, ome)
         except _TooFewPages as error:
             if pages == 1:
                 raise Unreadable(f"{error}: it is cut off or damaged") from None
             if options.axes is None:
                 raise Unreadable(f"{error}; --axes ZYX reads its {pages} pages as they come") from None
             heard.clear()
-            stored = _open(file, pages, options, opened, by_metadata=False)
+            stored = _open(file, pages, options, opened, None, by_metadata=False)
             stored.header.notices.append(f"{error}; its {pages} pages are read as they come")
     if heard:
         stored.header.notices.append(f"some of its metadata are damaged: {heard[0]!r}")
+    if isinstance(stored, RawArray) and not ome:
+        twins.remember(file, options, stored)
     return stored
 
 
-def _open(file: RawFile, pages: int, options: ReadOptions, opened: ExitStack, by_metadata: bool) -> Stored:
+def _open(
+    file: RawFile,
+    pages: int,
+    options: ReadOptions,
+    opened: ExitStack,
+    ome: ome_xml.Ome | None,
+    by_metadata: bool = True,
+) -> Stored:
     notices: list[str] = []
-    if by_metadata:
-        tiff, ome = _open_set(file.path, ome_xml.parse(Directories(file).description()), notices)
+    if ome:  # tifffile finds the other files of a set by this one's path.
+        tiff, ome = _open_set(file.path, ome, notices)
     else:
-        tiff, ome = TiffFile(file.path, **WITHOUT_METADATA, **NO_SETS), None
+        flags = NO_SETS if by_metadata else NO_SETS | WITHOUT_METADATA
+        tiff = TiffFile(file.stream, name=file.path.name, offset=0, size=file.size, **flags)
     opened.enter_context(tiff)
     if 1 < pages <= MOST_PAGES_COMPARED:
         tiff.is_uniform = False
@@ -111,7 +126,7 @@ def _open(file: RawFile, pages: int, options: ReadOptions, opened: ExitStack, by
         check_holds(first.shape, first.nbytes, sum(first.databytecounts))
         header.dtype = header.dtype.newbyteorder(tiff.byteorder)
         return RawArray(file, series.dataoffset, header)
-    return TiffPages(file, series, header, page_axes)
+    return TiffPages(file, here, series, header, page_axes)
 
 
 def _qpi_name(description: str) -> str:
@@ -122,11 +137,12 @@ def _qpi_name(description: str) -> str:
         return ""
 
 
-def _open_set(path: Path, ome: ome_xml.Ome | None, notices: list[str]) -> tuple[TiffFile, ome_xml.Ome | None]:
+def _open_set(path: Path, own: ome_xml.Ome, notices: list[str]) -> tuple[TiffFile, ome_xml.Ome | None]:
     """The open TIFF and its description. A file of an OME set may only point to the one that describes them all."""
     text = None
-    if ome and ome.metadata_file:
-        holder = path.parent / ome.metadata_file
+    ome: ome_xml.Ome | None = own
+    if own.metadata_file:
+        holder = path.parent / own.metadata_file
         ome = ome_xml.parse(ome_xml.read_description(holder))
         if ome is None:
             notices.append(f"its OME metadata should be in {holder.name!r}, which is missing or damaged")

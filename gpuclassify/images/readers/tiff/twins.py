@@ -1,0 +1,48 @@
+"""Spares parsing an uncompressed TIFF that differs from the one before in its pixels alone, as a mosaic's tiles do."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from gpuclassify.images.base.raw import RawArray, RawFile
+from gpuclassify.images.base.source import ReadOptions
+from gpuclassify.images.base.stored import Header
+
+MOST_BYTES = 2**16
+"""Of all but the pixels."""
+
+
+class _Parsed(NamedTuple):
+    circumstances: object
+    before: bytes
+    after: bytes
+    header: Header
+
+
+_last: _Parsed | None = None
+
+
+def recall(file: RawFile, options: ReadOptions) -> RawArray | None:
+    last, content = _last, file.content
+    if not (last and content and last.circumstances == _circumstances(file, options)):
+        return None
+    is_twin = content[: len(last.before)] == last.before and content[file.size - len(last.after) :] == last.after
+    return RawArray(file, len(last.before), _copy(last.header)) if is_twin else None
+
+
+def remember(file: RawFile, options: ReadOptions, stored: RawArray) -> None:
+    global _last
+    size = math.prod(stored.header.shape) * stored.header.dtype.itemsize
+    if file.content and file.size - size <= MOST_BYTES:
+        before, after = bytes(file.content[: stored.offset]), bytes(file.content[stored.offset + size :])
+        _last = _Parsed(_circumstances(file, options), before, after, _copy(stored.header))
+
+
+def _circumstances(file: RawFile, options: ReadOptions) -> object:
+    """What else the header depends on. tifffile knows some dialects by their suffix."""
+    return file.size, file.path.suffix, options
+
+
+def _copy(header: Header) -> Header:
+    """Each image adds its own notices."""
+    return replace(header, notices=list(header.notices))
