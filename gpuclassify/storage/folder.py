@@ -1,6 +1,7 @@
 """A folder of many small files, on a disk or on a server. Each file lands whole. Methods raise `OSError`."""
 
 import functools
+import io
 import json
 import os
 import sys
@@ -89,8 +90,9 @@ class LocalFolder(Folder):
 
     def read(self, *names: str) -> list[bytes | None]:
         def content(name: str) -> bytes | None:
-            with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
-                return (self.path / name).read_bytes()
+            absent = FileNotFoundError, NotADirectoryError, IsADirectoryError
+            with suppress(*absent), io.FileIO(f"{self.path}/{name}") as file:
+                return file.readall()
             return None
 
         return list(map(content, names))
@@ -104,19 +106,22 @@ class LocalFolder(Folder):
         return weight
 
     def names(self, subfolder: str = "") -> Iterator[str]:
-        def fail(error: OSError) -> None:
-            if not isinstance(error, FileNotFoundError):
-                raise error
-
-        for folder, _, names in os.walk(self.path / subfolder, onerror=fail):
-            inner = Path(folder).relative_to(self.path)
-            yield from ((inner / name).as_posix() for name in names)
+        folders = [subfolder and f"{subfolder}/"]
+        while folders:  # With plain strings and no call to `stat`, since a store has thousands of folders.
+            folder = folders.pop()
+            with suppress(FileNotFoundError), os.scandir(f"{self.path}/{folder}") as entries:
+                for entry in list(entries):
+                    if not entry.is_dir():
+                        yield folder + entry.name
+                    elif not entry.is_symlink():
+                        folders.append(f"{folder}{entry.name}/")
 
     def scales(self) -> Callable[[str], int]:
         def size(name: str) -> int:
-            with suppress(FileNotFoundError, NotADirectoryError):
-                return (self.path / name).stat().st_size
-            return 0
+            try:
+                return os.stat(f"{self.path}/{name}").st_size  # noqa: PTH116 (several times as fast)
+            except (FileNotFoundError, NotADirectoryError):
+                return 0
 
         return size
 

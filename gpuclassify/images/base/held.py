@@ -24,6 +24,8 @@ LEAST_PLANES = 16
 """Threads may each be at a plane of their own."""
 REMOTE_PIECES = 32
 """Asked of a server at once, for each tile."""
+LOCAL_PIECES, THREAD_BYTES = 6, 2**25
+"""A large tile, for which a device may be waiting, is put together by a thread for each so many bytes."""
 
 Area = tuple[int, int]
 """Rows and columns."""
@@ -165,8 +167,9 @@ class Held(Stored):
             else:
                 waiting.append((part, piece))  # Meanwhile this thread decodes another.
 
-        if self._stored.is_remote and found.count(None) > 1:
-            with ThreadPoolExecutor(REMOTE_PIECES, "pieces") as pool:
+        is_distant = self._stored.is_remote and found.count(None) > 1
+        if (threads := REMOTE_PIECES if is_distant else min(out.nbytes // THREAD_BYTES, LOCAL_PIECES)) > 1:
+            with ThreadPoolExecutor(threads, "pieces") as pool:
                 list(pool.map(take, wanted, found))
         else:
             list(map(take, wanted, found))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -62,6 +63,7 @@ class Chunking:
     def whole(self, level: int) -> Box:
         return at_level(Box((0, 0, 0), self.extent), level)
 
+    @lru_cache(64)  # noqa: B019 (it is small)
     def chunk(self, level: int) -> Triple:
         """No chunk of the `block_levels` reaches across the edge of a block."""
         most = largest_chunk(self.packing, self.depth_axis is not None)
@@ -104,8 +106,9 @@ def count_levels(height: int, width: int) -> int:
 
 def at_level(box: Box, level: int) -> Box:
     """The pixels of a level that a box of level 0 goes into."""
-    (z, y, x), (end, bottom, right) = box.start, box.stop
-    return box.between((z, y >> level, x >> level), (end, -(-bottom >> level), -(-right >> level)))
+    (z, y, x), (depth, rows, cols) = box.start, box.shape
+    top, left, bottom, right = y >> level, x >> level, -(-(y + rows) >> level), -(-(x + cols) >> level)
+    return Box((z, top, left), (depth, bottom - top, right - left), box.index)
 
 
 def halve(pixels: np.ndarray, holds_classes: bool) -> np.ndarray:

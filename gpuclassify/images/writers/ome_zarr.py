@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -40,13 +41,10 @@ def files(layout: Layout, chunking: Chunking, level: int, box: Box) -> Iterator[
     """Those that hold a box of one level: a chunk of one band each, or a shard of all."""
     shape, axes = chunking.file(level), places(layout, chunking, box.index)
     folder, bands = (f"{level}/c", 1) if chunking.is_sharded else (level, len(layout.bands))
-    for part in box.split(shape):
-        numbers: dict[int | str, int] = {
-            axis: at // side for axis, at, side in zip("ZYX", part.start, shape, strict=True)
-        }
-        for band in range(bands):
-            numbers["C"] = band
-            yield "/".join(map(str, [folder, *(numbers.get(axis, axis) for axis in axes)]))
+    numbers: dict[int | str, range] = {"C": range(bands)}
+    for letter, start, length, side in zip("ZYX", box.start, box.shape, shape, strict=True):
+        numbers[letter] = range(start // side, -(-(start + length) // side))
+    return map("/".join, product([str(folder)], *(map(str, numbers.get(axis, [axis])) for axis in axes)))
 
 
 def block_files(layout: Layout, chunking: Chunking, block: Box) -> Iterator[str]:

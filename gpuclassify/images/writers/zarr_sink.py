@@ -26,6 +26,9 @@ from gpuclassify.images.writers.chunking import Chunking, at_level, halve
 from gpuclassify.storage.folder import TEMPORARY_SUFFIX, LocalFolder, open_folder, tensorstore, wait
 from gpuclassify.storage.location import Location
 
+PIECES_BYTES, MOST_THREADS = 2**27, 8
+"""The most of a block that is encoded at once."""
+
 
 class ZarrSink:
     """A writer to the store that lies under a name now. It takes whole blocks."""
@@ -58,8 +61,12 @@ class ZarrSink:
         with writing(self._path, ValueError):
             if pixels is None:
                 return self.folder.write(dict.fromkeys(ome_zarr.block_files(self._layout, self._chunking, block)))
-            pieces = block.split(self._chunking.piece)
-            return sum(self._write_levels(piece, pixels[:, *piece.within(block)]) for piece in pieces)
+            pieces = list(block.split(self._chunking.piece))
+            parts = [pixels[:, *piece.within(block)] for piece in pieces]
+            if (count := min(len(pieces), PIECES_BYTES // parts[0].nbytes, MOST_THREADS)) < 2:
+                return sum(map(self._write_levels, pieces, parts))
+            with ThreadPoolExecutor(count, "pieces") as threads:
+                return sum(threads.map(self._write_levels, pieces, parts))
 
     def finish(self, confirm: Callable[[], None] = lambda: None) -> None:
         """Make it an image, once every block is in. `confirm` raises if one is not, after the chunks are weighed."""

@@ -32,9 +32,9 @@ class Stamp(NamedTuple):
     touched: int
 
 
-def stamp(path: Location, follow: bool = True) -> Stamp | None:
+def stamp(path: Location | str, follow: bool = True) -> Stamp | None:
     try:
-        return None if isinstance(path, Url) else _stamp(path.stat(follow_symlinks=follow))
+        return None if isinstance(path, Url) else _stamp(os.stat(path, follow_symlinks=follow))  # noqa: PTH116
     except OSError:
         return None
 
@@ -64,7 +64,7 @@ class Identity:
     def check(self, thoroughly: bool = False) -> None:
         """Raise `ImageError` if anything has happened to the files since or, `thoroughly`, inside a store."""
         if not all(_is_unchanged(path, then) for path, then in self.stamps.items()) or (
-            thoroughly and not all(_is_unchanged(Path(path), then) for path, then in self.inner.items())
+            thoroughly and not all(_is_unchanged(path, then) for path, then in self.inner.items())
         ):
             raise ImageError(self.files[0], _CHANGED)
         # A failed request is no change, so its `OSError` passes.
@@ -89,11 +89,11 @@ UNREAD = Identity("", 0, "")
 """Stands in where no record will be compared or stored."""
 
 
-def _is_unchanged(path: Path, then: Stamp | None) -> bool:
+def _is_unchanged(path: Path | str, then: Stamp | None) -> bool:
     """A folder is excused by litter that has come since."""
     if then is None or stamp(path) == then:
         return then is not None
-    return any(litter and litter.touched >= then.touched for litter in (stamp(path / name) for name in LITTER))
+    return any(litter and litter.touched >= then.touched for litter in (stamp(Path(path, name)) for name in LITTER))
 
 
 def identify(files: Sequence[Location], before: Stamp | None = None, content: memoryview | None = None) -> Identity:
@@ -120,9 +120,9 @@ def identify(files: Sequence[Location], before: Stamp | None = None, content: me
                 former = former or digest.copy()
                 entries = list(islice(_listing(path), LISTED_ENTRIES))
                 former.update(json.dumps([entry.row for entry in entries]).encode())
-                entries = [entry for entry in entries if Path(entry.name).name not in LITTER]
+                entries = [entry for entry in entries if entry.name.rpartition("/")[2] not in LITTER]
                 digest.update(json.dumps(_without_needless_dates(entries)).encode())
-                inner |= {str(path / entry.name): entry.stamp for entry in entries}
+                inner |= {f"{path}/{entry.name}": entry.stamp for entry in entries}
             else:
                 size += _hash_file(path, digest)
         except OSError as error:
@@ -175,19 +175,19 @@ class _Entry(NamedTuple):
 
 def _listing(root: Path) -> Iterator[_Entry]:
     """What a store holds, from the top down. A folder with too many entries is listed again in their place."""
-    folders = deque([Path()])
-    while folders:
+    folders = deque([""])
+    while folders:  # With plain strings, which take a third of the time of paths.
         folder = folders.popleft()
-        with os.scandir(root / folder) as entries:
+        with os.scandir(f"{root}/{folder}") as entries:
             names = [entry.name for entry in islice(entries, LISTED_ENTRIES + 1)]
         if len(names) > LISTED_ENTRIES:  # There may be millions, in no fixed order.
-            yield _Entry(folder.as_posix(), True, _stamp((root / folder).stat()))
+            yield _Entry(folder[:-1] or ".", True, _stamp((root / folder).stat()))
             continue
         for name in sorted(names):
-            status = (root / folder / name).stat()
+            status = os.stat(f"{root}/{folder}{name}")  # noqa: PTH116
             if is_folder := stat.S_ISDIR(status.st_mode):
-                folders.append(folder / name)
-            yield _Entry((folder / name).as_posix(), is_folder, _stamp(status))
+                folders.append(f"{folder}{name}/")
+            yield _Entry(folder + name, is_folder, _stamp(status))
 
 
 def _without_needless_dates(entries: list[_Entry]) -> list[tuple[str, int, int]]:
