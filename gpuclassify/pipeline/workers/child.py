@@ -1,9 +1,11 @@
 """A worker in a process of its own. It is spawned: neither CUDA nor tensorstore survives a fork."""
 
+import importlib
 import multiprocessing
 import os
 import queue
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -15,9 +17,13 @@ from gpuclassify.engines.cpu.machine import share_one_heap
 from gpuclassify.errors import DeviceError, GpuClassifyError, system_cause
 from gpuclassify.pipeline.plan.work import Breakdown, Emit, Event, Unit
 from gpuclassify.pipeline.workers.pool import Forward, Staging
+from gpuclassify.pipeline.workers.worker import Place
 
 SIGNALS = signal.SIGINT, signal.SIGTERM
 """These reach whole process groups. The parent acts on them."""
+
+FORMAT_MODULES = "gpuclassify.images.readers.", "gpuclassify.images.writers."
+"""Those that the run has needed, a child imports while it waits for its device."""
 
 NEWS_SECONDS = 0.02
 """Events gather for this long, since each message takes the parent's interpreter from its own work."""
@@ -30,7 +36,8 @@ class Child:
         """`announces` says whether the user should hear which engine it chose."""
         context, self._device = multiprocessing.get_context("spawn"), staging.options.device
         (their_orders, self._orders), (self._events, their_events) = context.Pipe(False), context.Pipe(False)
-        self._process = context.Process(target=_serve, args=(staging, announces, their_orders, their_events))
+        modules = [name for name in list(sys.modules) if name.startswith(FORMAT_MODULES) or name == "tensorstore"]
+        self._process = context.Process(target=_serve, args=(staging, announces, modules, their_orders, their_events))
         self._process.daemon = True
         with their_orders, their_events, _signals_held():
             self._process.start()
@@ -46,8 +53,8 @@ class Child:
         self._listener = threading.Thread(target=relay, daemon=True)
         self._listener.start()
 
-    def share(self, room: int, engines: int) -> None:
-        self._send((room, engines))
+    def share(self, place: Place) -> None:
+        self._send(place)
 
     def submit(self, units: Sequence[Unit], _: Emit) -> None:
         self._send(list(units))
@@ -81,13 +88,14 @@ def _signals_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _serve(staging: Staging, announces: bool, orders: Connection, events: Connection) -> None:
+def _serve(staging: Staging, announces: bool, modules: list[str], orders: Connection, events: Connection) -> None:
     for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     share_one_heap()
     news: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
     sender = threading.Thread(target=_send_news, args=(news, events))
     sender.start()
+    threading.Thread(target=_import, args=(modules,)).start()
     try:
         _work(staging, announces, orders, news.put)
     finally:
@@ -111,12 +119,18 @@ def _work(staging: Staging, announces: bool, orders: Connection, emit: Emit) -> 
     with suppress(EOFError, OSError):
         while True:
             match orders.recv():
-                case [int() as room, engines]:
-                    worker.share(room, engines)
+                case Place() as place:
+                    worker.share(place)
                 case units:
                     worker.submit(units, emit)
     emit(worker.ready())  # The precision may have changed.
     worker.close()
+
+
+def _import(modules: list[str]) -> None:
+    with suppress(Exception):  # The unit that needs it will tell.
+        for name in modules:
+            importlib.import_module(name)
 
 
 def _send_news(news: "queue.SimpleQueue[Event | None]", events: Connection) -> None:

@@ -1,6 +1,7 @@
 """The workers of this machine: one in this process, and children for further devices, or to feed one faster."""
 
 import logging
+import math
 import threading
 import time
 from collections import deque
@@ -14,7 +15,7 @@ from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.pipeline.plan.work import Advance, Breakdown, Emit, Event, Message, Outcome, Ready, Unit
 from gpuclassify.pipeline.workers.pool import Pool, Staging
 from gpuclassify.pipeline.workers.staffing import Staffing, host_seconds
-from gpuclassify.pipeline.workers.worker import STOP_SECONDS, Worker
+from gpuclassify.pipeline.workers.worker import STOP_SECONDS, Place, Worker
 
 if TYPE_CHECKING:
     from gpuclassify.pipeline.workers.child import Child
@@ -33,8 +34,9 @@ class _Member:
     """A helper that is not ready yet. It gets no work, and the run can do without it."""
     held: deque[float] = field(default_factory=deque)
     """The `host_seconds` of the units that it has not finished."""
-    place: tuple[int, int] | None = None
-    """Its room, and the engines on its device, as it has been told."""
+    is_ready: bool = False
+    place: Place | None = None
+    """As it has been told."""
 
 
 class ProcessPool(Pool):
@@ -60,7 +62,7 @@ class ProcessPool(Pool):
             self.close()
             raise
         with self._lock:
-            self._members.insert(0, _Member(self._local))
+            self._members.insert(0, _Member(self._local, is_ready=True))
         self.width = len(self._members)
         self._watched = time.monotonic()
         emit(self._local.ready())
@@ -121,9 +123,10 @@ class ProcessPool(Pool):
         return self._staffing.most * len(self._devices) > 1
 
     def _tell_place(self, member: _Member) -> None:
-        if self._each > 1 and member.place != (place := (self._staffing.room(self._each), self._each)):
+        working = math.ceil(sum(one.is_ready or one is member for one in self._members) / len(self._devices))
+        if self._each > 1 and member.place != (place := Place(self._staffing.room(self._each), self._each, working)):
             member.place = place
-            member.worker.share(*place)
+            member.worker.share(place)
 
     def _hear(self, member: _Member, event: Event) -> None:
         with self._lock:
@@ -133,8 +136,8 @@ class ProcessPool(Pool):
                 case Outcome():
                     member.held.popleft()
                     self._deal(member)
-                case Ready() if member.is_spare and not self._closed:
-                    member.is_spare = False
+                case Ready() if not self._closed:
+                    member.is_spare, member.is_ready = False, True
                     self._deal(member)
                 case Breakdown() if self._closed or member.is_spare:
                     if member in self._members and not self._closed:

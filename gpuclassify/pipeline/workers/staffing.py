@@ -43,6 +43,8 @@ CARD_FLOPS = 5e14
 """A fast card's. With a slower one, some workers are needless."""
 WORTHWHILE_SECONDS, JOINING_SECONDS = 0.4, 2.0
 """The least work for which a worker is started with the run, and how long one takes to join later."""
+HEADROOM = 1.6
+"""Workers slow each other down, and some hosts are much slower than the one that was timed."""
 BUSY = 0.75
 """A device that works for this share of the time is what limits a run."""
 
@@ -122,7 +124,7 @@ def staff(
             limit = "--memory" if allowed == memory else "this machine or job"
             log.warning("--workers is cut to %d, to fit the %.3g GB that %s allows", fitting, allowed / 1e9, limit)
         return replace(alone, first=min(most, fitting), most=min(most, fitting))
-    needed = math.ceil(workload.host_seconds / workload.card_seconds / BUSY)
+    needed = math.ceil(workload.host_seconds / workload.card_seconds * HEADROOM)
     first = min(needed, int(workload.host_seconds / devices / WORTHWHILE_SECONDS), most, fitting)
     return replace(alone, first=max(first, 1), most=min(most, fitting))
 

@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import NamedTuple
 
 from gpuclassify.engines.base.interface import Engine
 from gpuclassify.pipeline.plan.work import Emit, Ready, Unit
@@ -30,6 +31,15 @@ STORING_BYTES = 2**29
 """Once several blocks that wait for the disk take this much, the feeders wait too."""
 
 STOP_SECONDS = 2.0
+
+
+class Place(NamedTuple):
+    """What a worker has to itself on a device that it shares."""
+
+    room: int
+    engines: int
+    """On the device, with those that are still starting."""
+    working: int
 
 
 class Worker:
@@ -70,11 +80,11 @@ class Worker:
     def ready(self) -> Ready:
         return Ready(f"{socket.gethostname()}:{os.getpid()}", self.engine.info)
 
-    def share(self, room: int, engines: int) -> None:
-        """Keep to this much memory from now on, as one of so many on its device."""
-        self._room, even = room, math.ceil(len(self._threads) / engines)
+    def share(self, place: Place) -> None:
+        """Keep to its part of the memory and the cores from now on."""
+        self._room, even = place.room, math.ceil(len(self._threads) / place.working)
         self._feeders = min(self._feeders, max(self.engine.concurrency, even))  # More only fight for the interpreter.
-        self.engine.share(engines)
+        self.engine.share(place.engines)
 
     def submit(self, units: Iterable[Unit], emit: Emit) -> None:
         """Queue units and return at once. Each emits its progress, and lastly one `Outcome`."""
