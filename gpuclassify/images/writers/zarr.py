@@ -15,7 +15,7 @@ from gpuclassify.images.base.sink import Layout, time_and_depth, writing
 from gpuclassify.images.writers import ome_zarr
 from gpuclassify.images.writers.chunking import Chunking, count_levels
 from gpuclassify.storage.atomic import Temporary, write_whole
-from gpuclassify.storage.folder import Folder, RemoteFolder, open_folder, tensorstore
+from gpuclassify.storage.folder import TEMPORARY_SUFFIX, Folder, RemoteFolder, open_folder, tensorstore
 from gpuclassify.storage.location import Location, Url
 
 RESUME_VERSION = 2
@@ -140,14 +140,21 @@ def is_whole(path: Location, layout: Layout) -> bool:
     if not all(_documents(path, *arrays, *[".zgroup"] * (version == 2))):
         return False
     weight = read_attributes(path).get(f"chunk_{folder.unit}")
-    return weight is None or weight == weigh_chunks(folder, len(arrays))
+    return weight is None or weight == weigh_chunks(folder, len(arrays))[0]
 
 
-def weigh_chunks(folder: Folder, levels: int) -> int:
-    """All that lie in a store's levels now. Other programs may add folders, such as `labels`."""
-    weigh = folder.scales()
-    names = (name for level in range(levels) for name in folder.names(str(level)))
-    return sum(weigh(name) for name in names if name.rpartition("/")[2].isdigit())
+def weigh_chunks(folder: Folder, levels: int) -> tuple[int, list[str]]:
+    """All that lie in a store's levels now, and the temporary files among them.
+
+    Other programs may add folders, such as `labels`.
+    """
+    weigh, weight, temporary = folder.scales(), 0, []
+    for name in (name for level in range(levels) for name in folder.names(str(level))):
+        if name.rpartition("/")[2].isdigit():
+            weight += weigh(name)
+        elif name.endswith(TEMPORARY_SUFFIX):
+            temporary.append(name)
+    return weight, temporary
 
 
 def weigh_block(weigh: Callable[[str], int], layout: Layout, chunking: Chunking, block: Box) -> int:

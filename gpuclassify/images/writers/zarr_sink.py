@@ -75,15 +75,15 @@ class ZarrSink:
         with writing(self._path, ValueError):
             for level in range(self._chunking.block_levels, levels):
                 self._fill_from_finer(level)
-            ending = {"complete": True, f"chunk_{folder.unit}": zarr.weigh_chunks(folder, levels)}
+            weight, temporary = zarr.weigh_chunks(folder, levels)
+            ending = {"complete": True, f"chunk_{folder.unit}": weight}
             confirm()
             image = ome_zarr.image_attributes(self._layout, self._chunking)
             folder.write(zarr.attributes_file(self._layout, self._attributes | image | ending))
         if isinstance(folder, LocalFolder):
             with contextlib.suppress(OSError):
-                for name in folder.names():
-                    if name.endswith(TEMPORARY_SUFFIX):  # A killed writer's.
-                        (folder.path / name).unlink(missing_ok=True)
+                for path in (*map(folder.path.joinpath, temporary), *folder.path.glob(f"*{TEMPORARY_SUFFIX}")):
+                    path.unlink(missing_ok=True)  # A killed writer's.
 
     def _view(self, keys: Any, level: int, box: Box) -> Any:
         """(band, z, y, x) of the array in a key-value store."""

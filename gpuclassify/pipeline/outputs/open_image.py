@@ -129,7 +129,10 @@ class OpenImage:
             left[self.unit.blocks] = True
             return left
         own = own_blocks(self.blocks.sizes(), self.unit.item.shard, self.unit.item.number)
-        return own & ~self.intact_blocks(store, own)
+        if self.unit.identity is None:
+            return own & ~self.intact_blocks(store, own)
+        with writing(store.path, doing="read"):  # The run has weighed the old blocks, and all are weighed at the end.
+            return own & ~open_journal(store.path).listed(count)
 
     def intact_blocks(self, store: Target, wanted: np.ndarray) -> np.ndarray:
         """Whether each block is a wanted one that is done, and has lost no chunk since."""
