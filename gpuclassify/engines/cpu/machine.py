@@ -9,7 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 MEMBERSHIP, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-M_ARENA_MAX = -8
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
+HEAP = {M_ARENA_MAX: 1, M_MMAP_THRESHOLD: 2**25, M_TRIM_THRESHOLD: 2**27}
+"""With the thresholds, a tile takes the memory of one before it. Fresh memory costs a fault for each page."""
 
 
 def usable_cores() -> int:
@@ -31,7 +33,8 @@ def host_memory() -> float:
 def share_one_heap() -> None:
     """Make threads share one heap, or glibc keeps what each frees for it alone. For a process that is all ours."""
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
+        for option, value in HEAP.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def _limits(controller: str, *names: str) -> Iterator[list[int]]:
