@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from gpuclassify.pipeline.progress import Progress
 
 FIRST_LINE_SECONDS, LONGEST_PAUSE_SECONDS = 2.0, 60.0
+LEAST_JUDGED_SECONDS = 1.0
+"""In less, imports and first allocations would pass for what limits a run."""
 STAGES = ("open", "read", "upload", "normalise", "classify", "download", "derive", "write")
 
 
@@ -85,7 +87,8 @@ def summary(report: dict[str, Any], folder: os.PathLike[str] | None = None) -> s
         )
         stages = ", ".join(f"{stage} {report['stages'][stage]:.2f}" for stage in STAGES if stage in report["stages"])
         lines.append(f"Seconds by stage, summed over threads: {stages}.")
-        lines.append(_limit(report))
+        if seconds["work"] >= LEAST_JUDGED_SECONDS:
+            lines.append(_limit(report))
     return "\n".join(map(printable, lines))
 
 

@@ -154,6 +154,8 @@ def test_the_summary_names_the_limit(stages, cards, words):
     line = summary(report).splitlines()[-1]
     assert line.startswith(f"Limited by {words[0]}")
     assert words[1] in line
+    report["seconds"]["work"] = 0.2
+    assert "Limited by" not in summary(report)
 
 
 @pytest.mark.parametrize(
