@@ -1,6 +1,8 @@
 """The `onnxruntime` engine, which runs any `GraphModel`."""
 
 import math
+import sys
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -27,6 +29,10 @@ BATCH_VALUES = 1 << 21
 MOST_WINDOWS = 256
 TILE_BYTES = 6 << 30
 """The most for a tile of a local network, unless its halo is most of it."""
+ARENA_BYTES, LEAST_ARENA_BYTES = 2**31 - 2**21, 2**20
+"""The first block of an arena: the most that ONNX Runtime takes, and its own choice."""
+
+_registering = threading.Lock()
 
 
 def runtime() -> Any:
@@ -53,7 +59,8 @@ class OnnxRuntime(HostEngine):
         pixels = min(TILE_FLOPS / max(model.flops * len(model.graphs), 1), TILE_VALUES / model.classes)
         self.tile_side = min(max(2 ** round(math.log2(pixels) / 2), 16), 1024)
         self._memory = host_memory() // 2
-        self._sessions = [_session(graph, card, 1 if self._patches else THREADS) for graph in model.graphs.values()]
+        with _one_arena(LEAST_ARENA_BYTES if card or self._patches else _arena_bytes(self._memory)):
+            self._sessions = [_session(graph, card, 1 if self._patches else THREADS) for graph in model.graphs.values()]
         self._threads = ThreadPoolExecutor(cores if self._patches else 1, "gpuclassify-onnxruntime")
         self._batch = self._batch_size() if self._patches else 1
         versions = {"onnxruntime": runtime().__version__}
@@ -108,6 +115,37 @@ class OnnxRuntime(HostEngine):
         self._sessions = []
 
 
+def _arena_bytes(memory: float) -> int:
+    """A large block costs nothing until it is touched, except on Windows and under `ulimit -v`."""
+    if sys.platform == "win32":
+        return LEAST_ARENA_BYTES
+    import resource
+
+    is_free = resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY
+    return int(min(ARENA_BYTES, memory)) if is_free else LEAST_ARENA_BYTES
+
+
+@contextmanager
+def _one_arena(first_block: int) -> Iterator[None]:
+    """The sessions that are made inside share an arena, which goes with the last of them.
+
+    A page costs the system far more when it is first touched than later. A session's own arena adds a block whenever a
+    map fits in none, and cannot join blocks, so a U-Net touches half as many pages again, and each fold as many more.
+    """
+    library = runtime()
+    host = library.OrtMemoryInfo("Cpu", library.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, library.OrtMemType.DEFAULT)
+
+    def register(size: int) -> None:
+        library.create_and_register_allocator(host, library.OrtArenaCfg({"initial_chunk_size_bytes": size}))
+
+    with _registering:
+        register(first_block)
+        try:
+            yield
+        finally:
+            register(LEAST_ARENA_BYTES)  # The library keeps the last one for ever, so let that be an empty one.
+
+
 def _session(graph: bytes, card: Card | None, threads: int) -> Any:
     library = runtime()
     if card and CUDA not in library.get_available_providers():
@@ -117,6 +155,7 @@ def _session(graph: bytes, card: Card | None, threads: int) -> Any:
     options.use_deterministic_compute = True
     options.enable_mem_pattern = False  # It would keep a block of memory for each size of tile.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry("session.use_env_allocators", "1")
     on_card = [(CUDA, {"device_id": card.index, "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"})] if card else []
     with _reported("load the network"):
         session = library.InferenceSession(graph, options, providers=[*on_card, CPU], enable_fallback=False)

@@ -1,6 +1,7 @@
 """The `onnxruntime` engine."""
 
 import numpy as np
+import psutil
 import pytest
 
 pytest.importorskip("onnxruntime")
@@ -62,6 +63,29 @@ def test_results_do_not_depend_on_the_cores(monkeypatch):
         with OnnxRuntime(model) as engine:
             results.append(engine.scores(image, 1).tobytes())
     assert len(set(results)) == 1
+
+
+def test_folds_work_in_the_same_memory_and_closing_gives_it_back():
+    net = graphs.Net()
+    net.conv(net.conv("x", 64), 2)
+    image, one_map = np.zeros((net.channels, 1, 512, 512), "f4"), 64 * 512 * 512 * 4
+    model, process = graph_model(dict.fromkeys("abcde", net.proto())), psutil.Process()
+    with OnnxRuntime(model) as engine:
+        before = process.memory_info().rss
+        engine.scores(image, 1)
+        busy = process.memory_info().rss
+    assert one_map <= busy - before < 3 * one_map
+    assert busy - process.memory_info().rss >= one_map
+
+
+def test_no_block_is_reserved_under_a_limit_on_addresses(monkeypatch):
+    resource = pytest.importorskip("resource")
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (4 << 30, 4 << 30))
+    model, before = graphs.draw(0).model(), psutil.Process().memory_info().vms
+    monkeypatch.setattr(runtime, "THREADS", 1)
+    with OnnxRuntime(model) as engine:
+        engine.scores(np.zeros((model.channels, *model.footprint.least), "f4"), 1)
+        assert psutil.Process().memory_info().vms - before < 1 << 30
 
 
 def test_what_fits_follows_the_memory(monkeypatch):
