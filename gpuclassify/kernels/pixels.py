@@ -33,7 +33,9 @@ INPUT = np.dtype(
     align=True,
 )
 AXIS = np.dtype(
-    _fields("u8", "in out indices weights limits") + _fields("i4", "size outputs taps inner limited count"), align=True
+    _fields("u8", "in out indices weights limits")
+    + _fields("i4", "size outputs taps inner volume slices limited count"),
+    align=True,
 )
 OUTPUT = np.dtype(
     _fields("u8", "scores sums totals")

@@ -88,8 +88,8 @@ struct Axis {
   float* out;
   const int* indices;    // [output][tap], as are the weights.
   const float* weights;
-  const float* limits;   // [least, most] for each run of `limited` results, or null.
-  int size, outputs, taps, inner, limited, count;
+  const float* limits;   // [channel][slices][least, most], or null. Each run of `limited` results lies in one slice.
+  int size, outputs, taps, inner, volume, slices, limited, count;
 };
 
 extern "C" __global__ void __launch_bounds__(256) resample(const Axis axis) {
@@ -98,6 +98,9 @@ extern "C" __global__ void __launch_bounds__(256) resample(const Axis axis) {
   const float* in = axis.in + (line / axis.outputs * axis.size * axis.inner + i % axis.inner);
   float total = 0;
   for (int tap = first; tap < first + axis.taps; tap++) total += in[axis.indices[tap] * axis.inner] * axis.weights[tap];
-  if (axis.limits) total = fminf(fmaxf(total, axis.limits[i / axis.limited * 2]), axis.limits[i / axis.limited * 2 + 1]);
+  if (axis.limits) {
+    const float* ends = axis.limits + (i / axis.volume * axis.slices + i / axis.limited % axis.slices) * 2;
+    total = fminf(fmaxf(total, ends[0]), ends[1]);
+  }
   axis.out[i] = total;
 }

@@ -35,7 +35,7 @@ class HostEngine(Engine):
         if way := tile.resampling:
             image = resample(image, way.inward)
             if way.limits is not None:
-                np.clip(image, *np.moveaxis(way.limits, 2, 0)[..., None, None], out=image)
+                np.clip(image, *np.moveaxis(way.limits, -1, 0), out=image)
         ready = time.perf_counter()
         total = self._vote(image, tile, tile.votes[0])
         for vote in tile.votes[1:]:

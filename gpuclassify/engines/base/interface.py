@@ -68,7 +68,7 @@ class Resampling:
     outward: tuple[Taps | None, ...]
     """From a vote's blended `scores` to the tile's results."""
     limits: np.ndarray | None = None
-    """(channel, 1 or z, 2): the least and the most that `image` is clipped to."""
+    """(channel, z, y, x, 2): the least and the most that `image` is clipped to. They vary along one axis at most."""
 
 
 @dataclass(frozen=True)

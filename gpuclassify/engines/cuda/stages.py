@@ -210,7 +210,9 @@ class Stages:
                 count=channels * math.prod(sides), **{"in": address},
             )  # fmt: skip
             if is_image and self._tile.resampling and (limits := self._tile.resampling.limits) is not None:
-                argument["limits"], argument["limited"] = at["limits"], math.prod(sides) // limits.shape[1]
+                along = int(np.argmax(limits.shape[1:4]))
+                argument["limits"], argument["slices"] = at["limits"], limits.shape[1 + along]
+                argument["volume"], argument["limited"] = math.prod(sides), math.prod(sides[along + 1 :])
             self._kernels.launch("resample", int(argument["count"]), argument)
             address = result
         return address

@@ -11,15 +11,16 @@ from gpuclassify.engines.base.interface import Resampling, Taps, Tile, Vote
 from gpuclassify.model.graph.network import GraphModel
 from gpuclassify.pipeline.tiles.cover import Cover
 from gpuclassify.pipeline.tiles.geometry import Geometry
+from gpuclassify.pipeline.tiles.scale.factors import Orders
 from gpuclassify.pipeline.tiles.scale.taps import taps
 
 UNREAD = np.empty((0, 0, 0, 0))
 
 
-def lay_out(geometry: Geometry, place: Box, seen: Box, extremes: Callable[[], np.ndarray]) -> Tile:
+def lay_out(geometry: Geometry, place: Box, seen: Box, extremes: Callable[[int], np.ndarray]) -> Tile:
     """The tile for some input pixels, with no pixels yet. The network sees nothing of the image outside `seen`.
 
-    `extremes` gives the least and the most of the stretched pixels there, as (channel, z, 2).
+    `extremes` gives the least and the most of the stretched pixels there, in each slice along an axis.
     """
     model, step, shape = geometry.model, geometry.covering.stride, geometry.scale.shape(seen.shape)
     together, results = isinstance(model, GraphModel) and model.averages_scores, geometry.picked(place)
@@ -40,7 +41,7 @@ def lay_out(geometry: Geometry, place: Box, seen: Box, extremes: Callable[[], np
         votes = cover.votes(scores, together)
     image = cover.needs(votes)
     inward = list(map(taps, map(np.arange, image.start, image.stop), seen.shape, shape, scale.inward))
-    limits = _limits(extremes(), inward[0], scale.inward[0]) if 3 in scale.inward else None
+    limits = _limits(extremes, inward, scale.inward) if 3 in scale.inward else None
     read, inward = _relative(inward, place)
     way = Resampling(_changing(inward), image, scores, _changing(outward), limits)
     box = replace(read, start=triple(np.add(read.start, seen.start)))
@@ -57,12 +58,13 @@ def _changing(axes: list[Taps]) -> tuple[Taps | None, ...]:
     return tuple(None if np.array_equal(axis.indices.T, [np.arange(len(axis.indices))]) else axis for axis in axes)
 
 
-def _limits(extremes: np.ndarray, depth: Taps, order: int | None) -> np.ndarray:
-    """A spline overshoots, and nnU-Net clips it: to each plane's values if planes are resampled one by one."""
-    if order == 3:
-        return np.stack([extremes[..., 0].min(1), extremes[..., 1].max(1)], 1)[:, None].astype(np.float32)
-    planes = extremes[:, depth.indices]
-    return np.stack([planes[..., 0].min(2), planes[..., 1].max(2)], 2).astype(np.float32)
+def _limits(extremes: Callable[[int], np.ndarray], inward: list[Taps], orders: Orders) -> np.ndarray:
+    """A spline overshoots, and nnU-Net clips it: to each slice's values if slices are resampled one by one."""
+    axis = next((axis for axis, order in enumerate(orders) if order != 3), 0)
+    found = extremes(axis)
+    slices = found[:, None] if orders[axis] == 3 else found[:, inward[axis].indices]
+    limits = np.stack([slices[..., 0].min(2), slices[..., 1].max(2)], 2).astype(np.float32)
+    return np.expand_dims(limits, [1 + other for other in range(3) if other != axis])
 
 
 def _few_windows(cover: Cover, outward: list[Taps], together: bool) -> tuple[Box, list[Taps], tuple[Vote, ...]]:

@@ -66,9 +66,9 @@ class TileReader:
             return box
         return Box((0, *box.start[1:]), (int(box.start[0] <= plane[axis] < box.stop[0]), *box.shape[1:]), index)
 
-    def extremes(self, index: Index) -> np.ndarray:
-        """(channel, z, 2): the least and most of the network's input in each plane, after any cropping."""
-        return self._statistics.extremes(index)
+    def extremes(self, index: Index, axis: int = 0) -> np.ndarray:
+        """(channel, slice, 2): the least and most of the network's input in each slice, after any cropping."""
+        return self._statistics.extremes(index, axis)
 
     def _wanted_planes(self, axis: int) -> range:
         output = self.geometry.output

@@ -53,6 +53,10 @@ CASES = {
         lambda: folded(**NNUNET, pixel_size=(1.0, 0.7, 1.3), resampling=CUBIC),
         {"window": (4, 8, 8), "pixel_size": "1x1x1"},
     ),
+    "cubic, coarse along y": (
+        lambda: tiny(3, normed=True).model(pixel_size=(0.8, 3.0, 1.3), resampling=CUBIC),
+        {"window": (8, 8, 8), "pixel_size": "1x4x1"},
+    ),
     "sigmoids": (lambda: tiny(ending="Sigmoid").model(), {}),
     "regions": (lambda: tiny(ending="Sigmoid").model(region_labels=(1, 300, 2)), {}),
     "own values": (lambda: tiny().model(), {"activation": "none", "labels": False, "overlay": False, "rescale": 0.6}),

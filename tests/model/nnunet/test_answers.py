@@ -27,10 +27,7 @@ def predict(classify, tmp_path):
     return run
 
 
-CLIPPED = pytest.mark.xfail(reason="a spline's overshoot is clipped slice by slice only along z", strict=True)
-
-
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[CLIPPED] * (n == "anisotropic_transposed")) for n in CASES])
+@pytest.mark.parametrize("name", CASES)
 def test_each_step_agrees_with_nnunetv2(name, predict, tmp_path):
     case, answers = CASES[name], np.load(ANSWERS)
     spacing = [str(side) for side in case.image_spacing or () if side != 999]

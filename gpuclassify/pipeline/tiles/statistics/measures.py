@@ -105,13 +105,14 @@ def _extremes(population: Population) -> np.ndarray:
     return population.fold(measure, _wider) + 0.0  # Minus zero would depend on the order.
 
 
-def plane_extremes(population: Population, normalise: Callable[[Box, np.ndarray], np.ndarray]) -> np.ndarray:
-    """(channel, z, 2): the least and the most value of each plane, once it is normalised."""
+def plane_extremes(population: Population, normalise: Callable[[Box, np.ndarray], np.ndarray], axis: int) -> np.ndarray:
+    """(channel, slice, 2): the least and the most value of each slice along z, y or x, once it is normalised."""
+    others = tuple(1 + other for other in range(3) if other != axis)
 
     def measure(part: Box, pixels: np.ndarray) -> np.ndarray:
-        found = np.tile([np.inf, -np.inf], (population.source.channels, population.box.shape[0], 1))
+        found = np.tile([np.inf, -np.inf], (population.source.channels, population.box.shape[axis], 1))
         values = normalise(part, pixels)
-        found[:, part.within(population.box)[0]] = np.stack([values.min((2, 3)), values.max((2, 3))], -1)
+        found[:, part.within(population.box)[axis]] = np.stack([values.min(others), values.max(others)], -1)
         return found
 
     return population.fold(measure, _wider) + 0.0

@@ -112,13 +112,14 @@ class Statistics:
                 np.copyto(scaled[:, z], 0, where=self.zeroed[:, None, None] & outside)
         return scaled
 
-    def extremes(self, index: Index) -> np.ndarray:
-        """(channel, z, 2): the least and most of the network's input in each plane, after any cropping."""
+    def extremes(self, index: Index, axis: int = 0) -> np.ndarray:
+        """(channel, slice, 2): the least and most of the network's input in each slice, after any cropping."""
 
         def measure(whole: Population) -> list[Any]:
-            return measures.plane_extremes(self._cropped(whole), self.normalise).tolist()
+            return measures.plane_extremes(self._cropped(whole), self.normalise, axis).tolist()
 
-        return np.array(self._once("extremes", Scope(self._frame.depth_axis, index), measure))
+        what = ("extremes", "extremes_y", "extremes_x")[axis]
+        return np.array(self._once(what, Scope(self._frame.depth_axis, index), measure))
 
     def _once(self, what: str, scope: Scope, measure: Callable[[Population], Any], is_kept: bool = True) -> Any:
         """What `measure` gives, unless another thread or an earlier run has had it."""
