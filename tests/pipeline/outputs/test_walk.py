@@ -167,6 +167,7 @@ def test_a_region_measures_its_own_planes_and_keeps_their_ranges(run, monkeypatc
 @pytest.mark.parametrize(("share", "most"), [(AMPLE, 1), (2**19, 2.6)])
 def test_a_volume_under_a_3d_model(run, monkeypatch, share, most):
     monkeypatch.setattr(open_image, "halo_block", lambda *_: (8, 64, 64))
+    monkeypatch.setattr(held, "THREAD_BYTES", 2**14)  # So that several put a tile together.
     pixels = stack((24, 256, 256)) // 2
     found, decodings = run(pixels, CUBES, share, DEEP, normalize="zscore")
     assert decodings <= most

@@ -5,6 +5,7 @@ import multiprocessing
 import threading
 import time
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
@@ -98,6 +99,17 @@ def test_a_worker_joins_a_slow_run_or_is_done_without(classify, tmp_path, monkey
     assert len(json.loads((tmp_path / "report.json").read_text())["workers"]) == 1 + can_start
     assert ("goes on without it" in result.stderr) != can_start
     runs.assert_same_results(tmp_path / "out", runs.results(tmp_path / "alone"))
+
+
+def test_a_worker_keeps_its_feeders_until_the_others_work():
+    engine = Mock(concurrency=4, info=Mock(driver="stand-in"))
+    one, feeders = worker.Worker(engine, 10**9), []
+    for working in (1, 2, 5):
+        one.share(worker.Place(10**8, 5, working))
+        feeders.append(one._feeders)
+    one.close()
+    assert feeders == [12, 10, 4]
+    engine.share.assert_called_with(5)
 
 
 def test_python_spawns_nothing_unasked_and_nonsense_is_refused(classify, tmp_path, model_file, monkeypatch):
