@@ -19,7 +19,7 @@ from gpuclassify.pipeline.outputs import open_image, walk
 from gpuclassify.pipeline.outputs.blocks import BlockGrid
 from gpuclassify.pipeline.outputs.journal import Journal
 from gpuclassify.pipeline.tiles.geometry import Covering, Geometry
-from gpuclassify.pipeline.tiles.statistics import population
+from gpuclassify.pipeline.tiles.statistics import population, scopes
 from gpuclassify.pipeline.workers import task, worker
 from gpuclassify.pipeline.workers.staffing import Staffing
 from tests import reference
@@ -172,6 +172,12 @@ def test_a_volume_under_a_3d_model(run, monkeypatch, share, most):
     found, decodings = run(pixels, CUBES, share, DEEP, normalize="zscore")
     assert decodings <= most
     assert np.abs(found - expected((pixels - pixels.mean()) / pixels.std())).max() < 1e-6
+
+
+def test_a_large_volume_is_decoded_twice_rather_than_held(run, monkeypatch):
+    monkeypatch.setattr(open_image, "halo_block", lambda *_: (4, 64, 64))
+    monkeypatch.setattr(scopes, "MOST_HELD_BYTES", 2**16)
+    assert 1.5 < run(noise(96, 64, 64), (1, 64, 64), AMPLE, DEEP, normalize="zscore")[1] <= 2.25
 
 
 def test_columns_go_into_a_compressed_file(run):

@@ -25,6 +25,8 @@ VERSION = 1
 
 MOST_TOGETHER = 256
 """The planes that are measured in one pass."""
+MOST_HELD_BYTES = 2**26
+"""A larger volume is decoded again for a 3-D network, beside which that costs little, so memory does not grow."""
 
 Index = tuple[int, ...]
 
@@ -155,7 +157,9 @@ class Statistics:
 
     def _whole(self, scope: Scope) -> Population:
         frame = Frame(self._source.grid, scope.depth_axis)
-        if (held := self._source.held) and held.fits(frame.extent.shape[1:], frame.extent.shape[0]):
+        size = frame.extent.pixels * self._source.channels * self._source.dtype.itemsize
+        may_stay = self._frame.depth_axis is None or size <= MOST_HELD_BYTES
+        if (held := self._source.held) and may_stay and held.fits(frame.extent.shape[1:], frame.extent.shape[0]):
             held.keep(frame.extent.shape[0])
         return Population(self._source, frame, replace(frame.extent, index=scope.place), self._is_stopped)
 
