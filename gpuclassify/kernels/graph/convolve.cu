@@ -4,7 +4,8 @@
 // *tile* after another: the patches of its two *consumer* warpgroups, one above the other, for one *group* of filters.
 // A *stage* holds DEPTH chunks of the input under a tile, with their weights. It is copied once and serves
 // TAP_ROWS x TAP_COLS taps, each of which is only an offset. A third warpgroup, the *producer*, fills a ring of stages.
-// The consumers do not wait for each other, so one stores its results while the other multiplies.
+// With DRIFT, nobody waits but for a stage or a slot, so one consumer stores its results while the other multiplies.
+// Without it, the producer meets each consumer before each stage, which also tells it that the slot before is free.
 //
 // With SPLIT, the stages run three times: low x high, high x low and high x high. Tensor cores round their sums toward
 // zero, so each stage then starts afresh, and is added up outside them.
@@ -103,7 +104,7 @@ INLINE void consume(const Job& job, int me, int tiles, u32& peak) {
       wait_products<0>();
 #pragma unroll
       for (int p = 0; p < PATCHES; p++) pin(acc[p]);
-      if (left-- > SLOTS) barrier_pass(emptied_barrier(slot), 384);
+      if (DRIFT && left-- > SLOTS) barrier_pass(emptied_barrier(slot), 384);
       if (++slot == SLOTS) slot = 0;
       const float share = 3 * stage < 2 * job.stages ? 1.f / LOW_SCALE : 1;
       if (FORMAT == SPLIT) each_accumulator([&](int p, int i) { sums[p][i] = fmaf(fresh[p][i], share, sums[p][i]); });

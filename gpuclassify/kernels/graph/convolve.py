@@ -141,6 +141,7 @@ def convolve(
         "TAP_ROWS": tiling.tap_rows, "TAP_COLS": tiling.tap_cols, "SLOTS": tiling.slots(target),
         "SY": filters.stride[1], "SX": filters.stride[2], "DY": filters.dilation[1], "DX": filters.dilation[2],
         "ROWS": rows, "COLS": cols, "POOL": bool(pooled), "MOMENTS": bool(moments), "HEAD": bool(head),
+        "DRIFT": target.wgmma,
     }  # fmt: skip
     fields = ends(source, output) | filters.fields | _arrays(tiling, source, is_split)
     fields |= {"groups": tiling.groups, "stages": tiling.stages(source.chunks) * (3 if is_split else 1)}

@@ -4,7 +4,7 @@
 static_assert(!PENDING || FORMAT == HALF, "a split value's parts are staged apart");
 
 constexpr int TEAM = 128 / DEPTH, VECTORS = (ROWS * COLS + TEAM - 1) / TEAM;  // Threads to a chunk, and vectors to each.
-constexpr int AHEAD = SLOTS > 3 ? SLOTS - 2 : SLOTS - 1;  // Stages under way. The rest let the consumers drift apart.
+constexpr int AHEAD = DRIFT && SLOTS > 3 ? SLOTS - 2 : SLOTS - 1;  // Stages under way. The rest let the consumers drift apart.
 
 // One thread's share of a stage.
 struct Share {
@@ -45,7 +45,7 @@ struct Share {
 
 INLINE void fetch(const Job& job, const Share& share, int count) {
   const int slot = count % SLOTS;
-  if (count >= SLOTS) barrier_wait(emptied_barrier(slot), 384);
+  if (DRIFT && count >= SLOTS) barrier_wait(emptied_barrier(slot), 384);
   share.each<VECTORS>(job, slot, 0, [&](int, int to, int from, bool real) {
     copy_async(to, share.source.at + (real ? from : 0), real);
   });
@@ -81,8 +81,11 @@ INLINE void produce(const Job& job, int stages, u32& peak) {
       wait_copies<AHEAD - 1>();
       if (pending.any) complete(job, under_way[0], pending, count % SLOTS, peak);
       publish_to_products();
-      barrier_pass(filled_barrier(count % SLOTS, 0), 256);
-      barrier_pass(filled_barrier(count % SLOTS, 1), 256);
+#pragma unroll
+      for (int consumer = 0; consumer < 2; consumer++) {
+        const int filled = filled_barrier(count % SLOTS, consumer);
+        DRIFT ? barrier_pass(filled, 256) : barrier_wait(filled, 256);
+      }
     }
 #pragma unroll
     for (int i = 0; i < AHEAD; i++) under_way[i] = i + 1 < AHEAD ? under_way[i + 1] : next;
