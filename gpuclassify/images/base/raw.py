@@ -103,10 +103,12 @@ class RawFile:
         while target:
             if hasattr(os, "preadv"):
                 count = os.preadv(self.stream.fileno(), [target], offset)
-            else:
+            else:  # Windows. A library may be reading the stream, so it is left where it was.
                 with self.lock:
+                    position = self.stream.tell()
                     self.stream.seek(offset)
                     count = self.stream.readinto(target)
+                    self.stream.seek(position)
             if not count:
                 raise Unreadable("the file is cut off")
             target, offset = target[count:], offset + count

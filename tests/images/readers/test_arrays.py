@@ -6,6 +6,7 @@ import sys
 import h5py
 import numpy as np
 import pytest
+from PIL import Image
 
 from gpuclassify.errors import ImageError
 from gpuclassify.images.base import raw
@@ -114,6 +115,20 @@ def test_any_box_of_a_raw_array(tmp_path, monkeypatch, gap, buffer, positioned):
         box = tuple(slice(*sorted(rng.choice(side + 1, 2, replace=False).tolist())) for side in array.shape)
         np.testing.assert_array_equal(file.read_array(3, array.shape, array.dtype, box), array[box])
     file.close()
+
+
+@pytest.mark.parametrize("most_held", [0, 2**20])
+@pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.tif", "a.mrc.gz"])
+def test_a_system_that_cannot_read_by_position(tmp_path, monkeypatch, mrcfile, name, most_held):
+    """As Windows cannot. Libraries that get the stream must find it at its start."""
+    monkeypatch.delattr(os, "preadv", raising=False)
+    pixels = np.full((40, 50), 77, np.uint8)
+    if name == "a.mrc.gz":
+        mrcfile.new(tmp_path / name, pixels.astype(np.uint16), compression="gzip").close()
+    else:
+        Image.fromarray(pixels).save(tmp_path / name)
+    with open_source(tmp_path / name, ReadOptions(), 1, most_held) as source:
+        np.testing.assert_array_equal(source.read((), ALL, ALL)[0], pixels)
 
 
 def test_file_cut_while_open(tmp_path):
