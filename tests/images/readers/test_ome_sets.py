@@ -44,6 +44,18 @@ def test_multi_file_set_is_one_input(tmp_path, metadata_in):
     assert "1 of the 3 planes" in (cause := refusal(tmp_path / names[0])) and "z2.tif" in cause
 
 
+def test_a_set_is_never_completed_from_the_current_folder(tmp_path, monkeypatch):
+    """With a tab after it, only tifffile takes a description for OME's."""
+    names, elsewhere = ["z0.ome.tif", "z1.ome.tif"], tmp_path / "elsewhere"
+    elsewhere.mkdir()
+    monkeypatch.chdir(elsewhere)
+    ome_set(tmp_path, [names])
+    text = tifffile.tiffcomment(tmp_path / names[1])
+    tifffile.imwrite(names[1], STACK[4], description=text, metadata=None, ome=False, compression="zlib")
+    tifffile.tiffcomment(tmp_path / names[0], tifffile.tiffcomment(tmp_path / names[0]) + "\t")
+    check(tmp_path / names[0], STACK[:2], "Z")
+
+
 def test_each_position_of_a_set_is_an_input(tmp_path):
     ome_set(tmp_path, [["a0.ome.tif", "a1.ome.tif"], ["b0.ome.tif", "b1.ome.tif"], ["c.ome.tif"]])
     found = find_inputs([tmp_path])

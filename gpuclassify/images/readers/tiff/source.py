@@ -86,7 +86,7 @@ def _open(
         tiff, ome = _open_set(file.path, ome, notices)
     else:
         flags = NO_SETS if by_metadata else NO_SETS | WITHOUT_METADATA
-        tiff = TiffFile(file.stream, name=file.path.name, offset=0, size=file.size, **flags)
+        tiff = TiffFile(file.stream, offset=0, size=file.size, **flags)  # It takes its folder from the stream's name.
     opened.enter_context(tiff)
     if 1 < pages <= MOST_PAGES_COMPARED:
         tiff.is_uniform = False
