@@ -132,6 +132,12 @@ def check_one_band(path: Path, layout: Layout, format: str) -> None:
         raise OutputError(path, f"{format} cannot hold {len(layout.bands)} classes: {remedy} --format tif, h5 or zarr")
 
 
+def check_two_stack_axes(path: Location, layout: Layout, format: str) -> None:
+    if time_and_depth(layout.grid) is None:
+        cause = f"{format} holds two stack axes, not the {layout.grid.axes} of this one"
+        raise OutputError(path, f"{cause}: use --format h5")
+
+
 def time_and_depth(grid: Grid) -> dict[str, int] | None:
     """Which stack axis serves as T and which as Z, in that order, in formats that know no others.
 

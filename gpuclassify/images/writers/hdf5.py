@@ -17,8 +17,7 @@ import numpy as np
 from gpuclassify.images.base import sandbox
 from gpuclassify.images.base.record import KEY, describe
 from gpuclassify.images.base.sink import Layout, Sink, writing
-from gpuclassify.images.writers.raw_planes import RawSink
-from gpuclassify.images.writers.spool import DEFLATE_LEVEL, Spool, deflated
+from gpuclassify.images.writers.spool import DEFLATE_LEVEL, SpooledSink, deflated
 
 CHUNK = 256, 256
 AXIS_TYPES = {"C": 1, "X": 2, "Y": 2, "Z": 2, "T": 8}
@@ -115,12 +114,11 @@ class Hdf5Sink(Sink):
             self._close()
 
 
-class CompressedHdf5Sink(RawSink):
+class CompressedHdf5Sink(SpooledSink):
     """Compresses each chunk once, outside h5py, which would take one core and hold up every other HDF5 reader."""
 
     def __init__(self, path: Path, layout: Layout) -> None:
-        self._spool = Spool(path, layout.grid.height, layout.grid.width, layout.dtype)
-        super().__init__(path, layout, self._spool)
+        super().__init__(path, layout)
         self._order = list(range(len(layout.grid.stack)))
 
     def _complete(self) -> None:

@@ -12,9 +12,9 @@ from types import ModuleType
 import h5py
 import numpy as np
 
-from gpuclassify.errors import OutputError, require
+from gpuclassify.errors import require
 from gpuclassify.images.base.record import KEY, describe
-from gpuclassify.images.base.sink import Layout, Sink, check_one_band, time_and_depth, writing
+from gpuclassify.images.base.sink import Layout, Sink, check_one_band, check_two_stack_axes, time_and_depth, writing
 from gpuclassify.images.writers import hdf5
 from gpuclassify.images.writers.raw_planes import RawPlanes, RawSink
 
@@ -31,8 +31,7 @@ def _library(module: str) -> ModuleType:
 def check(path: Path, layout: Layout) -> None:
     _library("dtypes")
     check_one_band(path, layout, "MRC")
-    if time_and_depth(layout.grid) is None:
-        raise OutputError(path, f"MRC holds two stack axes, not the {layout.grid.axes} of this one: use --format h5")
+    check_two_stack_axes(path, layout, "MRC")
 
 
 def create(path: Path, layout: Layout) -> Sink:
@@ -50,8 +49,8 @@ def is_whole(path: Path, layout: Layout) -> bool:
     return path.stat().st_size >= header.nbytes + int(header["nsymbt"]) + pixels
 
 
-def _stored_type(layout: Layout) -> np.dtype:
-    """MRC's bytes are signed, so only small numbers fit them."""
+def stored_type(layout: Layout) -> np.dtype:
+    """The type in the file. MRC's bytes are signed, so only small numbers fit them."""
     if layout.dtype != "uint8":
         return np.dtype(layout.dtype)
     return np.dtype(np.int8 if layout.value_range and layout.value_range[1] < 128 else np.uint16)
@@ -59,7 +58,7 @@ def _stored_type(layout: Layout) -> np.dtype:
 
 class MrcSink(RawSink):
     def __init__(self, path: Path, layout: Layout) -> None:
-        self._type, self._header, self._lock = _stored_type(layout), _header(layout), threading.Lock()
+        self._type, self._header, self._lock = stored_type(layout), _header(layout), threading.Lock()
         self._low, self._high, self._sums = math.inf, -math.inf, np.zeros(3)
         """The sums are of the pixels written, their values and their squares."""
         with h5py.File(extended := io.BytesIO(), "w") as record:
@@ -101,7 +100,7 @@ def _header(layout: Layout) -> np.ndarray:
     steps = [grid.spacing.get(axis, grid.spacing.get("X", 1 / ANGSTROMS)) * ANGSTROMS for axis in "XYZ"]
     first = [grid.origin.get(axis, 0) for axis in "XYZ"]
     fields = {
-        **{"nx": grid.width, "ny": grid.height, "nz": sections, "mode": utils.mode_from_dtype(_stored_type(layout))},
+        **{"nx": grid.width, "ny": grid.height, "nz": sections, "mode": utils.mode_from_dtype(stored_type(layout))},
         **dict(zip(("mx", "my", "mz"), cell, strict=True)),
         **{"cella": tuple(np.multiply(cell, steps)), "cellb": (90, 90, 90), "mapc": 1, "mapr": 2, "maps": 3},
         "ispg": (VOLUMES if depth < sections else VOLUME) if is_volume else IMAGES,

@@ -10,14 +10,13 @@ from xml.etree import ElementTree
 import numpy as np
 import tifffile
 
-from gpuclassify.errors import OutputError, printable
+from gpuclassify.errors import printable
 from gpuclassify.images.base.record import describe
-from gpuclassify.images.base.sink import Layout, Sink, time_and_depth
+from gpuclassify.images.base.sink import Layout, Sink, check_two_stack_axes, time_and_depth
 from gpuclassify.images.writers import tiff as plain_tiff
 from gpuclassify.images.writers.chunking import count_levels, halve
 from gpuclassify.images.writers.ome_zarr import band_colours
-from gpuclassify.images.writers.raw_planes import RawSink
-from gpuclassify.images.writers.spool import Spool, deflated
+from gpuclassify.images.writers.spool import Spool, SpooledSink, deflated
 
 TILE = 512, 512
 SCHEMA = "http://www.openmicroscopy.org/Schemas/OME/2016-06"
@@ -26,9 +25,7 @@ STEPS = {"X": "PhysicalSizeX", "Y": "PhysicalSizeY", "Z": "PhysicalSizeZ", "T": 
 
 
 def check(path: Path, layout: Layout) -> None:
-    if time_and_depth(layout.grid) is None:
-        cause = f"OME-TIFF holds two stack axes, not the {layout.grid.axes} of this one"
-        raise OutputError(path, f"{cause}: use --format h5")
+    check_two_stack_axes(path, layout, "OME-TIFF")
 
 
 def create(path: Path, layout: Layout) -> Sink:
@@ -52,10 +49,9 @@ def is_whole(path: Path, layout: Layout) -> bool:
         return plain_tiff.lies_within(tifffile.TiffPages(last)[reduced - 1] if reduced else last, tiff)
 
 
-class OmeTiffSink(RawSink):
+class OmeTiffSink(SpooledSink):
     def __init__(self, path: Path, layout: Layout) -> None:
-        self._spool = Spool(path, layout.grid.height, layout.grid.width, layout.dtype)
-        super().__init__(path, layout, self._spool)
+        super().__init__(path, layout)
         self._pages, self._tile = math.prod(layout.shape[:-2]), layout.packing.plane_chunk(TILE)
 
     def _complete(self) -> None:

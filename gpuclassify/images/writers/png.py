@@ -12,8 +12,7 @@ import numpy as np
 from gpuclassify.errors import OutputError
 from gpuclassify.images.base.record import KEY, describe
 from gpuclassify.images.base.sink import Layout, Sink, check_one_band
-from gpuclassify.images.writers.raw_planes import RawSink
-from gpuclassify.images.writers.spool import Spool
+from gpuclassify.images.writers.spool import SpooledSink
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 PART_BYTES = 2**22
@@ -67,11 +66,7 @@ def write_chunks(path: Path, chunks: Iterable[Chunk]) -> None:
             file.writelines([struct.pack(">I4s", len(data), kind), data, struct.pack(">I", checksum)])
 
 
-class PngSink(RawSink):
-    def __init__(self, path: Path, layout: Layout) -> None:
-        self._spool = Spool(path, layout.grid.height, layout.grid.width, layout.dtype)
-        super().__init__(path, layout, self._spool)
-
+class PngSink(SpooledSink):
     def _complete(self) -> None:
         write_chunks(self._path, self._chunks())
 

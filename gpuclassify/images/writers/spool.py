@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuclassify.images.base.sink import writing
-from gpuclassify.images.writers.raw_planes import RawPlanes
+from gpuclassify.images.base.sink import Layout, writing
+from gpuclassify.images.writers.raw_planes import RawPlanes, RawSink
 
 READ_PIXELS = 2**21
 THREADS = 4
@@ -35,6 +35,14 @@ class Spool(RawPlanes):
                 self.read_into(index, top, first, pixels)
                 for left in range(0, pixels.shape[1], cols):
                     yield top, first + left, pixels[:, left : left + cols]
+
+
+class SpooledSink(RawSink):
+    """Gathers tiles in a spool, from which `_complete` writes the file."""
+
+    def __init__(self, path: Path, layout: Layout) -> None:
+        self._spool = Spool(path, layout.grid.height, layout.grid.width, layout.dtype)
+        super().__init__(path, layout, self._spool)
 
 
 def deflated(parts: Iterable[np.ndarray], shape: tuple[int, int] | None = None) -> Iterator[bytes]:

@@ -19,7 +19,7 @@ import tifffile
 from gpuclassify.images.base.record import describe
 from gpuclassify.images.base.sink import Layout, Sink, time_and_depth, writing
 from gpuclassify.images.writers.raw_planes import RawPlanes, RawSink, write_at
-from gpuclassify.images.writers.spool import Spool, deflated
+from gpuclassify.images.writers.spool import SpooledSink, deflated
 
 log = logging.getLogger(__name__)
 
@@ -73,11 +73,7 @@ def lies_within(page: tifffile.TiffPage | tifffile.TiffFrame, tiff: tifffile.Tif
     return page.dataoffsets[-1] + page.databytecounts[-1] <= tiff.filehandle.size
 
 
-class CompressedTiffSink(RawSink):
-    def __init__(self, path: Path, layout: Layout) -> None:
-        self._spool = Spool(path, layout.grid.height, layout.grid.width, layout.dtype)
-        super().__init__(path, layout, self._spool)
-
+class CompressedTiffSink(SpooledSink):
     def _complete(self) -> None:
         pages, rows = range(math.prod(self._layout.shape[:-2])), _strip_rows(self._layout)
         strips = (strip for page in pages for _, _, strip in self._spool.parts(page, rows, self._spool.width))

@@ -11,7 +11,7 @@ from typing import Any
 from gpuclassify.box import Box, Triple, triple
 from gpuclassify.errors import OutputError
 from gpuclassify.images.base.record import KEY, describe
-from gpuclassify.images.base.sink import Layout, time_and_depth, writing
+from gpuclassify.images.base.sink import Layout, check_two_stack_axes, writing
 from gpuclassify.images.writers import ome_zarr
 from gpuclassify.images.writers.chunking import Chunking, count_levels
 from gpuclassify.storage.atomic import Temporary, write_whole
@@ -32,10 +32,7 @@ def check(path: Location, layout: Layout) -> None:
     if re.search("[\ud800-\udfff\\\\]", real):
         cause = "the Zarr library takes only paths in UTF-8 without a backslash"
         raise OutputError(path, f"{cause}: rename it, or use --format tif or h5")
-    if time_and_depth(layout.grid) is None:
-        raise OutputError(
-            path, f"OME-Zarr holds two stack axes, not the {layout.grid.axes} of this one: use --format h5"
-        )
+    check_two_stack_axes(path, layout, "OME-Zarr")
 
 
 def create_store(path: Location, layout: Layout, chunking: Chunking) -> None:

@@ -38,7 +38,7 @@ def size_of(image: OpenImage, target: Target) -> Size:
     if layout.content == "overlay":
         factor = -(-max(plane.shape) // LONGEST_SIDE)
         return Size(3 * math.prod(-(-side // factor) for side in plane.shape), is_compressed=True)
-    pixel = mrc._stored_type(layout).itemsize if format == "mrc" else layout.pixel_bytes
+    pixel = mrc.stored_type(layout).itemsize if format == "mrc" else layout.pixel_bytes
     levels = count_levels(*plane.shape[1:]) if format in PYRAMIDS else 1
     size = pixel * math.prod(layout.grid.stack) * sum(at_level(plane, level).pixels for level in range(levels))
     if target.is_store:
