@@ -23,9 +23,9 @@ def call(function: str, *arguments: object) -> None:
 
 
 def call_briefly(function: str, *words: int) -> None:
-    """Keeps the interpreter's lock: passing it among busy threads takes far longer than a call that only queues.
+    """Call a function that waits for nothing. Each argument is a handle, an address or a size.
 
-    Each argument is a handle, an address or a size.
+    It keeps the interpreter's lock: passing that among busy threads takes far longer than such a call.
     """
     _check(getattr(library(ctypes.PyDLL), function)(*(ctypes.c_void_p(int(word)) for word in words)))
 

@@ -75,7 +75,7 @@ def find_inputs(
 
 
 def is_named_like_result(path: Path) -> bool:
-    """Without `--name`."""
+    """Whether it is named as results are without `--name`."""
     return split_result(path.name)[0].endswith(tuple(SUFFIXES.values()))
 
 

@@ -40,7 +40,7 @@ def brightness(pixels: np.ndarray, scaling: Scaling, is_centred: bool) -> np.nda
 
 
 def first_result(tile: Tile) -> Triple:
-    """Where it lies among the tile's pixels."""
+    """Where a tile's first result lies among its pixels."""
     return triple(np.subtract(tile.results.start, tile.box.start))
 
 

@@ -1,4 +1,4 @@
-"""The steps before and after the network, in NumPy. `kernels/pixels.cu` does the same on a GPU."""
+"""The steps before and after the network, in NumPy. `kernels/prepare.cu` and `encode.cu` do the same on a GPU."""
 
 from collections.abc import Iterator, Sequence
 

@@ -19,7 +19,7 @@ from gpuclassify.kernels import pixels
 from gpuclassify.kernels.operands import struct
 from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.network import Model
-from gpuclassify.model.normalization import PERCENTILES, Stretch
+from gpuclassify.model.normalization import PERCENTILES, Scaling, Stretch
 
 OWN_BUFFERS = ("totals", "sums", "resampled", "spare", "other spare")
 RESULTS = ("probabilities", "labels", "top_classes", "top_probabilities", "sampled")
@@ -31,7 +31,7 @@ def score_count(model: AnyModel) -> int:
 
 
 class Stages:
-    """Making one is host work alone, which needs no lock."""
+    """What one tile sends to the card, launches there and brings back. Making one needs no lock."""
 
     def __init__(self, plan: Plan, tile: Tile, request: Request) -> None:
         self._plan, self._tile, self._request, way = plan, tile, request, tile.resampling
@@ -60,12 +60,12 @@ class Stages:
         arrays["views"] = np.array([pixels.placed(tile.box, tile.box), *views], pixels.VIEW)
         if self._request.draw:
             arrays["keys"] = np.array(self._request.draw.keys, np.uint64)
-        scalings = {"stretches": tile.scaling}
         if overlay := self._request.overlay:
             arrays["palette"] = palette(overlay.classes)
-            scalings["shown stretches"] = tile.scaling and shown_scaling(tile.scaling, tile.pixels.dtype)
-        for name in filter(scalings.get, scalings):
-            arrays[name] = np.broadcast_to(np.array(scalings[name], np.float64), (model.channels, 4))
+        if tile.scaling:
+            arrays["stretches"] = self._for_each_channel(tile.scaling)
+        if tile.scaling and overlay:
+            arrays["shown stretches"] = self._for_each_channel(shown_scaling(tile.scaling, tile.pixels.dtype))
         arrays |= {f"weights {axis}": each.astype(np.float32) for axis, each in enumerate(tile.weights or ())}
         if way:
             arrays["as it is"] = np.array([Stretch()] * model.channels, np.float64)
@@ -75,6 +75,9 @@ class Stages:
                     arrays[f"{name} {axis} weights"] = taps.weights.astype(np.float32)
             arrays |= {} if way.limits is None else {"limits": way.limits.astype(np.float32)}
         return arrays
+
+    def _for_each_channel(self, scaling: Scaling) -> np.ndarray:
+        return np.broadcast_to(np.array(scaling, np.float64), (self._plan.model.channels, 4))
 
     @property
     def _inward(self) -> tuple[Taps | None, ...]:

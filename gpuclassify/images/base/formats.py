@@ -82,9 +82,6 @@ def identify(path: Path, start: bytes) -> Format | None:
         return named
     if start[:4] == b"\x70\0\0\0" and start[8:9] == b"\x2a":
         return BY_SUFFIX[".lif"]
-    if (start[:4], start[8:12]) == (b"\0\0\0\3", b"\0\0\0\1") or (start[:4], start[12:16]) == (
-        b"\0\0\0\4",
-        b"\0\0\0\1",
-    ):
-        return BY_SUFFIX[".dm4"]
-    return None
+    is_dm3 = start[:4] == b"\0\0\0\3" and start[8:12] == b"\0\0\0\1"  # The version, a length, the byte order.
+    is_dm4 = start[:4] == b"\0\0\0\4" and start[12:16] == b"\0\0\0\1"
+    return BY_SUFFIX[".dm4"] if is_dm3 or is_dm4 else None

@@ -52,7 +52,7 @@ def joined(chunk: Area, plane: Area, most: int) -> Area:
 
 
 class _Piece:
-    """Threads that want the same one wait for the first to decode it."""
+    """Some whole chunks, decoded. Threads that want the same piece wait for the first to decode it."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()

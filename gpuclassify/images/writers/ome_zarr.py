@@ -123,16 +123,14 @@ def image_attributes(layout: Layout, chunking: Chunking) -> dict[str, Any]:
 
 
 def _label_values(names: tuple[str, ...]) -> dict[str, Any]:
-    """Class 0 is clear, as in an overlay."""
+    """Each class's colour and name. Class 0 is clear, as in an overlay."""
+    if not names:
+        return {}
     colours = [[*class_colour(number), 255 if number else 0] for number in range(len(names))]
-    return (
-        {
-            "colors": [{"label-value": number, "rgba": rgba} for number, rgba in enumerate(colours)],
-            "properties": [{"label-value": number, "name": name} for number, name in enumerate(names)],
-        }
-        if names
-        else {}
-    )
+    return {
+        "colors": [{"label-value": number, "rgba": rgba} for number, rgba in enumerate(colours)],
+        "properties": [{"label-value": number, "name": name} for number, name in enumerate(names)],
+    }
 
 
 def _placing(layout: Layout, level: int) -> list[dict[str, Any]]:

@@ -26,7 +26,7 @@ def shown_plane(grid: Grid) -> tuple[int, ...]:
 
 
 def cells_at(grid: Grid, top: int, left: int) -> Cells:
-    """For a tile that starts there."""
+    """How the picture's pixels lie over a tile that starts there."""
     side = -(-max(grid.height, grid.width) // LONGEST_SIDE)
     return Cells(side, top % side, left % side)
 
@@ -79,7 +79,8 @@ class OverlaySink(Sink):
         self._counts[0] += grid.height * grid.width - self._counts.sum()  # Tiles that a mask skips are 0, as labels.
         legend = np.asarray(draw_legend(width, self._layout.class_names, self._counts, self._caption()))
         lines = np.empty((height + len(legend), 1 + legend[0].size), np.uint8)
-        lines[:, 0], pixels = png.NO_FILTER, lines[:, 1:].reshape(len(lines), -1, 3)
+        lines[:, 0] = png.NO_FILTER
+        pixels = lines[:, 1:].reshape(len(lines), -1, 3)  # A view.
         pixels[height:], pixels[:height, width:] = legend, WHITE
         if self._factor == 1:
             pixels[:height, :width] = self._sums

@@ -27,10 +27,8 @@ def _open(file: RawFile, options: ReadOptions, opened: ExitStack) -> Stored:
     dataset = choose_dataset(root, options.dataset, notices, ASIDES)
     header = header_of(dataset, notices)
     *outer, _, _ = header.shape
-    header.axes, header.rgb = (
-        {0: "", 1: "S" if outer == [3] else "Z"}.get(len(outer), UNKNOWN * len(outer)) + "XY",
-        outer == [3],
-    )
+    header.rgb = outer == [3]
+    header.axes = "SXY" if header.rgb else "ZXY" if len(outer) == 1 else UNKNOWN * len(outer) + "XY"
     if outer:
         header.doubt = f"its axes, in the reverse of MATLAB's order, are read as {header.axes} (--axes says otherwise)"
     return open_dataset(file, dataset, header)

@@ -16,7 +16,7 @@ INDEX_BYTES = 2**24
 
 
 class Array(Stored):
-    """Its header has no axes yet."""
+    """An open array of any kind of store. The module of that kind names its header's axes."""
 
     def __init__(self, node: Node, spec: dict[str, Any], x_first: bool = False) -> None:
         """A format that lists X first is read in reverse."""

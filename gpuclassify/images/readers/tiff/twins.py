@@ -23,6 +23,7 @@ _last: _Parsed | None = None
 
 
 def recall(file: RawFile, options: ReadOptions) -> RawArray | None:
+    """The file's pixels, if it is held and all its other bytes are those of the one that was last remembered."""
     last, content = _last, file.content
     if not (last and content and last.circumstances == _circumstances(file, options)):
         return None
@@ -31,6 +32,7 @@ def recall(file: RawFile, options: ReadOptions) -> RawArray | None:
 
 
 def remember(file: RawFile, options: ReadOptions, stored: RawArray) -> None:
+    """Keep a parsed file's header, and the bytes around its pixels."""
     global _last
     size = math.prod(stored.header.shape) * stored.header.dtype.itemsize
     if file.content and file.size - size <= MOST_BYTES:
