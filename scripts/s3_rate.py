@@ -12,6 +12,7 @@ import threading
 import time
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
@@ -73,9 +74,7 @@ def write_volume(path: Path, planes: int, size: int) -> None:
 @click.option("--repeats", default=3, show_default=True, type=click.IntRange(min=1))
 @click.option("--zarr-version", default=2, show_default=True)
 @click.option("--device", default="auto", show_default=True)
-def main(
-    model: str, folder: str | None, planes: int, size: int, delay: float, repeats: int, **options: int | str
-) -> None:
+def main(model: str, folder: str | None, planes: int, size: int, delay: float, repeats: int, **options: Any) -> None:
     """Print the rate of each run, by turns, and the share that the delayed ones hold."""
     with tempfile.TemporaryDirectory(dir=folder) as name:
         server = Seaweed(Path(name))

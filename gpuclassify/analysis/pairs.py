@@ -84,7 +84,7 @@ def _files(path: Path, recursive: bool, read: ReadOptions | None) -> list[_File]
 
 
 def _by_name(files: Iterable[_File], suffix: str = "") -> dict[str, list[Path]]:
-    """macOS spells accented names with other code points than the rest do."""
+    """The paths under each name, in one spelling: macOS spells accented names with other code points."""
     paths = defaultdict(list)
     for found in files:
         paths[normalize("NFC", found.name.removesuffix(suffix))].append(found.path)

@@ -27,7 +27,7 @@ Report = dict[str, Any]
 
 
 def make_report(tally: Tally, about: Report, interrupted: bool) -> Report:
-    """`about` has the model, the settings, the plan and the shard."""
+    """The report of a run that has ended. `about` has the model, the settings, the plan and the shard."""
     images = [
         {
             "number": number,
@@ -54,9 +54,6 @@ def make_report(tally: Tally, about: Report, interrupted: bool) -> Report:
 
 
 def _assemble(about: Report, workers: list[Report], seconds: dict[str, float], images: list[Report]) -> Report:
-    stages: Counter[str] = Counter()
-    for image in images:
-        stages.update(image["stages"])
     pixels, counts = sum(image["pixels"] for image in images), Counter(image["status"] for image in images)
     used = {
         name: ", ".join(sorted({worker[name] for worker in workers} - {None})) or None
@@ -72,9 +69,16 @@ def _assemble(about: Report, workers: list[Report], seconds: dict[str, float], i
         "pixels": pixels,
         "pixels_per_second": pixels / seconds["work"] if seconds["work"] > 1e-9 else 0.0,
         "seconds": seconds,
-        "stages": dict(stages),
+        "stages": _summed_stages(images),
         "images": images,
     }
+
+
+def _summed_stages(images: Sequence[Report]) -> dict[str, float]:
+    stages: Counter[str] = Counter()
+    for image in images:
+        stages.update(image["stages"])
+    return dict(stages)
 
 
 def limit(report: Report) -> tuple[str, float | None]:
@@ -174,13 +178,10 @@ def _merge(reports: Sequence[Report]) -> Report:
 
 
 def _merge_image(parts: Sequence[Report]) -> Report:
-    stages: Counter[str] = Counter()
-    for part in parts:
-        stages.update(part["stages"])
     return {
         **min(parts, key=lambda part: STATUSES.index(part["status"])),
         "pixels": sum(part["pixels"] for part in parts),
         "seconds": sum(part["seconds"] for part in parts),
-        "stages": dict(stages),
+        "stages": _summed_stages(parts),
         "notices": sorted({notice for part in parts for notice in part["notices"]}),
     }

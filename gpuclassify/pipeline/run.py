@@ -192,7 +192,7 @@ class Run:
                 parts.append(unit)
                 continue
             try:
-                leading, blocks, closing, done = store_parts.split_store(unit, self._model, pool.width)
+                leading, blocks, completing, done = store_parts.split_store(unit, self._model, pool.width)
             except Exception as error:
                 tally.take(failure(unit, error))
                 continue
@@ -200,7 +200,7 @@ class Run:
             tally.take(Advance(unit.item.number, 0, done))
             first += leading
             parts += blocks
-            last.append(closing)
+            last.append(completing)
         return first, parts, last
 
     def _follow(

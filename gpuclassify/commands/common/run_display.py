@@ -30,10 +30,6 @@ def amount(value: float, unit: str) -> str:
     return f"{value:.3g} {prefix}{unit}"
 
 
-def _shown(path: os.PathLike[str]) -> str:
-    return printable(str(path))
-
-
 def _status(state: "Progress") -> str:
     left = "" if state.seconds_left is None else f", {timedelta(seconds=round(state.seconds_left))} left"
     return f"{state.ended} of {state.inputs} inputs, {amount(state.pixels_per_second, 'px/s')}{left}"
@@ -77,7 +73,7 @@ def summary(report: dict[str, Any], folder: os.PathLike[str] | None = None) -> s
     total = sum(counts.values())
     lines = [f"{total} input{'' if total == 1 else 's'}: {', '.join(parts)}."]
     if folder and (counts["done"] or counts["skipped"]):
-        lines[0] += f" The results are in {_shown(folder)}"
+        lines[0] += f" The results are in {folder}"
     if report["pixels"]:
         workers = f"{len(report['workers'])} workers, " if len(report["workers"]) > 1 else ""
         lines.append(

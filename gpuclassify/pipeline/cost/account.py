@@ -49,7 +49,7 @@ def _uncompressed(sizes: Mapping[str, Size]) -> int:
 
 
 def _disk(previews: Sequence[Preview], output: Path, estimate: Estimate | None) -> Account:
-    """What is still to be written needs, with the largest input's spools."""
+    """The room that there is, and that the unwritten outputs need, with the largest input's spools."""
     left, folder = [one.sizes_left for one in previews], nearest_folder(output)
     spools = max((sum(size.spool_bytes for size in sizes.values()) for sizes in left), default=0)
     free_bytes, free_inodes = free_space(folder)

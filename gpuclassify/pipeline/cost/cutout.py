@@ -4,18 +4,15 @@ Under `--region` the statistics are still those of whole planes or volumes, whic
 Those of a cutout cost as much for each pixel as they do in the real run.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from gpuclassify.box import Box, triple
-from gpuclassify.engines.base.interface import Engine
 from gpuclassify.images.base.source import Source
 from gpuclassify.pipeline.plan.settings import Settings
 from gpuclassify.pipeline.tiles.geometry import Geometry, Region
-from gpuclassify.pipeline.tiles.loop import TileLoop
 from gpuclassify.pipeline.tiles.mask import Mask
 
 
@@ -25,24 +22,17 @@ class CutoutSettings(Settings):
 
     @classmethod
     def of(cls, settings: Settings, region: Region) -> "CutoutSettings":
-        return cls(**vars(settings) | {"covering": replace(settings.covering, region=region)})
+        return replace(cls(**vars(settings)), covering=replace(settings.covering, region=region))
 
-    def loop(
-        self,
-        engine: Engine,
-        source: Source,
-        geometry: Geometry,
-        mask: Mask | None = None,
-        kept: Any = None,
-        is_stopped: Callable[[], bool] = lambda: False,
-    ) -> TileLoop:
+    def _seen(self, source: Source, geometry: Geometry, mask: Mask | None) -> tuple[Source, Geometry, Mask | None]:
         cutout, covering = _Cutout(source, self.covering.region), replace(self.covering, region=(), border="mirror")
         inner = Geometry(replace(cutout.grid, spacing=geometry.input.grid.spacing), geometry.model, covering)
-        corner = geometry.locate(Box((0, 0, 0), (1, 1, 1), (0,) * len(geometry.output.loops)))
-        return super().loop(engine, cutout, inner, mask and _MaskFrom(mask, corner), kept, is_stopped)
+        return cutout, inner, _MaskFrom(mask, geometry.corner) if mask else None
 
 
 class _Cutout(Source):
+    """A region of an open image."""
+
     def __init__(self, whole: Source, region: Region) -> None:
         self._whole, self._starts = whole, [part.start for part in region]
         *stack, height, width = (part.stop - part.start for part in region)

@@ -38,14 +38,12 @@ def _least_input(model: AnyModel) -> np.ndarray:
 
 
 class Cutter:
-    """It keeps nothing open."""
+    """Chooses the shapes and places of one input's pieces. It keeps nothing open."""
 
     def __init__(self, image: OpenImage, on_gpu: bool) -> None:
         geometry, source = image.geometry, image.source
         self._geometry, self._footprint, frame = geometry, geometry.model.footprint, geometry.output
-        self._whole, stack = frame.grid.shape, len(frame.grid.stack)
-        self._spatial = [frame.depth_axis, stack, stack + 1]
-        """Where z, y and x are among the grid's axes."""
+        self._whole, self._spatial, stack = frame.grid.shape, geometry.spatial_axes, len(frame.grid.stack)
         least = _least_input(geometry.model) / geometry.scale.factors / geometry.steps
         self._least = self._along_axes(triple(np.maximum(least, LEAST_SIDE)))
         self._grain = *(source.chunk_planes or (1,) * stack), *np.maximum(source.chunk, PLANE_BLOCK[1:])
@@ -84,8 +82,7 @@ class Cutter:
         counts = [-(-whole // side) for whole, side in zip(self._whole, shape, strict=True)]
         numbers = np.unravel_index(int(place * math.prod(counts)), counts)
         starts = np.minimum(np.multiply(numbers, shape), np.subtract(self._whole, shape))
-        first = self._geometry.locate(Box((0, 0, 0), (1, 1, 1), (0,) * len(self._geometry.output.loops)))
-        steps = self._along_axes(self._geometry.steps)
+        first, steps = self._geometry.corner, self._along_axes(self._geometry.steps)
         starts = np.add((*self._geometry.input.planes(first)[0], *first.start[1:]), starts * steps)
         return tuple(map(slice, starts.tolist(), (starts + np.subtract(shape, 1) * steps + 1).tolist()))
 

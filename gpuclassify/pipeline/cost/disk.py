@@ -27,7 +27,7 @@ def free_space(folder: Path) -> tuple[int, int | None]:
 
 @contextmanager
 def scratch_folder(output: Location) -> Iterator[Path]:
-    """A hidden one on OUTPUT's disk, or for a server a local one. If a job is killed, the next one removes it."""
+    """A hidden folder on OUTPUT's disk, or for a server on this one. If a job is killed, the next one removes it."""
     parent = Path(tempfile.gettempdir()) if isinstance(output, Url) else nearest_folder(output)
     clear_leftovers(parent)
     with Temporary(parent / "sample") as temporary:

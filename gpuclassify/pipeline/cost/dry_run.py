@@ -45,7 +45,7 @@ def preview(units: Sequence[Unit], model: AnyModel) -> Iterator[Preview]:
 
 
 def _preview(unit: Unit, model: AnyModel) -> Preview:
-    # Then the input need not be read for its fingerprint.
+    # With no output to compare it with, the input need not be read for its fingerprint.
     is_new = not any(isinstance(path, Url) or os.path.lexists(path) for path in unit.item.outputs)
     try:
         with OpenImage(replace(unit, identity=UNREAD) if is_new else unit, model) as image:

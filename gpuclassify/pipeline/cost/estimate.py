@@ -67,7 +67,7 @@ class Trial:
             self._take(events.get())
 
     def estimate(self, previews: Sequence[Preview], model: AnyModel, startup_seconds: float) -> Estimate:
-        """For inputs that have work left."""
+        """Time and weigh samples of these inputs, which have work left."""
         on_gpu, began = any(info.driver for info in self._workers.values()), time.perf_counter()
         sampler, left = Sampler(previews, model, on_gpu), sum(one.pixels_left for one in previews)
         # As in the real run: one unit of work calls no helper, and nothing is classified while a file is compressed.
@@ -122,7 +122,10 @@ class Trial:
                 raise event.error
 
     def _note_sizes(self, pieces: Sequence[Piece]) -> None:
-        """A cutout tells nothing of an uncompressed output, whose tables and padding follow from its shape."""
+        """Add up how well their outputs were compressed.
+
+        A cutout tells nothing of an uncompressed output, whose tables and padding follow from its shape.
+        """
         for piece in pieces:
             for content, written in self._weigh(piece).items():
                 if piece.sizes[content].is_compressed or not piece.is_cutout:

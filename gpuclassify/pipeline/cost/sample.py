@@ -30,6 +30,8 @@ CUTOUT_WORK = int(BYTES_A_SECOND)
 
 @dataclass(frozen=True)
 class Piece:
+    """One unit of a sample."""
+
     unit: Unit
     worth: float
     """The run's pixels that are as much work."""
@@ -39,6 +41,8 @@ class Piece:
 
 
 class Sampler:
+    """Draws samples from the inputs that have work left. Each one goes on from where the last ended."""
+
     def __init__(self, previews: Sequence[Preview], model: AnyModel, on_gpu: bool) -> None:
         self._previews, self._model, self._on_gpu = previews, model, on_gpu
         self._cutters: dict[int, Cutter] = {}
@@ -85,7 +89,7 @@ class Sampler:
         return self._cutters[number]
 
     def _cutout(self, one: Preview, shape: Shape, region: Region, name: Path, overlay: bool) -> Piece:
-        """Like a run's part of a large store, it does not take the input's fingerprint, and finds its stores made."""
+        """A region as a piece. Like a part of a large store, it takes no fingerprint, and finds its stores made."""
         settings = CutoutSettings.of(one.unit.settings, region)
         products = replace(settings.products, overlay=overlay and settings.products.overlay)
         unit = _redirect(one.unit, replace(settings, products=products), name)
@@ -99,6 +103,7 @@ class Sampler:
 
 
 def _redirect(unit: Unit, settings: Settings, name: Path) -> Unit:
+    """The unit with these settings, and with outputs whose names begin with `name`."""
     ends = {content: suffix_of(unit.item.format) for content in settings.products.contents} | {"overlay": ".png"}
     outputs = tuple(Path(f"{name}-{content}{ends[content]}") for content in settings.products.contents)
     item = replace(unit.item, outputs=outputs, shard=ALONE)

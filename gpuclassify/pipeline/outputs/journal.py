@@ -50,13 +50,13 @@ class Journal(ABC):
 
     @abstractmethod
     def remove(self) -> None:
-        """It never raises."""
+        """Delete all the records. It never raises."""
 
     def open(self) -> None:  # noqa: B027
-        """Call this before writing blocks."""
+        """Get ready for `add`. Call this before writing blocks."""
 
     def close(self) -> None:  # noqa: B027
-        """It never raises."""
+        """Let go of what `open` took. It never raises."""
 
     def listed(self, blocks: int) -> np.ndarray:
         """Whether each block has been written, by any process."""

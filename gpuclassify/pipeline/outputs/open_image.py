@@ -71,7 +71,7 @@ class OpenImage:
 
     @cached_property
     def chunking(self) -> Chunking:
-        """Of every store. They keep the blocks that they were begun with, whichever outputs are added."""
+        """How every store is cut. They keep the blocks that they were begun with, whichever outputs are added."""
         begun = [target for target in self.targets if target.is_store and not target.difference()]
         blocks = (zarr.stored_block(target.path) for target in sorted(begun, key=Target.is_complete))
         return self._cut(next(filter(None, blocks), None))
@@ -81,7 +81,7 @@ class OpenImage:
         return Chunking(frame.extent.shape, block or self._new_block(), frame.depth_axis, self.unit.settings.packing)
 
     def _new_block(self) -> Triple:
-        """It depends on the model, the image and the options, and never on the device."""
+        """A new store's block. It depends on the model, the image and the options, and never on the device."""
         frame, footprint, packing = self.geometry.output, self._model.footprint, self.unit.settings.packing
         extent, size = frame.extent.shape, sum(target.layout.pixel_bytes for target in self.targets)
         if frame.depth_axis is None:

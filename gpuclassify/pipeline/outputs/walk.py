@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from gpuclassify.box import Box, Triple
+from gpuclassify.box import Triple
 from gpuclassify.images.base.held import Area, Held
 from gpuclassify.images.base.source import Source
 from gpuclassify.pipeline.outputs.blocks import BlockGrid
@@ -112,7 +112,7 @@ class Walk:
         """The number of each block's slab, and of its column in that."""
         counts = self.blocks.counts
         *index, _, y, x = np.unravel_index(numbers, counts)
-        first = self._geometry.locate(Box((0, 0, 0), (1, 1, 1), (0,) * len(index))).index
+        first = self._geometry.corner.index
         slabs = np.zeros(len(numbers), int)
         for at, start, depth, count in zip(index, first, self._slab, counts, strict=False):
             slabs = slabs * count + (at + start % depth) // depth

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def take_adaptation(options: Options, model: AnyModel, activation: str) -> Adaptation:
-    """Whatever equals the model's own choice is left as None."""
+    """Take the options that change a model. Whatever equals its own choice is left as None."""
     window, folds = _window(options.take("window"), model.footprint), _folds(options.take("folds"), model)
     return Adaptation(_normalization(options, model), _activation(activation, model), window, folds)
 
@@ -96,7 +96,7 @@ def _folds(choice: Any, model: AnyModel) -> tuple[str, ...] | None:
 
 
 def take_covering(options: Options, model: AnyModel) -> Covering:
-    """For a model that is adapted already."""
+    """Take the options that lay a model, which is adapted already, over an image."""
     footprint, region, stride, overlap = model.footprint, *map(options.take, ("region", "stride", "overlap"))
     if stride > 1 and footprint.way != "windows":
         raise UsageError("--stride is for patch models: this one gives a whole map at once, so it would save no work")

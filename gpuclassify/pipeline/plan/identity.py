@@ -90,14 +90,14 @@ UNREAD = Identity("", 0, "")
 
 
 def _is_unchanged(path: Path | str, then: Stamp | None) -> bool:
-    """A folder is excused by litter that has come since."""
+    """Whether it still has this stamp. A folder is excused by litter that has come since."""
     if then is None or stamp(path) == then:
         return then is not None
     return any(litter and litter.touched >= then.touched for litter in (stamp(Path(path, name)) for name in LITTER))
 
 
 def identify(files: Sequence[Location], before: Stamp | None = None, content: memoryview | None = None) -> Identity:
-    """It is quick whatever their size.
+    """The identity of an input's files. It is quick whatever their size.
 
     `before` is the first one's stamp from before it was opened, and `content` all of it, if that has been read since.
     """

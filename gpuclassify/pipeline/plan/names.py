@@ -78,7 +78,7 @@ def _settle_format(name: Location, format: str | None) -> str:
 
 
 def format_of(name: Location) -> str | None:
-    """By the last suffix alone, so `.ome.tif` means ImageJ's TIFF."""
+    """The format of an output's name. It goes by the last suffix alone, so `.ome.tif` means ImageJ's TIFF."""
     format = split_result(name.name)[1]
     return "tif" if format == "ome-tiff" else format
 

@@ -55,9 +55,14 @@ class Settings:
         is_stopped: Callable[[], bool] = lambda: False,
     ) -> TileLoop:
         """The loop over one open image. `kept` holds its statistics between runs."""
+        source, geometry, mask = self._seen(source, geometry, mask)
         recipe, crops = self.adaptation.normalization, crops_zeros(engine.model)
         reader = TileReader(source, geometry, recipe, kept, is_stopped, mask=mask, crops_zeros=crops)
         return TileLoop(engine, reader, self.products, mask)
+
+    def _seen(self, source: Source, geometry: Geometry, mask: Mask | None) -> tuple[Source, Geometry, Mask | None]:
+        """What the loop is shown of an image: all of it, unless a subclass cuts a part out."""
+        return source, geometry, mask
 
     def recorded(self, image: Location | None = None) -> dict[str, Any]:
         """Those that change every output, of one input or of all, by their options' names.
@@ -93,7 +98,7 @@ def _spell(sides: Iterable[float]) -> str:
 
 
 def take_settings(options: Options, model: AnyModel, precision: str) -> Settings:
-    """For a model as it was read."""
+    """Take the settings out of the options, for a model as it was read."""
     activation, mask, read = options.take("activation"), options.take("mask"), options.group(ReadOptions)
     adaptation = take_adaptation(options, model, activation)
     if mask is None and (read.mask_dataset is not None or adaptation.normalization.over == "mask"):
@@ -124,5 +129,5 @@ def _take_products(options: Options, model: AnyModel, wants_own_values: bool) ->
 
 
 def _tile(size: tuple[int, ...] | None) -> Triple | None:
-    """YxX sets no limit on the depth."""
+    """`--tile` along z, y and x. YxX sets no limit on the depth."""
     return triple((sys.maxsize, *(size * 3 if len(size) == 1 else size))[-3:]) if size else None

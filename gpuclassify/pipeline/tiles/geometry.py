@@ -59,7 +59,7 @@ class Geometry:
         """The input pixels from one result to the next."""
         own = grid.spacing.get("Z"), grid.spacing.get("Y"), grid.spacing.get("X")
         self.scale = choose_scale(own, model, covering.rescale)
-        self._spatial = [self.input.depth_axis, len(grid.stack), len(grid.stack) + 1]
+        self.spatial_axes = [self.input.depth_axis, len(grid.stack), len(grid.stack) + 1]
         """Where z, y and x are among the grid's axes."""
         self._ranges = self._choose_ranges(grid.shape, covering.region)
         self.output = Frame(self._output_grid(grid), self.input.depth_axis)
@@ -75,7 +75,7 @@ class Geometry:
         if not all(ranges):
             raise UsageError(f"--region lies outside this image of {spell(sizes)}" if region else "the image is empty")
         kept = self._whole_windows() if self.covering.border == "valid" else self.input.extent
-        for axis, start, stop, step in zip(self._spatial, kept.start, kept.stop, self.steps, strict=True):
+        for axis, start, stop, step in zip(self.spatial_axes, kept.start, kept.stop, self.steps, strict=True):
             if axis is not None:
                 ranges[axis] = range(max(ranges[axis].start, start), min(ranges[axis].stop, stop), step)
         if not all(ranges):
@@ -122,9 +122,14 @@ class Geometry:
         """The input pixels from the first of a box of results to its last."""
         loops = (kept for axis, kept in enumerate(self._ranges[:-2]) if axis != self.input.depth_axis)
         index = tuple(kept[at] for kept, at in zip(loops, box.index, strict=True))
-        sides = zip(self._spatial, box.start, strict=True)
+        sides = zip(self.spatial_axes, box.start, strict=True)
         start = triple(0 if axis is None else self._ranges[axis][at] for axis, at in sides)
         return Box(start, self.span(box.shape), index)
+
+    @property
+    def corner(self) -> Box:
+        """The input pixel that gets the first result."""
+        return self.locate(Box((0, 0, 0), (1, 1, 1), (0,) * len(self.output.loops)))
 
     def span(self, shape: Triple) -> Triple:
         """The input pixels that so many results stretch over."""

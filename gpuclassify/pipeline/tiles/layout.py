@@ -14,7 +14,7 @@ from gpuclassify.pipeline.tiles.geometry import Geometry
 from gpuclassify.pipeline.tiles.scale.factors import Orders
 from gpuclassify.pipeline.tiles.scale.taps import taps
 
-UNREAD = np.empty((0, 0, 0, 0))
+NO_PIXELS = np.empty((0, 0, 0, 0))
 
 
 def lay_out(geometry: Geometry, place: Box, seen: Box, extremes: Callable[[int], np.ndarray]) -> Tile:
@@ -29,7 +29,7 @@ def lay_out(geometry: Geometry, place: Box, seen: Box, extremes: Callable[[int],
         votes = cover.votes(place, together)
         if step > 1:
             votes = tuple(tuple(one._replace(target=results) for one in vote) for vote in votes)
-        return Tile(UNREAD, cover.needs(votes), results, votes, None, cover.inside, cover.weights, step)
+        return Tile(NO_PIXELS, cover.needs(votes), results, votes, None, cover.inside, cover.weights, step)
 
     cover, scale = geometry.cover(Box((0, 0, 0), shape, place.index), is_resampled=True), geometry.scale
     wanted = [np.arange(part.start, part.stop, by) for part, by in zip(place.within(seen), geometry.steps, strict=True)]
@@ -45,7 +45,7 @@ def lay_out(geometry: Geometry, place: Box, seen: Box, extremes: Callable[[int],
     read, inward = _relative(inward, place)
     way = Resampling(_changing(inward), image, scores, _changing(outward), limits)
     box = replace(read, start=triple(np.add(read.start, seen.start)))
-    return Tile(UNREAD, box, results, votes, None, cover.inside, cover.weights, resampling=way)
+    return Tile(NO_PIXELS, box, results, votes, None, cover.inside, cover.weights, resampling=way)
 
 
 def _relative(axes: list[Taps], like: Box) -> tuple[Box, list[Taps]]:

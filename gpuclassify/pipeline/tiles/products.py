@@ -69,9 +69,10 @@ class Products:
         return tuple(content for content in wanted if wanted[content])
 
     def recorded(self, model: AnyModel) -> dict[str, Any]:
-        """For the report."""
-        keys: tuple[str, ...] = "dtype", "labels", "threshold", "top_k", "sample", "overlay"
-        keys += ("no_probabilities",) * self.no_probabilities
+        """These options as the report lists them."""
+        keys = ["dtype", "labels", "threshold", "top_k", "sample", "overlay"]
+        if self.no_probabilities:
+            keys.append("no_probabilities")
         return {"classes": choose_classes(self.classes, model)} | {key: getattr(self, key) for key in keys}
 
     def outputs(self, model: AnyModel, grid: Grid, record: dict[str, Any]) -> list[Layout]:

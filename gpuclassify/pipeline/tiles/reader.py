@@ -71,9 +71,8 @@ class TileReader:
         return self._statistics.extremes(index, axis)
 
     def _wanted_planes(self, axis: int) -> range:
-        output = self.geometry.output
-        first = self._frame.planes(self.geometry.locate(Box((0, 0, 0), (1, 1, 1), (0,) * len(output.loops))))[0]
-        return range(first[axis], first[axis] + output.grid.stack[axis])
+        first = self._frame.planes(self.geometry.corner)[0][axis]
+        return range(first, first + self.geometry.output.grid.stack[axis])
 
     def _first_plane(self, index: Index) -> Index:
         return self._frame.planes(Box((0, 0, 0), (1, 1, 1), index))[0]

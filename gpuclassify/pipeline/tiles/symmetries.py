@@ -24,7 +24,7 @@ def flips(axes: Sequence[int]) -> tuple[View, ...]:
 
 
 def name(views: Sequence[View]) -> int | str:
-    """As results record them."""
+    """What some views are called in a result's record."""
     if views == VIEWS[: len(views)]:
         return len(views)
     return "flips of " + "".join(axis for at, axis in enumerate("ZYX") if any(view.flips[at] for view in views))

@@ -76,7 +76,7 @@ class Child:
 
 @contextmanager
 def _signals_held() -> Iterator[None]:
-    """A child inherits that, and so prints no traceback if Ctrl-C comes while Python starts."""
+    """Block `SIGNALS`. A child inherits that, and so prints no traceback if Ctrl-C comes while Python starts."""
     if os.name != "posix":
         yield
         return
@@ -104,7 +104,7 @@ def _serve(staging: Staging, announces: bool, modules: list[str], orders: Connec
 
 
 def _work(staging: Staging, announces: bool, orders: Connection, emit: Emit) -> None:
-    """Until the orders end, as they also do when the parent is killed."""
+    """Run a worker until the orders end, as they also do when the parent is killed."""
     greeting = Forward(emit if announces else lambda _: None)
     try:
         worker = staging.start()

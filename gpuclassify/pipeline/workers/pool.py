@@ -62,7 +62,7 @@ class Staging:
         return self.stage(self.adaptation.apply(model))
 
     def stage(self, model: AnyModel) -> Worker:
-        """For the model as it has been read and adapted."""
+        """Start a worker for a model that has been read and adapted."""
         held.set_share(self.cache)
         return Worker(choose.open_engine(model, self.options), self.room)
 
