@@ -54,7 +54,7 @@ class Cutter:
         block = geometry.scale.shape(triple(np.min([block, frame.extent.shape, image.unit.settings.tile or block], 0)))
         self._tile = fitting(block, lambda part: math.prod(part) <= most, margins(self._footprint))
         """About that of the real run."""
-        self._work_for_a_pixel = self._work(self._whole) / math.prod(self._whole)
+        self._work_for_a_pixel = self._work(self._whole, is_cutout=False) / math.prod(self._whole)
 
     def _along_axes(self, sides: Triple) -> Shape:
         return tuple(sides[self._spatial.index(at)] if at in self._spatial else 1 for at in range(len(self._whole)))
@@ -84,24 +84,34 @@ class Cutter:
         starts = np.minimum(np.multiply(numbers, shape), np.subtract(self._whole, shape))
         first, steps = self._geometry.corner, self._along_axes(self._geometry.steps)
         starts = np.add((*self._geometry.input.planes(first)[0], *first.start[1:]), starts * steps)
-        return tuple(map(slice, starts.tolist(), (starts + np.subtract(shape, 1) * steps + 1).tolist()))
+        stops = starts + np.subtract(shape, 1) * steps + 1
+        if (z := self._spatial[0]) is not None and shape[z] == 1:  # As under a `--region` of one plane.
+            starts[z] = min(starts[z], self._geometry.input.extent.shape[0] - LEAST_SIDE)
+            stops[z] = starts[z] + LEAST_SIDE
+        return tuple(map(slice, starts.tolist(), stops.tolist()))
 
     def worth(self, shape: Shape) -> float:
         """How many of the input's pixels are as much work as a piece."""
-        return self._work(shape) / self._work_for_a_pixel
+        return self._work(shape, is_cutout=True) / self._work_for_a_pixel
 
-    def _work(self, shape: Shape) -> float:
-        """The pixels that the network takes in. Halos and windows make these more than the results."""
+    def _work(self, shape: Shape, is_cutout: bool) -> float:
+        """The pixels that the network takes in. Halos and windows make these more than the results.
+
+        Those of a cutout end at its edges, and those of a `--region` reach into the rest of the input.
+        """
         if kind_of_cover(self._footprint) in (Patches, OneWindow):
             return math.prod(shape)
         results = triple(1 if at is None else shape[at] for at in self._spatial)
-        extent = Box((0, 0, 0), self._geometry.scale.shape(results))
-        cover = self._geometry.cover(extent, is_resampled=True)
+        geometry, scale = self._geometry, self._geometry.scale
+        size = scale.shape(results)
+        seen = size if is_cutout else scale.shape(geometry.input.extent.shape)
+        start = triple(np.minimum(np.multiply(geometry.corner.start, scale.factors), np.subtract(seen, size)))
+        cover = geometry.cover(Box((0, 0, 0), seen), is_resampled=True)
 
         def taken(edge: Triple) -> int:
-            tiles = Box((0, 0, 0), edge).split(self._tile)
+            tiles = Box(start, edge).split(self._tile)
             return sum(one.source.pixels for tile in tiles for one in cover.passes(tile, View()))
 
-        depth, rows, cols = extent.shape  # The axes are independent, so one edge of tiles along each tells all.
+        depth, rows, cols = size  # The axes are independent, so one edge of tiles along each tells all.
         work = taken((depth, 1, 1)) * taken((1, rows, 1)) * taken((1, 1, cols)) / taken((1, 1, 1)) ** 2
         return work * math.prod(shape) / math.prod(results)

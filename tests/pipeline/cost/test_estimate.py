@@ -89,6 +89,16 @@ def test_a_volumes_halos_and_windows_are_counted(classify, tmp_path, clock, monk
         compare(classify, tmp_path, clock, "--tile=16", *options, inputs=["in.tif"])
 
 
+@pytest.mark.parametrize("planes", ["23:", "10:14"])
+def test_a_thin_region_of_a_volume_counts_the_planes_around_it(classify, tmp_path, clock, monkeypatch, planes):
+    model = UNet((2, 2, 2)).model()
+    monkeypatch.setattr(run, "load_model", lambda _: model)
+    write_stack(tmp_path / "in.tif", noise((24, 96, 96)))
+    clock.rate = 3000
+    with standing_in():
+        compare(classify, tmp_path, clock, "--tile=32", f"--region={planes},:,:", inputs=["in.tif"])
+
+
 def test_a_cutout_is_classified_where_it_lies_and_measures_only_itself(tmp_path, monkeypatch):
     model, stack, mask = small_model(untied=True), noise((3, 90, 100)), noise((3, 90, 100), seed=1) > 100
     native.write(model, tmp_path / "model.h5")
