@@ -63,11 +63,14 @@ def _survey(unit: Unit, image: OpenImage) -> Preview:
         return float(pixels[blocks].sum() / pixels.sum())
 
     for target in image.targets:
-        content, whole, writes_files = target.layout.content, size_of(image, target), shard.number == 0
-        sizes[content] = whole.part(share(own) if target.is_store else writes_files)
+        content, whole = target.layout.content, size_of(image, target)
+        if not target.is_store and shard.number != 0:  # The first shard writes the overlay of a shared store.
+            sizes[content] = whole.part(0)
+            continue
+        sizes[content] = whole.part(share(own)) if target.is_store else whole
         if target in unfinished:
             blocks = image.blocks_left(target) if target.resumes(image.chunking) else own
-            sizes_left[content] = whole.part(share(blocks) if target.is_store else writes_files)
+            sizes_left[content] = whole.part(share(blocks)) if target.is_store else whole
             left |= blocks
     shape = image.geometry.output.grid.shape
     return Preview(unit, shape, int(pixels[own].sum()), int(pixels[left].sum()), sizes, sizes_left, image.notices)

@@ -105,3 +105,12 @@ def test_json_is_for_a_dry_run(classify, tmp_path):
     write_images(tmp_path / "in", 1)
     assert "--report" in classify("--json", status=2).stderr
     assert not (tmp_path / "out").exists()
+
+
+def test_a_shard_is_done_without_the_overlay_that_the_first_one_draws(classify, tmp_path):
+    pytest.importorskip("tensorstore")
+    write_stack(tmp_path / "in.tif", noise((8, 30, 30)))
+    options = "--format=zarr", "--overlay", "--shard=1/2"
+    classify(*options, inputs=["in.tif"])
+    plan = json.loads(classify(*options, "--dry-run", "--json", inputs=["in.tif"]).stdout)
+    assert (plan["pixels"], plan["pixels_left"]) == (3600, 0)
