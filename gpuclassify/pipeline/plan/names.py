@@ -38,7 +38,7 @@ def into_folder(
 ) -> list[Item]:
     """The template's name in `folder`, for each image among some files and folders."""
     folder, order, contents = locate(folder), "the order is INPUT... OUTPUT MODEL", settings.products.contents
-    format = _settle_format(Path(template.text), format or template.format) if template.format else format or "tif"
+    format = _settle_format(Path(template.text), format) if template.has_suffix else format or "tif"
     _check_server(folder, format, contents)
     with writing(folder):
         if isinstance(folder, Path) and folder.exists() and not folder.is_dir():

@@ -33,7 +33,7 @@ class Template:
             raise self._refusal("would hide the results: no part of it may begin with a dot")
         if any(_is_image(part) for part in parts[:-1]):
             raise self._refusal("has a folder that is named like an image")
-        if _is_image(parts[-1]) and not self.format:
+        if _is_image(parts[-1]) and not self.has_suffix:
             raise self._refusal("ends in a format that is not written: leave the suffix out, and see --format")
 
     def _refusal(self, cause: str) -> UsageError:
@@ -44,9 +44,9 @@ class Template:
         return self.text == DEFAULT_NAME
 
     @property
-    def format(self) -> str | None:
-        """The one whose results end as it does, if any."""
-        return split_result(self.text)[1]
+    def has_suffix(self) -> bool:
+        """Whether it ends as the results of some format do."""
+        return split_result(self.text)[1] is not None
 
     @property
     def depth(self) -> int:
@@ -56,7 +56,7 @@ class Template:
     def fill(self, name: str, format: str) -> str:
         """The result's path, for the `name` of an input that was found. It keeps that one's subfolders."""
         folders, slash, stem = name.rpartition("/")
-        return folders + slash + self.text.format(stem=stem) + ("" if self.format else suffix_of(format))
+        return folders + slash + self.text.format(stem=stem) + ("" if self.has_suffix else suffix_of(format))
 
 
 def _is_image(name: str) -> bool:

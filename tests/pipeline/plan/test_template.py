@@ -26,7 +26,7 @@ def names(folder):
         (["--name=p_{stem}.v2", "--format=h5"], ["p_a.b.v2.h5", "p_a.b.v2_labels.h5"]),
         (["--name={stem}/{stem}.PNG"], ["a.b/a.b.PNG", "a.b/a.b_labels.PNG"]),
         (["--name={{x}}.ome.tif", "--format=ome-tiff"], ["{x}.ome.tif", "{x}_labels.ome.tif"]),
-        (["--name={stem}.ome.tif"], ["a.b.ome.tif", "a.b_labels.ome.tif"]),
+        (["--name={stem}.ome.tif"], ["a.b.ome.tif", "a.b.ome_labels.tif"]),  # ImageJ's, as in Python.
         (["--name=one.mrc", "--overlay"], ["one.mrc", "one_labels.mrc", "one_overlay.png"]),
     ],
 )
