@@ -12,7 +12,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gpuclassify.engines import choose
 from gpuclassify.engines.base.interface import EngineOptions
 from gpuclassify.errors import GpuClassifyError, OutputError, UsageError, require, system_cause
 from gpuclassify.images.base.sink import writing
@@ -35,7 +34,7 @@ from gpuclassify.pipeline.report import Report, make_report, write_report
 from gpuclassify.pipeline.tiles.mask import mask_files
 from gpuclassify.pipeline.workers.pool import Pool, Staging
 from gpuclassify.pipeline.workers.process_pool import ProcessPool
-from gpuclassify.pipeline.workers.staffing import Staffing, parse_workers, process_bytes, staff
+from gpuclassify.pipeline.workers.staffing import Staffing, choose_devices, parse_workers, process_bytes, staff
 from gpuclassify.pipeline.workers.task import failure
 from gpuclassify.storage.atomic import clear_leftovers
 from gpuclassify.storage.location import Location, Url
@@ -240,12 +239,3 @@ class Run:
             write_report(report, path)
         except OutputError as error:  # On a full disk, this must not hide what else went wrong.
             report["error"] = "; ".join(filter(None, (report["error"], str(error))))
-
-
-def choose_devices(device: str, local_rank: int | None) -> list[str]:
-    """One for each worker on this machine."""
-    if device == "all":
-        return [f"cuda:{number}" for number in range(choose.gpu_count())] or ["cuda"]  # That one says what is amiss.
-    if device in ("auto", "cuda") and local_rank is not None and (count := choose.gpu_count()) > 1:
-        return [f"cuda:{local_rank % count}"]
-    return [device]

@@ -11,7 +11,7 @@ from gpuclassify.box import Box
 from gpuclassify.images.base.sink import Layout
 from gpuclassify.images.writers import mrc, ome_zarr
 from gpuclassify.images.writers.chunking import Chunking, at_level, count_levels
-from gpuclassify.images.writers.overlay import LONGEST_SIDE
+from gpuclassify.images.writers.overlay import cells_at
 from gpuclassify.pipeline.outputs.open_image import OpenImage
 from gpuclassify.pipeline.outputs.target import Target
 
@@ -36,7 +36,7 @@ def size_of(image: OpenImage, target: Target) -> Size:
     layout, format = target.layout, target.format
     plane = Box((0, 0, 0), (1, layout.grid.height, layout.grid.width))
     if layout.content == "overlay":
-        factor = -(-max(plane.shape) // LONGEST_SIDE)
+        factor = cells_at(layout.grid, 0, 0).side
         return Size(3 * math.prod(-(-side // factor) for side in plane.shape), is_compressed=True)
     pixel = mrc.stored_type(layout).itemsize if format == "mrc" else layout.pixel_bytes
     levels = count_levels(*plane.shape[1:]) if format in PYRAMIDS else 1

@@ -1,4 +1,4 @@
-"""How many workers each device gets, and how much memory each of them."""
+"""Which devices work, how many workers each gets, and how much memory each of those."""
 
 import logging
 import math
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from gpuclassify.engines import choose
 from gpuclassify.engines.base.interface import EngineOptions
 from gpuclassify.engines.base.sharing import dense_obstacle
 from gpuclassify.engines.cpu.machine import host_memory, usable_cores
@@ -86,6 +87,15 @@ class Workload:
     room: int = USUAL_ROOM
     """What a worker cannot do without."""
     useful_cache: float = math.inf
+
+
+def choose_devices(device: str, local_rank: int | None) -> list[str]:
+    """One for each worker on this machine."""
+    if device == "all":
+        return [f"cuda:{number}" for number in range(choose.gpu_count())] or ["cuda"]  # That one says what is amiss.
+    if device in ("auto", "cuda") and local_rank is not None and (count := choose.gpu_count()) > 1:
+        return [f"cuda:{local_rank % count}"]
+    return [device]
 
 
 def parse_workers(value: object) -> int | None:
