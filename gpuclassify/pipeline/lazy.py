@@ -9,7 +9,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from itertools import chain, product
 from typing import Any
@@ -187,7 +186,7 @@ def _chunks(given: da.Array, geometry: Geometry) -> Iterator[tuple[int, ...]]:
     """Along each axis but the first: those of the input, joined where they would be mostly halo, or too many."""
     footprint, output = geometry.model.footprint, geometry.output
     yield from ((1,) * count for count in output.loops)
-    first = geometry.locate(replace(output.extent, index=(0,) * len(output.loops))).start
+    first = geometry.corner.start
     least = np.divide(margins(footprint), geometry.scale.factors)
     if footprint.way == "windows":
         least = np.ones(3)

@@ -80,6 +80,16 @@ def test_a_patch_model_with_channels_gives_each_window_its_answer(border, stride
             assert worst_error(np.asarray(classifier.predict(image)), wanted) <= 1e-5
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_copy_gives_a_lazy_answer_on_its_own_device(model, device, caplog):
+    raw = noise((40, 50))
+    with Classifier(model, device=device, precision="fp32") as original:
+        pickled = pickle.dumps(original)
+    with caplog.at_level("INFO", "gpuclassify"), pickle.loads(pickled) as classifier:
+        assert worst_error(classifier.predict(chunked(raw)).compute(), expected(model, raw)) <= 1e-5
+    assert caplog.text.count(f"Running on {device}") == 1
+
+
 @pytest.mark.parametrize("name", ["masked_3d", "planes_of_a_volume", "anisotropic"])
 def test_an_nnunet_gives_the_answers_of_nnunetv2(name, tmp_path):
     pytest.importorskip("onnxruntime")
