@@ -1,7 +1,7 @@
 """Reads the images and labels to learn from, as `classify` and `evaluate` would read them."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,6 +20,9 @@ from gpuclassify.pipeline.tiles.scale.factors import Sizes
 from gpuclassify.pipeline.tiles.scale.taps import taps
 
 log = logging.getLogger(__name__)
+
+SQUARE, MOST_SCRIBBLED = 64, 0.25
+"""Labels are scribbles if, in the squares of this side where they lie, they cover less than this share."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,18 @@ class ExampleReader:
                 "Use --label-map or --ignore",
             )
         return classes
+
+
+def are_scribbles(examples: Sequence[Example]) -> bool:
+    """Whether most labelled pixels have few others around them. Those of a fully labelled patch have many."""
+    scattered = total = 0
+    for plane in (plane for example in examples for plane in example.classes):
+        rows, columns = (np.arange(0, side, SQUARE) for side in plane.shape)
+        counts = np.add.reduceat(np.add.reduceat(plane != IGNORED, rows, 0, np.int32), columns, 1)
+        areas = np.outer(np.diff(rows, append=plane.shape[0]), np.diff(columns, append=plane.shape[1]))
+        scattered += counts[counts < MOST_SCRIBBLED * areas].sum()
+        total += counts.sum()
+    return bool(scattered > total / 2)
 
 
 def outline(ids: np.ndarray, is_ignored: np.ndarray, classes: int) -> np.ndarray:

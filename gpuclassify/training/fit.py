@@ -1,5 +1,6 @@
 """The training loop."""
 
+import itertools
 import logging
 import math
 import time
@@ -21,6 +22,10 @@ BATCHES_AT_ONCE = 4
 """Augmentation is many small operations, which a GPU does no slower for several batches than for one."""
 AVERAGED_STEPS = 50
 """For the normalisations' statistics. Early on it is fewer, or a short run would save stale ones."""
+EASING_STEPS = 1500
+"""Scribbles give a step so few pixels that full shading would drown them. It grows from nothing over so many steps."""
+LOWER_WEIGHT = 0.5
+"""In the loss, of each set of scores after the network's own."""
 WARM_UP = 0.03
 WEIGHT_DECAY = 0.05
 LONGEST_PAUSE_SECONDS = 60
@@ -28,11 +33,18 @@ LONGEST_PAUSE_SECONDS = 60
 Batch = tuple[Tensor, Tensor]
 
 
-def fit(network: Network, crops: Crops, held_out: Crops | None, recipe: Recipe) -> Iterator[int]:
-    """Train in place, with a rate that warms up and then falls to zero. Yields the count of steps after each."""
+def fit(
+    network: Network, crops: Crops, held_out: Crops | None, recipe: Recipe, scribbled: Tensor | None
+) -> Iterator[int]:
+    """Train in place, with a rate that warms up and then falls to zero. Yields the count of steps after each.
+
+    If the labels are scribbles, `scribbled` counts each class's pixels. Strokes favour the broad classes, so each then
+    weighs by the square root of that count.
+    """
+    weights = None if scribbled is None else scribbled.rsqrt() * scribbled.sum() / scribbled.sqrt().sum()
     optimisers, shown, spoken = _optimisers(network), 0, 0.0
     checks = [held_out.draw(recipe.batch, 1, 0) for _ in range(BATCHES_AT_ONCE)] if held_out else []
-    for step, (pixels, classes) in enumerate(_batches(crops, recipe)):
+    for step, (pixels, classes) in enumerate(_batches(crops, recipe, scribbled is not None)):
         now = time.monotonic()
         if step <= 1:  # The first step tunes the convolutions, which takes seconds.
             start = now
@@ -40,12 +52,9 @@ def fit(network: Network, crops: Crops, held_out: Crops | None, recipe: Recipe) 
         if progress >= 1:
             return
         network.average_over(min(1 + step / 3, AVERAGED_STEPS))
-        scores, classes = _scores(network, pixels), classes[:, *network.scored]
-        # Unlike a mean, this stays finite when no pixel of a batch has a label.
-        losses = functional.cross_entropy(scores, classes, ignore_index=IGNORED, reduction="none")
-        loss = losses.sum() / (classes != IGNORED).sum().clamp(min=1)
+        loss, *lower = (_loss(scores, classes[:, *network.scored], weights) for scores in _scores(network, pixels))
         network.zero_grad()
-        loss.backward()
+        (loss + LOWER_WEIGHT * sum(lower)).backward()
         for optimiser in optimisers:
             optimiser.param_groups[0]["lr"] = recipe.rate * min(progress / WARM_UP, 1 - progress)
             optimiser.step()
@@ -58,9 +67,10 @@ def fit(network: Network, crops: Crops, held_out: Crops | None, recipe: Recipe) 
         yield step + 1
 
 
-def _batches(crops: Crops, recipe: Recipe) -> Iterator[Batch]:
-    while True:
-        pixels, classes = crops.draw(recipe.batch * BATCHES_AT_ONCE, recipe.zoom, recipe.augment)
+def _batches(crops: Crops, recipe: Recipe, is_eased: bool) -> Iterator[Batch]:
+    for step in itertools.count(0, BATCHES_AT_ONCE):
+        strength = recipe.augment * (min(step / EASING_STEPS, 1) if is_eased else 1)
+        pixels, classes = crops.draw(recipe.batch * BATCHES_AT_ONCE, recipe.zoom, strength)
         yield from zip(pixels.split(recipe.batch), classes.split(recipe.batch), strict=True)
 
 
@@ -74,16 +84,22 @@ def _optimisers(network: Network) -> list[torch.optim.Optimizer]:
     ]
 
 
-def _scores(network: Network, pixels: Tensor) -> Tensor:
+def _scores(network: Network, pixels: Tensor) -> list[Tensor]:
     is_halved = pixels.is_cuda and torch.cuda.get_device_capability(pixels.device)[0] >= 8
     with torch.autocast(pixels.device.type, torch.bfloat16, enabled=is_halved):
-        return network(pixels).float()
+        return [scores.float() for scores in network.all_scores(pixels)]
+
+
+def _loss(scores: Tensor, classes: Tensor, weights: Tensor | None) -> Tensor:
+    # Unlike a mean, this stays finite when no pixel of a batch has a label.
+    losses = functional.cross_entropy(scores, classes, weights, ignore_index=IGNORED, reduction="none")
+    return losses.sum() / (classes != IGNORED).sum().clamp(min=1)
 
 
 @torch.no_grad()
 def _accuracy(network: Network, batches: list[Batch]) -> float:
     network.eval()
-    predicted = torch.cat([_scores(network, pixels).max(1).indices for pixels, _ in batches])
+    predicted = torch.cat([_scores(network, pixels)[0].max(1).indices for pixels, _ in batches])
     network.train()
     truth = torch.cat([classes[:, *network.scored] for _, classes in batches])
     return float((predicted == truth).sum() / (truth != IGNORED).sum().clamp(min=1))

@@ -37,6 +37,10 @@ class Network(nn.Module, ABC):
     def export(self, **description: Any) -> AnyModel:
         """The same arithmetic as a model, with the normalisations folded into the convolutions."""
 
+    def all_scores(self, pixels: Tensor) -> list[Tensor]:
+        """Its scores, and then any others of that shape that only training uses."""
+        return [self(pixels)]
+
     def inner_matrices(self) -> list[Tensor]:
         """Those of all `Filters` but the first, which reads the pixels."""
         return [module.matrix for module in self.modules() if isinstance(module, Filters)][1:]

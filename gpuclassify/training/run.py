@@ -27,7 +27,7 @@ from gpuclassify.pipeline.plan.settings import take_settings
 from gpuclassify.pipeline.tiles.scale.factors import MOST_FACTOR, Sizes, choose_scale, spell_size
 from gpuclassify.pipeline.tiles.scale.pixel_sizes import parse_size
 from gpuclassify.training.crops import Crops
-from gpuclassify.training.examples import Example, ExampleReader
+from gpuclassify.training.examples import Example, ExampleReader, are_scribbles
 from gpuclassify.training.fit import fit
 from gpuclassify.training.network import Network
 from gpuclassify.training.patch import PatchNetwork
@@ -62,13 +62,14 @@ class Training:
         self._check_options()
         normalization = Normalization.parse(EACH_CHANNEL) if self._channels > 1 else Normalization()
         self._description: dict[str, Any] = {"class_names": self._names, "normalization": normalization}
-        untrained = self._network(1).export(**self._description)
+        untrained = self._network(1, False).export(**self._description)
         wanted_size = _parse_working_size(options["working_size"])
         reader = self._reader(untrained)
         pairs = pair_files(images, labels, options["label_suffix"], options["recursive"], reader.settings.read).pairs
         self._trained, self._held = _split(pairs, options["hold_out"])
         examples = [example for pair in self._trained for example in reader.read(pair)]
-        _check_classes(examples, self._names, is_lenient)
+        self._counts = _count_classes(examples, self._names, is_lenient)
+        self._is_scribbled = options["network"] == "unet" and are_scribbles(examples)
         held = [] if is_lenient else [example for pair in self._held for example in reader.read(pair)]
         depth, *sides = (wanted or own for wanted, own in zip(wanted_size, _median_size(examples), strict=True))
         self._anisotropy = depth / sides[1] if depth and sides[1] else 1
@@ -104,25 +105,26 @@ class Training:
         label_map = LabelMap.parse(options["label_map"], options["ignore"], model)
         return ExampleReader(model, settings, label_map, options["label_dataset"], options["instances"])
 
-    def _network(self, anisotropy: float) -> Network:
+    def _network(self, anisotropy: float, is_scribbled: bool) -> Network:
         if self._options["network"] == "patch":
             return PatchNetwork(self._channels, len(self._names))
         from gpuclassify.training.unet import UNet  # The patch network needs no ONNX.
 
         is_3d = self._options["dimensions"] == 3
-        return UNet(self._channels, len(self._names), self._recipe.widths, anisotropy if is_3d else None)
+        return UNet(self._channels, len(self._names), self._recipe.widths, anisotropy if is_3d else None, is_scribbled)
 
     def run(self, check: Callable[[], None]) -> Outcome:
         """Train until the recipe's end or a `KeyboardInterrupt`, which `check` may raise, and save the model."""
         recipe, device, steps, is_whole = self._recipe, self._device, 0, True
         torch.manual_seed(recipe.seed)
         torch.backends.cudnn.benchmark = True
-        network = self._network(self._anisotropy)
+        network = self._network(self._anisotropy, self._is_scribbled)
         self._announce()
         try:
             crops = Crops(self._examples, network.crop, device, recipe.seed)
             held = Crops(self._held_examples, network.crop, device, recipe.seed) if self._held_examples else None
-            for steps in fit(network.to(device), crops, held, recipe):  # noqa: B007
+            scribbled = torch.from_numpy(self._counts).float().to(device) if self._is_scribbled else None
+            for steps in fit(network.to(device), crops, held, recipe, scribbled):  # noqa: B007
                 check()
         except torch.OutOfMemoryError:
             raise DeviceError("the GPU's memory is full: lower --batch, or train on fewer or smaller images") from None
@@ -142,6 +144,8 @@ class Training:
         log.info("Training on the %s, with %s. %s: %d", where, self._recipe, noun, len(self._examples))
         if any(size := self._description.get("pixel_size", ())):
             log.info("The model works at %s um a pixel.", spell_size(size))
+        if self._is_scribbled:
+            log.info("The labels are scribbles: every level learns from them, and --augment starts from nothing.")
         if reading := self._reading():
             log.warning("the model does not apply %s by itself: give it to classify and evaluate too", reading)
 
@@ -198,15 +202,17 @@ def _split(pairs: list[Pair], patterns: Sequence[str]) -> tuple[list[Pair], list
     return [pair for pair in pairs if pair not in held], held
 
 
-def _check_classes(examples: list[Example], names: tuple[str, ...], is_lenient: bool) -> None:
+def _count_classes(examples: list[Example], names: tuple[str, ...], is_lenient: bool) -> np.ndarray:
+    """The labelled pixels of each class, which must have some."""
     if not examples:
         raise UsageError("no labelled pixel is left to train on")
-    counts = sum(np.bincount(each.classes[each.classes != IGNORED], minlength=len(names)) for each in examples)
+    counts = np.sum([np.bincount(each.classes[each.classes != IGNORED], minlength=len(names)) for each in examples], 0)
     for number in np.flatnonzero(counts == 0):
         message = f"no pixel to train on is labelled as {names[number]!r}: check --class-names and --label-map"
         if not is_lenient:
             raise UsageError(message)
         log.warning("%s", message)
+    return counts
 
 
 def _parse_working_size(text: str) -> Sizes:

@@ -73,12 +73,14 @@ class _Level(nn.Module):
             self.after = [_Layer(*sides, axes) for sides in pairwise((2 * width, width, width))]
             self.layers += self.after
 
-    def forward(self, maps: Tensor) -> Tensor:
+    def forward(self, maps: Tensor) -> list[Tensor]:
+        """The last maps of this level, and of each below it."""
         maps = self.before[1](self.before[0](maps))
         if not self.pool:
-            return maps
+            return [maps]
         pooled = (functional.max_pool2d if len(self.pool) == 2 else functional.max_pool3d)(maps, self.pool)
-        return self.after[1](self.after[0](torch.cat([self.up(self.below(pooled)), maps], 1)))
+        below = self.below(pooled)
+        return [self.after[1](self.after[0](torch.cat([self.up(below[0]), maps], 1))), *below]
 
     def write(self, graph: _Graph, maps: str) -> str:
         maps = self.before[1].write(graph, self.before[0].write(graph, maps))
@@ -91,9 +93,19 @@ class _Level(nn.Module):
 
 
 class UNet(Network):
-    """`widths` are the channels of each level. `anisotropy` is a voxel's depth over its width, and None in 2-D."""
+    """`widths` are the channels of each level. `anisotropy` is a voxel's depth over its width, and None in 2-D.
 
-    def __init__(self, channels: int, classes: int, widths: Sequence[int], anisotropy: float | None = None) -> None:
+    If `scores_levels`, the lower levels give scores too while it trains, which teaches them from fewer labels.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        classes: int,
+        widths: Sequence[int],
+        anisotropy: float | None = None,
+        scores_levels: bool = False,
+    ) -> None:
         super().__init__()
         self.channels, self.classes, levels = channels, classes, range(len(widths) - 1)
         if anisotropy is None:
@@ -105,10 +117,18 @@ class UNet(Network):
             side = max(8 * 2 ** len(levels), 32)
             self.crop = (max(4 * int(np.prod([pool[0] for pool in pools])), 16), side, side)
         self.top = _Level(channels, widths, pools, len(self.crop))
-        self.head = (nn.Conv2d if anisotropy is None else nn.Conv3d)(widths[0], classes, 1)
+        head = nn.Conv2d if anisotropy is None else nn.Conv3d
+        self.head = head(widths[0], classes, 1)
+        self.lower_heads = nn.ModuleList(head(width, classes, 1) for width in widths[1:] if scores_levels)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.head(self.top(pixels))
+        return self.head(self.top(pixels)[0])
+
+    def all_scores(self, pixels: Tensor) -> list[Tensor]:
+        top, *below = self.top(pixels)
+        lower = (head(maps) for head, maps in zip(self.lower_heads, below, strict=False))
+        mode = "bilinear" if len(self.crop) == 2 else "trilinear"
+        return [self.head(top), *(functional.interpolate(scores, top.shape[2:], mode=mode) for scores in lower)]
 
     @torch.no_grad()
     def export(self, **description: Any) -> GraphModel:

@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from gpuclassify.commands.train import command
 from gpuclassify.diagnostics.synthetic import nerve_section
 from gpuclassify.model.load import load_model
 from gpuclassify.training import fit
+from gpuclassify.training.crops import Crops
 from gpuclassify.training.recipe import Recipe
 
 NAMES = "--class-names", "outside,myelin,axon"
@@ -58,6 +60,7 @@ def test_scribbles_teach_the_whole_image_and_the_score_is_that_of_evaluate(train
     )
     assert (result.exit_code, result.stdout) == (0, f"{tmp_path / 'model.h5'}\n")
     assert "held-out crops" in result.stderr
+    assert "The labels are scribbles" in result.stderr
     model = load_model(tmp_path / "model.h5")
     assert (model.footprint.way, model.pixel_size) == ("tiles", (None, 0.25, 0.25))
     assert [model.provenance[key] for key in ("trained on", "held out", "steps taken")] == [
@@ -69,6 +72,27 @@ def test_scribbles_teach_the_whole_image_and_the_score_is_that_of_evaluate(train
     accuracy = json.loads(cli("evaluate", *files, "--device", "cpu", "--json").stdout)["accuracy"]
     assert accuracy > 0.85
     assert float(re.search(r"Held-out accuracy +(\S+)", result.stderr)[1]) == pytest.approx(accuracy, abs=1e-4)
+
+
+@pytest.mark.parametrize(("rows", "strengths", "losses"), [(1, [1, 1, 1], 1), (20, [0, 0.8, 1], 2)])
+def test_only_scribbles_get_eased_shading_class_weights_and_lower_scores(train, save, section, rows, strengths, losses):
+    pixels, classes = section
+    labels = np.full_like(classes, 255)
+    labels[::rows] = classes[::rows]
+    save("a", pixels, labels)
+    with (
+        mock.patch.object(fit, "EASING_STEPS", 5),
+        mock.patch.object(fit, "_loss", wraps=fit._loss) as loss,
+        mock.patch.object(Crops, "draw", autospec=True, side_effect=Crops.draw) as draw,
+    ):
+        assert train(*NAMES, "--ignore", "255", "--steps", "9").exit_code == 0
+    assert [call.args[-1] for call in draw.call_args_list] == strengths
+    assert loss.call_count == 9 * losses
+    weights, counts = loss.call_args.args[-1], np.bincount(labels.ravel())[:3]
+    if rows == 1:
+        assert weights is None
+    else:
+        assert weights.numpy() * counts / counts.sum() == pytest.approx(counts**0.5 / sum(counts**0.5))
 
 
 def test_volumes_with_channels_and_ids(train, save, cli, tmp_path):

@@ -9,7 +9,7 @@ from scipy import ndimage
 
 from gpuclassify.analysis.scores import IGNORED
 from gpuclassify.training.crops import Crops
-from gpuclassify.training.examples import Example, outline
+from gpuclassify.training.examples import Example, are_scribbles, outline
 
 CPU = torch.device("cpu")
 
@@ -50,6 +50,23 @@ def test_every_crop_holds_a_label_however_few_there_are(shape, crop):
     classes[0, 3, 140], classes[-1, 190, 20] = 0, 1
     _, drawn = Crops([Example(None, np.zeros((1, *shape), np.float32), classes)], crop, CPU, 0).draw(40, 1.5, 1)
     assert set(drawn.flatten(1).max(1).values.tolist()) == {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("labelled", "expected"),
+    [
+        (np.s_[:, ::20], True),
+        (np.s_[2, 60:68], True),
+        (np.s_[:], False),
+        (np.s_[2], False),
+        (np.s_[2, 100:200, 30:130], False),
+        (np.s_[:, 256:], False),
+    ],
+)
+def test_strokes_are_scribbles_and_full_patches_and_planes_are_not(labelled, expected):
+    classes = np.full((8, 260, 700), IGNORED, np.int16)
+    classes[labelled] = 1
+    assert are_scribbles([Example(None, None, classes)]) is expected
 
 
 @pytest.mark.parametrize("classes", [2, 3])

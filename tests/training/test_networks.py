@@ -54,3 +54,16 @@ def test_the_saved_unet_in_tiles_is_the_network_on_the_whole_image(anisotropy, s
     assert model.footprint.way == "tiles"
     assert np.ptp(expected[0]) > 0.01
     assert reference.worst_error(found, expected) < 1e-5
+
+
+@pytest.mark.parametrize(("anisotropy", "shape"), [(None, (16, 24)), (2, (6, 16, 24))])
+def test_the_scores_of_lower_levels_are_for_training_alone(anisotropy, shape):
+    networks, pixels = [], torch.rand(2, 1, *shape)
+    for scores_levels in (False, True):
+        torch.manual_seed(0)
+        networks.append(UNet(1, 3, (4, 6, 8), anisotropy, scores_levels).eval())
+    plain, scoring = networks
+    scores = scoring.all_scores(pixels)
+    assert [each.shape for each in scores] == [(2, 3, *shape)] * 3
+    assert torch.equal(scores[0], plain(pixels))
+    assert scoring.export().digest == plain.export().digest
