@@ -10,7 +10,7 @@ from pathlib import Path
 import imagecodecs
 import numpy as np
 
-from gpuclassify.images.base.sink import Layout, Sink, writing
+from gpuclassify.images.base.sink import Layout, Sink, time_and_depth, writing
 from gpuclassify.images.base.source import Grid
 from gpuclassify.images.writers import png
 from gpuclassify.images.writers.legend import draw_legend
@@ -94,8 +94,11 @@ class OverlaySink(Sink):
         """Nothing is written before the end."""
 
     def _caption(self) -> str:
+        """An axis has the letter that it gets in a TIFF result, so that pictures of an image and its result agree."""
         grid = self._layout.grid
-        places = zip(grid.axes.lower(), shown_plane(grid), grid.stack, strict=True)
+        roles = {at: role for role, at in (time_and_depth(grid) or {}).items()}
+        letters = [roles.get(at, axis).lower() for at, axis in enumerate(grid.axes)]
+        places = zip(letters, shown_plane(grid), grid.stack, strict=True)
         notes = [f"{axis} = {index} (of 0 to {size - 1})" for axis, index, size in places if size > 1]
         if self._factor > 1:
             notes.append(f"reduced 1:{self._factor}")

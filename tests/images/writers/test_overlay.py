@@ -54,10 +54,11 @@ def test_a_large_plane_is_averaged_down_whatever_the_tiles(tmp_path, monkeypatch
     assert texts == [*(f"{c} {NAMES[c]} ({(values[1] == c).mean():.1%})" for c in range(3)), "reduced 1:17"]
 
 
-def test_a_stack_shows_its_middle_plane(tmp_path, texts):
+@pytest.mark.parametrize(("axes", "letter"), ["Zz", "Qz", "Tt"])
+def test_a_stack_shows_its_middle_plane(tmp_path, texts, axes, letter):
     values = scene(5, 6, 7)
-    assert_array_equal(draw(tmp_path, values, axes="Z")[:6, :7], tinted(*values[2]))
-    assert texts[-1] == "z = 2 (of 0 to 4)"
+    assert_array_equal(draw(tmp_path, values, axes=axes)[:6, :7], tinted(*values[2]))
+    assert texts[-1] == f"{letter} = 2 (of 0 to 4)"
 
 
 def test_pixels_never_written_count_as_class_0(tmp_path, texts):
