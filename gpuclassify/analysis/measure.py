@@ -165,7 +165,7 @@ class _Run:
         image = self.open(found.path, opened)
         frame, census = image.frame, Census(image.axes, image.pixel_size)
         record = {"software": f"gpuclassify {__version__}", "settings": self._request.recorded()}
-        outputs = [kind(self._path(found, kind), frame, record, opened) for kind in self._kinds]
+        outputs = [kind(self._path(found, kind), image, record, opened) for kind in self._kinds]
         letters = [axis.lower() for at, axis in enumerate(frame.grid.axes) if at != frame.depth_axis]
         for index in np.ndindex(frame.loops):
             with ExitStack() as passing:

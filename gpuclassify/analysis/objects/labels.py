@@ -56,8 +56,11 @@ class LabelImage:
         self._values = [self._find(word) for word in classes]
         if len(classes) > 1 and set(self._values[0]) & set(self._values[1]):
             raise UsageError("--objects and --sheath must be different classes")
+        has_bands = len(document.get("bands", ())) > 1  # One of 0 and 1 for each sigmoid. Overlays count them from 1.
+        self.overlay_classes = [values[0] + has_bands if self._names else 0 for values in self._values]
+        """The number whose colour each of `classes` has in this result's overlay, or 0 if it has none."""
         self._readers: list[tuple[Source, int, list[int]]] = []
-        if len(document.get("bands", ())) > 1:  # A band of 0 and 1 for each sigmoid.
+        if has_bands:
             for kind, values in reversed(list(enumerate(self._values, OBJECT))):
                 bands = (open_source(path, replace(read, channel=str(value)), 1) for value in values)
                 self._readers += [(opened.enter_context(band), kind, [1]) for band in bands]
@@ -71,6 +74,7 @@ class LabelImage:
         self.axes = 2 if self.frame.depth_axis is None else 3
         self._absent = dict(zip((OBJECT, SHEATH), ("--objects", "--sheath")[: len(classes)], strict=False))
         self._notices, self._seen = source.notices, set[float]()
+        self._mask = document.get("record", {}).get("mask")
 
     def _find(self, word: str) -> list[int]:
         """The values that a name, a number or a list of them stands for."""
@@ -120,6 +124,11 @@ class LabelImage:
         notices, seen, absent = list(self._notices), sorted(self._seen), self._absent.values()
         has = ", ".join(f"{value:g}" for value in seen[:NAMED_VALUES]) + " and more" * (len(seen) > NAMED_VALUES)
         notices += [f"no pixel has the class of {flag}" + f": its values are {has}" * bool(has) for flag in absent]
+        if self._mask:
+            notices.append(
+                f"it was classified within the mask {self._mask['name']}, but the density is over the whole image, "
+                "and touches_edge does not flag the objects that the mask cuts"
+            )
         if self.pixel_size is None:
             is_flat = {"X", "Y"} <= set(self.frame.grid.spacing)
             what = "depth of its pixels" if is_flat else "pixel size"

@@ -2,27 +2,35 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
+from scipy import ndimage
+from skimage.measure import label
 from skimage.segmentation import find_boundaries
 
+from gpuclassify.analysis.objects.labels import LabelImage
 from gpuclassify.box import Box
 from gpuclassify.images.base.record import KEY
 from gpuclassify.images.base.sink import Layout, writing
 from gpuclassify.images.write import create_sink
 from gpuclassify.images.writers.colours import class_colour
-from gpuclassify.images.writers.overlay import LONGEST_SIDE, shown_plane
+from gpuclassify.images.writers.overlay import LONGEST_SIDE, cells_at, shown_plane
 from gpuclassify.pipeline.tiles.frame import Frame
 from gpuclassify.storage.atomic import Temporary
 
-LEGEND = ("other", "object", "its sheath", "left out")
+LEGEND = ("object", "its sheath", "left out")
 DARK, BRIGHT = 0, 255
 GREY = class_colour(0)[0]
 """An overlay does not tint class 0, so it is given the brightness of its swatch in the legend."""
-FONT_SIZE = 12
+FONT_SIZE, DIGIT_HEIGHT = 12, 10
+GAP = 3, 6
+"""The least room between two numbers, along y and x."""
+LEAST_PIXELS_PER_DIGIT = 24
+"""How much of its object must lie under a number: a third of the number's room."""
 MOST_ZOOM = 4
 """A small image is enlarged, to make room for its numbers."""
 
@@ -41,7 +49,8 @@ class _Output:
 class Numbers(_Output):
     """A TIFF of the objects' numbers."""
 
-    def __init__(self, path: Path, frame: Frame, record: dict[str, Any], opened: ExitStack) -> None:
+    def __init__(self, path: Path, image: LabelImage, record: dict[str, Any], opened: ExitStack) -> None:
+        frame = image.frame
         super().__init__(path, frame, Layout(frame.grid, ("object",), "uint32", record, "objects"), opened)
 
     def add(self, block: Box, numbers: np.ndarray, owners: np.ndarray, is_labelled: np.ndarray) -> None:
@@ -57,14 +66,19 @@ class Numbers(_Output):
 class Picture(_Output):
     """An overlay of objects and sheaths, with a dark line around each fibre. Of a stack, it shows the middle plane."""
 
-    def __init__(self, path: Path, frame: Frame, record: dict[str, Any], opened: ExitStack) -> None:
-        grid = frame.grid
+    def __init__(self, path: Path, image: LabelImage, record: dict[str, Any], opened: ExitStack) -> None:
+        grid = image.frame.grid
         self._zoom = min(max(LONGEST_SIDE // max(grid.height, grid.width), 1), MOST_ZOOM)
         self._grid = replace(grid, height=grid.height * self._zoom, width=grid.width * self._zoom, spacing={})
-        layout = Layout(self._grid, ("brightness", "class"), "uint8", record, "overlay", LEGEND)
-        super().__init__(path, frame, layout, opened)
-        self._sums: dict[int, np.ndarray] = {}
-        """Each shown object's pixels, and the sums of their x and y."""
+        self._colours = _colour_numbers(image.overlay_classes)
+        named = {0: "other", **dict(zip(self._colours, LEGEND, strict=True))}
+        legend = tuple(named.get(number, "") for number in range(max(named) + 1))
+        self._dtype = np.min_scalar_type(max(named))
+        layout = Layout(self._grid, ("brightness", "class"), self._dtype.name, record, "overlay", legend)
+        super().__init__(path, image.frame, layout, opened)
+        self._shown: set[int] = set()
+        self._numbers = np.zeros(cells_at(self._grid, 0, 0).shape(self._grid.height, self._grid.width)[:2], np.uint32)
+        """The object at each pixel of the picture."""
 
     def add(self, block: Box, numbers: np.ndarray, owners: np.ndarray, is_labelled: np.ndarray) -> None:
         """Draw a block. `owners` are those of the sheath's pixels, and `is_labelled` holds for both classes."""
@@ -76,14 +90,13 @@ class Picture(_Output):
             for values in (numbers, owners, is_labelled)
         )
         top, left = (at * self._zoom for at in block.start[1:])
-        classes = np.select([numbers > 0, owners > 0, is_labelled], [1, 2, 3])
+        classes = np.select([numbers > 0, owners > 0, is_labelled], self._colours)
         brightness = np.select([find_boundaries(numbers + owners, mode="inner"), classes == 0], [DARK, GREY], BRIGHT)
-        self._sink.write(shown, top, left, np.array([brightness, classes], np.uint8))
-        y, x = np.nonzero(numbers)
-        present, which = np.unique(numbers[y, x], return_inverse=True)
-        sums = np.transpose([np.bincount(which, at) for at in (None, x + left, y + top)])
-        for number, more in zip(present.tolist(), sums, strict=True):
-            self._sums[number] = self._sums.get(number, 0) + more
+        self._sink.write(shown, top, left, np.array([brightness, classes], self._dtype))
+        self._shown.update(np.unique(numbers[numbers > 0]).tolist())
+        side = cells_at(self._grid, top, left).side
+        sample = numbers[-top % side :: side, -left % side :: side]
+        self._numbers[-(-top // side) :, -(-left // side) :][: len(sample), : sample.shape[1]] = sample
 
     def finish(self) -> list[str]:
         """Write the file, and return what the user should hear."""
@@ -91,23 +104,43 @@ class Picture(_Output):
         with writing(self._temporary.final), Image.open(self._temporary.path) as picture:
             details = PngImagePlugin.PngInfo()
             details.add_text(KEY, picture.info[KEY])
-            crowded = self._write_numbers(picture)
+            crowded = len(self._shown - self._write_numbers(picture))
             picture.save(self._temporary.path, "PNG", pnginfo=details)
         self._temporary.commit()
         return [f"its picture has no room for {crowded:,} of the numbers: --numbers has them all"] * bool(crowded)
 
-    def _write_numbers(self, picture: Image.Image) -> int:
-        """Write in the numbers, of larger objects first. Returns how many are left out, as they would cover others."""
-        grid, draw, font = self._grid, ImageDraw.Draw(picture), ImageFont.load_default(FONT_SIZE)
-        factor = -(-max(grid.height, grid.width) // LONGEST_SIDE)
-        taken, crowded = np.zeros((picture.height, picture.width), bool), 0
-        for number, (pixels, x, y) in sorted(self._sums.items(), key=lambda entry: -entry[1][0]):
-            half = np.array([font.getlength(str(number)) / 2 + 1, FONT_SIZE / 2 - 1])
-            centre = (np.array([x, y]) / pixels / factor).clip(half, picture.size - half)
-            (left, top), (right, bottom) = (centre - half).astype(int), (centre + half).astype(int)
-            if taken[top:bottom, left:right].any():
-                crowded += 1
-            else:
-                taken[top:bottom, left:right] = True
-                draw.text(tuple(centre.round()), str(number), "black", font, "mm")
-        return crowded
+    def _write_numbers(self, picture: Image.Image) -> set[int]:
+        """Write its number on each piece of an object that has room, larger ones first. Returns those written."""
+        draw, font = ImageDraw.Draw(picture), ImageFont.load_default(FONT_SIZE)
+        pieces = label(self._numbers)
+        sizes, places = np.bincount(pieces.ravel())[1:], ndimage.find_objects(pieces)
+        taken, written = np.zeros(pieces.shape, bool), set()
+        for piece in np.argsort(-sizes, kind="stable")[: (sizes >= LEAST_PIXELS_PER_DIGIT).sum()]:
+            is_piece = pieces[places[piece]] == piece + 1
+            number = int(self._numbers[places[piece]][is_piece][0])
+            half = np.array([DIGIT_HEIGHT, font.getlength(str(number)) + 1], int) // 2
+            centre = (_deepest(is_piece) + [side.start for side in places[piece]]).clip(half, pieces.shape - half)
+            under = self._numbers[_around(centre, half)]
+            is_on_it = (under == number).sum() >= LEAST_PIXELS_PER_DIGIT * len(str(number))
+            if is_on_it and np.isin(under, (0, number)).all() and not taken[_around(centre, half + GAP)].any():
+                taken[_around(centre, half)] = True
+                written.add(number)
+                draw.text(tuple(centre[::-1]), str(number), "black", font, "mm")
+        return written
+
+
+def _colour_numbers(overlay_classes: list[int]) -> list[int]:
+    """For objects, sheaths and what is left out: the class's own in an overlay, or else the first that is free."""
+    free = (number for number in count(1) if number not in overlay_classes)
+    return [own or next(free) for own in (*overlay_classes, 0, 0)[:3]]
+
+
+def _deepest(is_piece: np.ndarray) -> np.ndarray:
+    """Of the pixels farthest from a piece's edge, the middle one. A centroid may lie outside."""
+    depth = ndimage.distance_transform_edt(np.pad(is_piece, 1))
+    deepest = np.argwhere(depth == depth.max()) - 1
+    return deepest[np.square(deepest - deepest.mean(0)).sum(1).argmin()]
+
+
+def _around(centre: np.ndarray, half: np.ndarray) -> tuple[slice, ...]:
+    return tuple(map(slice, (centre - half).clip(0), centre + half))

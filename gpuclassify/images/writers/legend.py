@@ -57,12 +57,13 @@ def draw_legend(picture_width: int, names: Sequence[str], counts: np.ndarray, ca
 
 
 def _entries(names: Sequence[str], counts: np.ndarray) -> list[Entry]:
-    """An entry for each class or, of very many, for the commonest."""
-    shown = sorted(np.argsort(-counts, kind="stable")[:MOST_ENTRIES].tolist())
+    """An entry for each class or, of very many, for the commonest. A number with no name and no pixels is no class."""
+    classes = [number for number in np.argsort(-counts, kind="stable").tolist() if names[number] or counts[number]]
+    shown = sorted(classes[:MOST_ENTRIES])
     shares = counts / max(counts.sum(), 1)
     entries = [_class_entry(number, names[number], shares[number]) for number in shown]
-    if len(shown) < len(names):
-        entries.append(Entry(f"{len(names) - len(shown)} more classes ({np.delete(shares, shown).sum():.1%})"))
+    if len(shown) < len(classes):
+        entries.append(Entry(f"{len(classes) - len(shown)} more classes ({np.delete(shares, shown).sum():.1%})"))
     return entries
 
 
