@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from gpuclassify.images.writers.overlay import shown_plane
 from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.pipeline.cost.sizes import Size, size_of
 from gpuclassify.pipeline.outputs.open_image import OpenImage
@@ -71,6 +72,17 @@ def _survey(unit: Unit, image: OpenImage) -> Preview:
         if target in unfinished:
             blocks = image.blocks_left(target) if target.resumes(image.chunking) else own
             sizes_left[content] = whole.part(share(blocks)) if target.is_store else whole
-            left |= blocks
-    shape = image.geometry.output.grid.shape
-    return Preview(unit, shape, int(pixels[own].sum()), int(pixels[left].sum()), sizes, sizes_left, image.notices)
+            if content != "overlay":
+                left |= blocks
+    total, notices = int(pixels[own].sum()), list(image.notices)
+    for_overlay = _for_overlay(image, left) if "overlay" in sizes_left else 0
+    if for_overlay and (own & ~left).any():
+        notices.append("what is done is kept, but the overlay needs one whole plane, which is classified again for it")
+    pixels_left = min(int(pixels[left].sum()) + for_overlay, total)  # That plane may reach into other shards' blocks.
+    return Preview(unit, image.geometry.output.grid.shape, total, pixels_left, sizes, sizes_left, notices)
+
+
+def _for_overlay(image: OpenImage, left: np.ndarray) -> int:
+    """The pixels of the overlay's plane that lie outside these blocks."""
+    numbers, plane = image.blocks.with_plane(shown_plane(image.geometry.output.grid))
+    return sum(image.blocks[at].intersect(plane).pixels for at in numbers if not left[at])

@@ -114,3 +114,15 @@ def test_a_shard_is_done_without_the_overlay_that_the_first_one_draws(classify, 
     classify(*options, inputs=["in.tif"])
     plan = json.loads(classify(*options, "--dry-run", "--json", inputs=["in.tif"]).stdout)
     assert (plan["pixels"], plan["pixels_left"]) == (3600, 0)
+
+
+@pytest.mark.parametrize(("shard", "planes"), [(0, 4), (1, 5)])
+def test_an_overlay_adds_only_its_plane_to_what_is_left(classify, tmp_path, shard, planes):
+    pytest.importorskip("tensorstore")
+    write_stack(tmp_path / "in.tif", noise((8, 30, 30)))
+    classify("--format=zarr", f"--shard={shard}/2", inputs=["in.tif"])
+    options = "--format=zarr", "--overlay"
+    found = plan(classify, *options, inputs=["in.tif"])
+    classify(*options, "--report", tmp_path / "report.json", inputs=["in.tif"])
+    assert found["pixels_left"] == json.loads((tmp_path / "report.json").read_text())["pixels"] == planes * 900
+    assert any("what is done is kept" in notice for notice in found["images"][0]["notices"]) == (planes == 5)
