@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import logging
 import os
 import sys
 import unicodedata
@@ -17,10 +18,12 @@ from gpuclassify.images.write import split_result, suffix_of
 from gpuclassify.options.running import FORMATS
 from gpuclassify.pipeline.plan.settings import Settings
 from gpuclassify.pipeline.plan.shards import weights
-from gpuclassify.pipeline.plan.template import Template
+from gpuclassify.pipeline.plan.template import Template, is_named_like_image
 from gpuclassify.pipeline.plan.work import Item
 from gpuclassify.storage.folder import open_folder
 from gpuclassify.storage.location import Location, Url, locate
+
+log = logging.getLogger(__name__)
 
 _MAIN = SUFFIXES["probabilities"]
 
@@ -49,7 +52,16 @@ def into_folder(
     found = find_inputs(inputs, recursive, local, settings.overwrite, settings.read, any_name=not template.is_default)
     if local:  # A pattern such as *.tif takes in the last run's results.
         found = [one for one in found if not _is_result(one.path, local, template)] or found
+    _tell_of_misleading_names(local, template, format)
     return _items([(one.path, folder / template.fill(one.name, format), format) for one in found], contents)
+
+
+def _tell_of_misleading_names(folder: Path | None, template: Template, format: str) -> None:
+    if folder and is_named_like_image(folder.name) and not folder.exists():
+        advice = "--name and --format set their names and format"
+        log.warning("%s is named like an image, but OUTPUT is a folder, and the results go into it: %s", folder, advice)
+    if format == "tif" and split_result(template.text)[1] == "ome-tiff":
+        log.warning("--name %r gives ImageJ's TIFF: for OME-TIFF, give --format ome-tiff", template.text)
 
 
 def to_names(

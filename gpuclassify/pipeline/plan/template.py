@@ -31,9 +31,9 @@ class Template:
             raise self._refusal(f"is no name of a file, such as {DEFAULT_NAME} or {{stem}}/myelin.zarr")
         if any(part.startswith(".") for part in parts):
             raise self._refusal("would hide the results: no part of it may begin with a dot")
-        if any(_is_image(part) for part in parts[:-1]):
+        if any(is_named_like_image(part) for part in parts[:-1]):
             raise self._refusal("has a folder that is named like an image")
-        if _is_image(parts[-1]) and not self.has_suffix:
+        if is_named_like_image(parts[-1]) and not self.has_suffix:
             raise self._refusal("ends in a format that is not written: leave the suffix out, and see --format")
 
     def _refusal(self, cause: str) -> UsageError:
@@ -59,6 +59,6 @@ class Template:
         return folders + slash + self.text.format(stem=stem) + ("" if self.has_suffix else suffix_of(format))
 
 
-def _is_image(name: str) -> bool:
+def is_named_like_image(name: str) -> bool:
     suffix = formats.split_suffix(name)[1]
     return suffix in formats.BY_SUFFIX or suffix in OTHER_IMAGES

@@ -116,3 +116,16 @@ def test_measure_and_evaluate_find_the_results(classify, cli, tmp_path, model_fi
     folders = tmp_path / "in", tmp_path / "out"
     scored = cli("evaluate", *folders, model_file, "--label-suffix=_seg_labels", "--device=cpu", "--json")
     assert [image["accuracy"] for image in json.loads(scored.stdout)["images"]] == [1, 1]
+
+
+def test_names_that_promise_another_format_get_a_notice(cli, tmp_path, model_file):
+    write_images(tmp_path / "in", 1)
+
+    def messages(output, *options):
+        return cli("classify", tmp_path / "in", tmp_path / output, model_file, "--device=cpu", *options).stderr
+
+    assert "vol.zarr is named like an image" in messages("vol.zarr")
+    assert names(tmp_path / "vol.zarr") == ["0_classified.tif"]
+    assert "Notice" not in messages("vol.zarr")
+    assert "give --format ome-tiff" in messages("a", "--name={stem}.ome.tif")
+    assert "Notice" not in messages("b.v2", "--name={stem}.ome.tif", "--format=ome-tiff")
