@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpuclassify.engines.base.interface import EngineOptions
-from gpuclassify.errors import GpuClassifyError, UsageError
+from gpuclassify.errors import GpuClassifyError, ModelError, UsageError
 from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.load import load_model
 from gpuclassify.options.table import Options
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 BAR = "{percentage:3.0f}%|{bar}| [{elapsed}<{remaining}{postfix}]"
+ORDER = "in Python the order is classify(images, model, output), unlike the command's"
 
 
 @spelt_out
@@ -54,7 +55,14 @@ def classify(
     If an image fails, the others are finished before `GpuClassifyError` is raised.
     """
     images, outputs = _paths(image_names, "image_names"), list(map(Path, _paths(output_names, "output_names")))
-    run = Run(_model_name(model_file_name), _plain(options))
+    if isinstance(model_file_name, list | tuple):
+        raise UsageError(f"the model takes one name, not {reprlib.repr(model_file_name)}; {ORDER}")
+    try:
+        run = Run(_model_name(model_file_name), _plain(options))
+    except ModelError as error:
+        if _is_model(outputs[0]):
+            raise ModelError(error.path, f"{error.cause}; {ORDER}") from None
+        raise
     if isinstance(output_names, str | os.PathLike) and not format_of(outputs[0]):
         run.plan_folder(images, outputs[0])
     else:
@@ -103,6 +111,14 @@ def _paths(names: Name | Iterable[Name], what: str) -> list[Location]:
 def _model_name(name: Name) -> Name:
     _paths([name], "the model")
     return name
+
+
+def _is_model(path: Path) -> bool:
+    try:
+        load_model(path)
+    except GpuClassifyError:
+        return False
+    return True
 
 
 def _plain(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -188,6 +204,8 @@ class Classifier:
 
 
 def _in_memory(given: ArrayLike) -> np.ndarray:
+    if isinstance(given, str | os.PathLike):
+        raise UsageError("predict takes an array, not a file's name: use gpuclassify.classify(images, model, output)")
     try:
         return np.asarray(given)
     except (ValueError, TypeError, RuntimeError) as error:

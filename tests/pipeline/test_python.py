@@ -185,3 +185,13 @@ def test_importing_the_package_and_its_commands_loads_nothing_heavy():
         "import sys, gpuclassify.commands.classify, gpuclassify.commands.merge_reports; print('numpy' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], env=ENVIRONMENT, text=True) == "False\n"
+
+
+def test_a_name_for_an_array_and_the_commands_order_are_explained(tmp_path, model, model_file):
+    with Classifier(model, device="cpu") as classifier, pytest.raises(UsageError, match=r"gpuclassify\.classify"):
+        classifier.predict("nerve.tif")
+    for output, name in ((tmp_path / "out", "sem-myelin"), (tmp_path, model_file), (["a.tif"], model_file)):
+        with pytest.raises(GpuClassifyError, match=r"the order is classify\(images, model, output\)"):
+            classify("nerve.tif", output, name)
+    with pytest.raises(GpuClassifyError, match=r"no such bundled model \([^;]*$"):
+        classify("nerve.tif", "misspelt", tmp_path / "out")
