@@ -49,9 +49,14 @@ class Commands(click.Group):
                 raise
 
     def invoke(self, ctx: click.Context) -> Any:
+        words = list(ctx.args)
         try:
             with show_messages():
                 return super().invoke(ctx)
+        except click.MissingParameter as error:
+            if error.ctx and isinstance(error.param, click.Argument):
+                raise click.UsageError(_too_few(error.ctx, words), error.ctx) from None
+            raise
         except UsageError as error:
             raise click.UsageError(harmless(str(error))) from None
         except GpuClassifyError as error:
@@ -60,6 +65,16 @@ class Commands(click.Group):
             if cause := system_cause(error):
                 raise click.ClickException(cause) from None
             raise
+
+
+def _too_few(ctx: click.Context, words: list[str]) -> str:
+    """Nobody can tell which argument was left out. Where the first takes several, Click would always blame that."""
+    arguments = [param for param in ctx.command.params if isinstance(param, click.Argument)]
+    values = ctx.command.make_parser(ctx).parse_args(words)[0]
+    found = (values.get(str(argument.name)) for argument in arguments)
+    given = sum(len(value) if isinstance(value, tuple) else isinstance(value, str) for value in found)
+    needed = " ".join(argument.make_metavar(ctx) for argument in arguments)
+    return f"{ctx.info_name} needs {needed}, but got {given} argument{'s' * (given != 1)}"
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

@@ -3,6 +3,7 @@
 import importlib
 import os
 import re
+from contextlib import suppress
 from types import ModuleType
 
 
@@ -61,8 +62,24 @@ def system_cause(error: BaseException) -> str | None:
 
 
 def install_command(extra: str) -> str:
-    """The command that adds an optional part."""
+    """The command that adds an optional part. It names the part's libraries: on PyPI our name may be a stranger's."""
+    if libraries := _libraries(extra):
+        return "pip install " + " ".join(f'"{library}"' for library in libraries)
     return f'pip install ".[{extra}]" (in the gpuclassify checkout)'
+
+
+def _libraries(extra: str) -> list[str]:
+    """An extra's requirements, with those of the extras that it takes in. A checkout that is not installed has none."""
+    from importlib import metadata  # It is slow to import.
+
+    libraries: list[str] = []
+    with suppress(metadata.PackageNotFoundError):
+        for requirement in metadata.requires("gpuclassify") or ():
+            library, _, marker = map(str.strip, requirement.partition(";"))
+            if re.fullmatch(f"extra == ['\"]{extra}['\"]", marker):
+                own = re.fullmatch(r"gpuclassify\[(.*)\]", library)
+                libraries += [one for part in own[1].split(",") for one in _libraries(part)] if own else [library]
+    return libraries
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:

@@ -6,9 +6,9 @@ from dataclasses import replace
 from gpuclassify.engines.base.interface import Engine, EngineOptions
 from gpuclassify.engines.base.sharing import dense_obstacle
 from gpuclassify.errors import DeviceError, UsageError
-from gpuclassify.gpu.cards import find_cards
+from gpuclassify.gpu.cards import Card, find_cards
 from gpuclassify.gpu.driver import Driver
-from gpuclassify.gpu.open import find_card, open_driver
+from gpuclassify.gpu.open import find_card, has_nvidia_driver, open_driver
 from gpuclassify.kernels.target import Unsupported
 from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.graph.network import GraphModel
@@ -17,7 +17,7 @@ from gpuclassify.model.network import Model
 log = logging.getLogger(__name__)
 
 GRAPH_ENGINES = ("graph", "onnxruntime")
-NO_CHAIN = "the network is no chain of layers"
+NO_CHAIN = "the model is a general network, such as a U-Net"
 
 
 def gpu_count() -> int:
@@ -78,8 +78,18 @@ def select_driver(model: AnyModel, options: EngineOptions) -> Driver | None:
         if options.device != "auto" or needs_gpu:
             wish = needs_gpu if options.device == "auto" else f"--device {options.device}"
             raise DeviceError(f"{wish} cannot be used: {error}") from None
-        log.log(logging.WARNING if card else logging.INFO, "%s cannot be used: %s", card or "A GPU", error)
+        _tell_of_no_gpu(card, error)
         return None
+
+
+def _tell_of_no_gpu(card: Card | None, error: DeviceError) -> None:
+    """Only a card that is there and does not work is a fault."""
+    if card:
+        log.warning("%s cannot be used: %s", card, error)
+    elif has_nvidia_driver():
+        log.info("No GPU was found, so the CPU does the work: %s", error)
+    else:
+        log.info("This machine has no NVIDIA driver, so the CPU does the work")
 
 
 def open_engine(model: AnyModel, options: EngineOptions) -> Engine:
@@ -115,7 +125,7 @@ def _open_onnxruntime(model: GraphModel, options: EngineOptions, reason: str) ->
     except DeviceError as error:
         if options.device != "auto":
             raise DeviceError(f"--device {options.device} cannot be used: {reason}, and {error}") from None
-        log.log(logging.WARNING if card else logging.INFO, "%s cannot be used: %s", card or "A GPU", error)
+        _tell_of_no_gpu(card, error)
     return _announce(engine or OnnxRuntime(model), reason if options.engine == "auto" else None)
 
 

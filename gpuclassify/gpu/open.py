@@ -5,11 +5,20 @@ import importlib
 from gpuclassify.errors import DeviceError, install_command
 from gpuclassify.gpu.cards import Card, cuda_version, find_cards
 from gpuclassify.gpu.driver import Driver
+from gpuclassify.gpu.libcuda import library
 
 DRIVERS = ("cupy", "pycuda")
 """In the order that `auto` tries them."""
 OLDEST_FOR_CUDA_13 = 75
 """The compute capability of Turing."""
+
+
+def has_nvidia_driver() -> bool:
+    try:
+        library()
+    except DeviceError:
+        return False
+    return True
 
 
 def find_card(device: str) -> Card:

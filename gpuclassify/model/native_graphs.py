@@ -34,7 +34,7 @@ def describe(model: GraphModel) -> dict[str, Any]:
 
 def restore(description: Fields, graph: Callable[[int], bytes], shared: dict[str, Any]) -> GraphModel:
     """The model. `graph` gives a fold's ONNX file by its place, and `shared` has the fields that a chain has too."""
-    require("onnx", "onnx", "Reading a model file of version 2")
+    require("onnx", "onnx", "This model")
     from gpuclassify.model.graph.build import graph_model
     from gpuclassify.model.nnunet.folder import on_windows
 

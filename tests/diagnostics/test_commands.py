@@ -4,13 +4,17 @@ import json
 import os
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 from PIL import Image
 
 from gpuclassify.cli import COMMANDS
+from gpuclassify.commands.common import run_display
 from gpuclassify.diagnostics import accuracy, benchmark
+from gpuclassify.errors import install_command
 from gpuclassify.model import native
+from gpuclassify.pipeline.progress import Progress
 from tests.engines.cuda.checks import drivers
 from tests.networks import Builder, noise, small_model
 
@@ -34,7 +38,7 @@ def test_a_gpu_that_was_asked_for_and_is_missing_is_an_error(tmp_path, model):
     assert "Traceback" not in done.stderr and not list(tmp_path.glob("out/*"))
 
     done = without_gpu("classify", tmp_path / "a.png", tmp_path / "out", model)
-    assert done.returncode == 0 and "A GPU cannot be used" in done.stderr and "Running on cpu" in done.stderr
+    assert done.returncode == 0 and "so the CPU does the work" in done.stderr and "Running on cpu" in done.stderr
     assert "cupy" not in done.stderr and "pycuda" not in done.stderr
 
 
@@ -43,6 +47,33 @@ def test_help_lists_only_options_as_options(cli, command):
     rows = cli(command, "--help").stdout.partition("\nOptions:\n")[2]
     assert {row[2] for row in rows.splitlines() if row.startswith("  ")} <= {"-", " "}
     assert "--help" in rows
+
+
+def test_too_few_arguments_are_counted_and_none_is_blamed(cli):
+    for words, message in {
+        "classify images --format h5 out": "classify needs INPUT... OUTPUT MODEL, but got 2 arguments",
+        "classify": "classify needs INPUT... OUTPUT MODEL, but got 0 arguments",
+        "measure results --objects axon": "measure needs LABELS... OUT.csv, but got 1 argument\n",
+        "measure results out.csv": "Missing option '--objects'",
+    }.items():
+        result = cli(*words.split())
+        assert result.exit_code == 2 and message in result.stderr
+
+
+def test_progress_is_short_of_all_until_the_last_input_ends(monkeypatch, capsys):
+    monkeypatch.setattr(run_display, "FIRST_LINE_SECONDS", 0)
+    for ended in (0, 1):
+        with run_display.progress() as show:
+            show(Progress(1, ended, 1.0, 5.0, None))
+    assert capsys.readouterr().err == " 99%  0 of 1 inputs, 5 px/s\n100%  1 of 1 inputs, 5 px/s\n"
+
+
+def test_the_advice_for_an_extra_names_its_libraries_and_never_our_package(monkeypatch):
+    listed = ["numpy>=2", "onnx>=1; extra == 'onnx'", 'gpuclassify[onnx]; extra == "train"', "a[b]; extra == 'train'"]
+    monkeypatch.setattr(metadata, "requires", lambda _: listed)
+    assert install_command("train") == 'pip install "onnx>=1" "a[b]"'
+    monkeypatch.setattr(metadata, "requires", lambda _: metadata.distribution("not-installed"))
+    assert install_command("train") == 'pip install ".[train]" (in the gpuclassify checkout)'
 
 
 def test_help_loads_no_numerical_library():

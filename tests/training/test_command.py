@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import tifffile
 
+from gpuclassify.errors import install_command
+
 pytest.importorskip("torch", minversion="2.9")
 import torch
 
@@ -184,4 +186,4 @@ def test_more_time_and_a_gpu_get_a_larger_network():
 
 def test_without_pytorch_training_says_what_to_install(train, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    assert '".[train]"' in train(*NAMES).stderr
+    assert install_command("train") in train(*NAMES).stderr

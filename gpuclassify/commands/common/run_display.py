@@ -30,6 +30,11 @@ def amount(value: float, unit: str) -> str:
     return f"{value:.3g} {prefix}{unit}"
 
 
+def _share(state: "Progress") -> float:
+    """Short of all until the last input has ended: its files are finished after its last tile."""
+    return state.fraction if state.ended == state.inputs else min(state.fraction, 0.99)
+
+
 def _status(state: "Progress") -> str:
     left = "" if state.seconds_left is None else f", {timedelta(seconds=round(state.seconds_left))} left"
     return f"{state.ended} of {state.inputs} inputs, {amount(state.pixels_per_second, 'px/s')}{left}"
@@ -51,7 +56,7 @@ def progress() -> Iterator[Callable[["Progress"], None]]:
     columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task("starting", total=1)
-        yield lambda state: bar.update(task, completed=state.fraction, description=_status(state), refresh=True)
+        yield lambda state: bar.update(task, completed=_share(state), description=_status(state), refresh=True)
 
 
 def _lines() -> Callable[["Progress"], None]:
@@ -60,7 +65,7 @@ def _lines() -> Callable[["Progress"], None]:
     def show(state: "Progress") -> None:
         nonlocal due
         if (seconds := time.monotonic() - began) >= due:
-            click.echo(f"{state.fraction:4.0%}  {_status(state)}", err=True)
+            click.echo(f"{_share(state):4.0%}  {_status(state)}", err=True)
             due = seconds + min(seconds, LONGEST_PAUSE_SECONDS)
 
     return show

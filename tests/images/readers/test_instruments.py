@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tifffile
 
-from gpuclassify.errors import ImageError
+from gpuclassify.errors import ImageError, install_command
 from tests.images import makers
 from tests.images.readers.reading import check, load, luma, noise, refusal, said
 
@@ -179,4 +179,4 @@ for name in {list(extras)}:
 """
     lines = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     for extra, line in zip(extras, lines.splitlines(), strict=True):
-        assert f'pip install ".[{extra}]"' in line
+        assert install_command(extra) in line
