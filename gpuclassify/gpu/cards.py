@@ -18,7 +18,6 @@ class Card:
     multiprocessors: int
     shared_bytes: int
     """The most shared memory that a block may ask for."""
-    memory: int = 0
 
     def __str__(self) -> str:
         return f"cuda:{self.index} ({self.name})"
@@ -41,6 +40,11 @@ def cuda_version() -> tuple[int, int]:
     return version // 1000, version % 1000 // 10
 
 
+def total_bytes(card: Card) -> int:
+    call("cuDeviceTotalMem_v2", ctypes.byref(size := ctypes.c_size_t()), _number("cuDeviceGet", card.index))
+    return size.value
+
+
 def find_cards() -> list[Card]:
     """The visible GPUs. If there is none, a `DeviceError` says why."""
     call("cuInit", 0)
@@ -52,8 +56,7 @@ def find_cards() -> list[Card]:
             _number("cuDeviceGetAttribute", attribute, device)
             for attribute in (_MAJOR, _MINOR, _MULTIPROCESSORS, _SHARED_BYTES)
         )
-        call("cuDeviceTotalMem_v2", ctypes.byref(memory := ctypes.c_size_t()), device)
-        cards.append(Card(index, name.value.decode(), 10 * major + minor, multiprocessors, shared_bytes, memory.value))
+        cards.append(Card(index, name.value.decode(), 10 * major + minor, multiprocessors, shared_bytes))
     if not cards:
         raise DeviceError("the NVIDIA driver sees no GPU")
     return cards

@@ -12,6 +12,7 @@ from gpuclassify.engines.base.interface import EngineOptions
 from gpuclassify.engines.base.sharing import dense_obstacle
 from gpuclassify.engines.cpu.machine import host_memory, usable_cores
 from gpuclassify.errors import DeviceError, UsageError
+from gpuclassify.gpu.cards import total_bytes
 from gpuclassify.gpu.open import find_card
 from gpuclassify.images.base import held
 from gpuclassify.images.base.source import Source
@@ -143,7 +144,7 @@ def _most(model: AnyModel, options: EngineOptions, devices: int) -> int:
     """By the cores and the card. An engine on the CPU takes all cores by itself."""
     if options.device != "cpu" and options.engine != "onnxruntime":
         with suppress(DeviceError):
-            on_card = find_card(options.device).memory / CARD_BYTES[model.footprint.way]
+            on_card = total_bytes(find_card(options.device)) / CARD_BYTES[model.footprint.way]
             return min(MOST_WORKERS, usable_cores() // (CORES_FOR_A_WORKER * devices), int(on_card))
     return 1
 

@@ -24,7 +24,8 @@ from tests.pipeline import runs
 
 @pytest.fixture
 def large_machine(monkeypatch):
-    monkeypatch.setattr(staffing, "find_card", lambda _: Card(0, "card", 90, 132, 0, 80 * 2**30))
+    monkeypatch.setattr(staffing, "find_card", lambda _: Card(0, "card", 90, 132, 0))
+    monkeypatch.setattr(staffing, "total_bytes", lambda _: 80 * 2**30)
     monkeypatch.setattr(staffing, "usable_cores", lambda: 16)
     monkeypatch.setattr(staffing, "host_memory", lambda: 128e9)
 
@@ -47,7 +48,7 @@ def test_auto_goes_by_the_work_the_cores_and_the_card(staff, monkeypatch):
     assert staff(50).most == staff(5000).first > 4
     monkeypatch.setattr(staffing, "usable_cores", lambda: 6)
     assert staff(5000).first == 3
-    monkeypatch.setattr(staffing, "find_card", lambda _: Card(0, "card", 86, 28, 0, 8 * 2**30))
+    monkeypatch.setattr(staffing, "total_bytes", lambda _: 8 * 2**30)
     assert staff(5000).first == 2
     monkeypatch.setattr(staffing, "CARD_FLOPS", 1e9)
     assert staff(5000).first == 1
