@@ -1,4 +1,4 @@
-"""How large a model may be. Every limit is far above real patch classifiers; docs/models.md lists them.
+"""How large a model may be. Every limit is far above real patch classifiers; docs/reference/limits.md lists them.
 
 They keep a small file from claiming gigabytes or hours, while it is read or later in an engine.
 """

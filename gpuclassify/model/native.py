@@ -1,4 +1,4 @@
-"""Our own HDF5 model format, which docs/model-file.md describes. Version 1 holds a chain, and version 2 graphs."""
+"""Our own HDF5 model format, as in docs/reference/model-file.md. Version 1 holds a chain, and version 2 graphs."""
 
 import io
 import json

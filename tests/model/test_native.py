@@ -43,7 +43,7 @@ def test_any_model_comes_back_the_same(seed, tmp_path):
 
 
 def test_plain_h5py_can_write_the_manuals_example(saved):
-    description = re.search(r"```json(.*?)```", (ROOT / "docs/model-file.md").read_text(), re.DOTALL)[1]
+    description = re.search(r"```json(.*?)```", (ROOT / "docs/reference/model-file.md").read_text(), re.DOTALL)[1]
     datasets = {
         "gpuclassify_model_version": 1,
         "description": description,

@@ -1,6 +1,7 @@
 """Every run ends promptly, with its status, one line for each cause, and its report."""
 
 import errno
+import io
 import json
 import os
 import signal
@@ -130,6 +131,7 @@ def test_a_result_that_cannot_be_opened_names_the_cause(classify, tmp_path, monk
 
     monkeypatch.setattr("builtins.open", guarded(open))
     monkeypatch.setattr(Path, "open", guarded(Path.open))
+    monkeypatch.setattr(io, "FileIO", guarded(io.FileIO))
     assert classify(f"--format={format}", status=1).stderr.endswith("cannot be read: Permission denied\n")
 
 

@@ -1,4 +1,4 @@
-"""The memory and time that reading one graph may take. docs/onnx.md lists the limits."""
+"""The memory and time that reading one graph may take. docs/reference/limits.md has the limits."""
 
 import math
 from collections.abc import Iterable
