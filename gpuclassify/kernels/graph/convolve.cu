@@ -5,7 +5,7 @@
 // A *stage* holds DEPTH chunks of the input under a tile, with their weights. It is copied once and serves
 // TAP_ROWS x TAP_COLS taps, each of which is only an offset. A third warpgroup, the *producer*, fills a ring of stages.
 // With DRIFT, nobody waits but for a stage or a slot, so one consumer stores its results while the other multiplies.
-// Without it, the producer meets each consumer before each stage, which also tells it that the slot before is free.
+// Without it, all three meet before each stage, which also tells the producer that the slot before is free.
 //
 // With SPLIT, the stages run three times: low x high, high x low and high x high. Tensor cores round their sums toward
 // zero, so each stage then starts afresh, and is added up outside them.
@@ -95,7 +95,7 @@ INLINE void consume(const Job& job, int me, int tiles, u32& peak) {
 #pragma unroll 1
     for (int stage = 0; stage < job.stages; stage++) {
       if (FORMAT == SPLIT) each_accumulator([&](int p, int i) { fresh[p][i] = 0; });
-      barrier_wait(filled_barrier(slot, me), 256);
+      DRIFT ? barrier_wait(filled_barrier(slot, me), 256) : barrier_wait(0, 384);
 #pragma unroll
       for (int p = 0; p < PATCHES; p++) pin(acc[p]);
       begin_products();

@@ -81,11 +81,8 @@ INLINE void produce(const Job& job, int stages, u32& peak) {
       wait_copies<AHEAD - 1>();
       if (pending.any) complete(job, under_way[0], pending, count % SLOTS, peak);
       publish_to_products();
-#pragma unroll
-      for (int consumer = 0; consumer < 2; consumer++) {
-        const int filled = filled_barrier(count % SLOTS, consumer);
-        DRIFT ? barrier_pass(filled, 256) : barrier_wait(filled, 256);
-      }
+      if (DRIFT) barrier_pass(filled_barrier(count % SLOTS, 0), 256), barrier_pass(filled_barrier(count % SLOTS, 1), 256);
+      else barrier_wait(0, 384);
     }
 #pragma unroll
     for (int i = 0; i < AHEAD; i++) under_way[i] = i + 1 < AHEAD ? under_way[i + 1] : next;
