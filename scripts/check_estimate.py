@@ -42,13 +42,14 @@ def compare(name: str, source: Path, model: str, options: Sequence[str]) -> bool
         output, began = Path(results, "out"), time.perf_counter()
         plan = estimate(source, output, model, options)
         found, spent = plan["estimate"], time.perf_counter() - began
+        click.echo(f"{name}: {plan['pixels'] / 1e6:,.1f} Mpx on {found['device']}; the estimate took {spent:.1f} s")
+        click.echo(f"  It says {found['seconds']:.0f} s of work. The real run begins.")
         run = measure(source, output, model, options)
         sizes = [Path(folder, file).stat().st_size for folder, _, files in os.walk(output) for file in files]
     rows = {
         "seconds": (found["startup_seconds"] + found["seconds"], run.seconds),
         "MB": (found["bytes"] / 1e6, sum(sizes) / 1e6),
     }
-    click.echo(f"{name}: {plan['pixels'] / 1e6:,.1f} Mpx on {run.report['device']}; the estimate took {spent:.1f} s")
     for unit, (said, real) in rows.items():
         click.echo(f"  {unit:8} estimate {said:10.2f}, real {real:10.2f}: {said / real - 1:+.0%}")
     click.echo(f"  {'files':8} at most  {plan['files']:10}, real {len(sizes):10}")

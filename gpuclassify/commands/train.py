@@ -16,6 +16,8 @@ from gpuclassify.options.table import TABLE, Grouped, with_options
 
 log = logging.getLogger(__name__)
 
+FEW_STEPS = 100
+
 MOST_LEVELS, MOST_WIDTH = 6, 512
 _DEVICE = TABLE["device"]._replace(help="auto takes a GPU if PyTorch finds one.", metavar="[auto|cpu|cuda|cuda:N]")
 
@@ -102,9 +104,13 @@ def train(images: Path, labels: Path, output: Path, options: dict[str, Any], is_
     with stop_on_signals() as check:
         model, path, is_whole = training.run(check)
     click.echo(printable(str(path)))
+    steps = int(model.provenance["steps taken"])
     if not is_whole:
-        log.warning("Stopped early. The model is saved as it was after %s steps.", model.provenance["steps taken"])
+        log.warning("Stopped early. The model is saved as it was after %d steps.", steps)
         raise click.Abort
+    if steps < min(FEW_STEPS, options["steps"] or FEW_STEPS):
+        advice = "Give more --seconds, or on cores that others use too, set OMP_NUM_THREADS=1"
+        log.warning("the time was over after %d steps, so the model has learnt little. %s", steps, advice)
     if scores := training.score(model):
         rows = [
             ("Held-out accuracy", scores["accuracy"]),
