@@ -1,5 +1,6 @@
 """`gpuclassify train`."""
 
+import itertools
 import json
 import re
 import signal
@@ -144,8 +145,9 @@ def test_ctrl_c_leaves_a_usable_model(train, save, section, cli, tmp_path, monke
     assert (tmp_path / "model.h5").read_text() == "finished"
 
 
-@pytest.mark.parametrize(("limit", "is_told"), [("--seconds=0.01", True), ("--steps=2", False)])
-def test_a_time_that_allows_few_steps_gets_a_notice(train, save, section, limit, is_told):
+@pytest.mark.parametrize(("limit", "is_told"), [("--seconds=1", True), ("--steps=2", False)])
+def test_a_time_that_allows_few_steps_gets_a_notice(train, save, section, limit, is_told, monkeypatch):
+    monkeypatch.setattr(fit, "time", mock.Mock(monotonic=itertools.count().__next__))  # A second for each step.
     save("a", *section)
     result = train(*NAMES, limit)
     assert result.exit_code == 0 and ("has learnt little" in result.stderr) == is_told
