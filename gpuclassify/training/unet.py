@@ -5,36 +5,20 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import onnx
 import torch
-from onnx import helper, numpy_helper
 from torch import Tensor, nn
 from torch.nn import functional
 
 from gpuclassify.model.graph.build import graph_model
 from gpuclassify.model.graph.network import GraphModel
+from gpuclassify.model.graph.writer import GraphWriter, Map
 from gpuclassify.training.network import EPSILON, Filters, Network
 
-OPSET, IR_VERSION = 17, 8
 
-
-class _Graph:
-    """An ONNX graph in the writing."""
-
-    def __init__(self) -> None:
-        self.nodes: list[onnx.NodeProto] = []
-        self.weights: list[onnx.TensorProto] = []
-
-    def add(self, operator: str, *inputs: str | Tensor, **attributes: Any) -> str:
-        """Append a node that takes maps, by name, and weights. Returns the name of its result."""
-        name = f"{operator}{len(self.nodes)}"
-        names = [each if isinstance(each, str) else self._keep(each) for each in inputs]
-        self.nodes.append(helper.make_node(operator, names, [name], name, **attributes))
-        return name
-
-    def _keep(self, values: Tensor) -> str:
-        self.weights.append(numpy_helper.from_array(values.detach().cpu().numpy(), f"weights{len(self.weights)}"))
-        return self.weights[-1].name
+def _add(graph: GraphWriter, operator: str, *inputs: str | Tensor, **attributes: Any) -> str:
+    """Append a node that takes maps, by name, and weights. Returns the name of its result."""
+    names = [each if isinstance(each, str) else graph.constant(each.detach().cpu().numpy()) for each in inputs]
+    return graph.node(operator, names, **attributes)
 
 
 class _Layer(nn.Module):
@@ -50,12 +34,12 @@ class _Layer(nn.Module):
         layout = torch.channels_last if self.axes == 2 else torch.channels_last_3d
         return self.norm(convolve(maps, self.filters(), padding=1).contiguous(memory_format=layout)).relu_()
 
-    def write(self, graph: _Graph, maps: str) -> str:
+    def write(self, graph: GraphWriter, maps: str) -> str:
         learnt = self.norm.state_dict()
         scale = learnt["weight"] * (learnt["running_var"] + EPSILON).rsqrt()
         weights = self.filters() * scale.reshape(-1, *[1] * (self.axes + 1))
         bias = learnt["bias"] - learnt["running_mean"] * scale
-        return graph.add("Relu", graph.add("Conv", maps, weights, bias, pads=[1] * 2 * self.axes))
+        return _add(graph, "Relu", _add(graph, "Conv", maps, weights, bias, pads=[1] * 2 * self.axes))
 
 
 class _Level(nn.Module):
@@ -82,13 +66,13 @@ class _Level(nn.Module):
         below = self.below(pooled)
         return [self.after[1](self.after[0](torch.cat([self.up(below[0]), maps], 1))), *below]
 
-    def write(self, graph: _Graph, maps: str) -> str:
+    def write(self, graph: GraphWriter, maps: str) -> str:
         maps = self.before[1].write(graph, self.before[0].write(graph, maps))
         if not self.pool:
             return maps
         box = {"kernel_shape": self.pool, "strides": self.pool}
-        below = self.below.write(graph, graph.add("MaxPool", maps, **box))
-        both = graph.add("Concat", graph.add("ConvTranspose", below, self.up.weight, **box), maps, axis=1)
+        below = self.below.write(graph, _add(graph, "MaxPool", maps, **box))
+        both = _add(graph, "Concat", _add(graph, "ConvTranspose", below, self.up.weight, **box), maps, axis=1)
         return self.after[1].write(graph, self.after[0].write(graph, both))
 
 
@@ -132,12 +116,7 @@ class UNet(Network):
 
     @torch.no_grad()
     def export(self, **description: Any) -> GraphModel:
-        graph, axes = _Graph(), "zyx"[-len(self.crop) :]
-        scores = graph.add("Conv", self.top.write(graph, "image"), *self.head.parameters())
-        source, result = (
-            helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", channels, *axes])
-            for name, channels in (("image", self.channels), (scores, self.classes))
-        )
-        whole = helper.make_graph(graph.nodes, "U-Net", [source], [result], graph.weights)
-        file = helper.make_model(whole, ir_version=IR_VERSION, opset_imports=[helper.make_opsetid("", OPSET)])
-        return graph_model({"0": file}, axes=f"bc{axes}", ending="softmax", **description)
+        graph, image, axes = GraphWriter("U-Net"), Map("image", self.channels), len(self.crop)
+        scores = _add(graph, "Conv", self.top.write(graph, image.name), *self.head.parameters())
+        file = graph.finish(image, Map(scores, self.classes), axes)
+        return graph_model({"0": file}, axes="bc" + "zyx"[-axes:], ending="softmax", **description)

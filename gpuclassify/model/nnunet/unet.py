@@ -2,20 +2,19 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
 
 from gpuclassify.model import limits
 from gpuclassify.model.containers.fields import NULL, Fields
+from gpuclassify.model.graph.writer import GraphWriter, Map
 from gpuclassify.model.layers import InvalidModel
 from gpuclassify.model.nnunet.checkpoint import Checkpoint
 from gpuclassify.model.nnunet.plans import Axes
 from gpuclassify.model.wording import quote
 
-OPSET, IR_VERSION = 17, 8
 EPSILON = 1e-5
 NETWORKS = ("PlainConvUNet", "ResidualEncoderUNet")
 SPARE = re.compile(r"^decoder\.(encoder|seg_layers)\.|\.all_modules\.|\.num_batches_tracked$")
@@ -83,30 +82,20 @@ def _strides(fields: Fields, key: str, axes: int) -> tuple[tuple[int, ...], ...]
     return strides
 
 
-class Map(NamedTuple):
-    name: str
-    channels: int
-
-
 class UNet:
     """Builds the graph of one fold. Layers are named as in the checkpoint."""
 
     def __init__(self, checkpoint: Checkpoint, architecture: Architecture, axes: Axes) -> None:
         self._checkpoint, self._architecture, self._axes = checkpoint, architecture, axes
         self._unused = {name for name in checkpoint.tensors if not SPARE.search(name)}
-        self._model = onnx.ModelProto(ir_version=IR_VERSION, opset_import=[helper.make_opsetid("", OPSET)])
-        self._graph = self._model.graph
+        self._graph = GraphWriter("nnU-Net")
 
     def build(self, channels: int) -> onnx.ModelProto:
         image = Map("image", channels)
         scores = self._decoder(self._encoder(image))
         if self._unused:
             raise InvalidModel(f"the tensor {quote(min(self._unused))} has no place in the plans' network")
-        self._graph.name = "nnU-Net"
-        for ends, end in ((self._graph.input, image), (self._graph.output, scores)):
-            shape: list[str | int] = ["batch", end.channels, *"zyx"[-self._axes.ours :]]
-            ends.append(helper.make_tensor_value_info(end.name, onnx.TensorProto.FLOAT, shape))
-        return self._model
+        return self._graph.finish(image, scores, self._axes.ours)
 
     def _encoder(self, x: Map) -> list[Map]:
         if self._architecture.is_residual:
@@ -203,11 +192,7 @@ class UNet:
 
     def _constant(self, name: str, values: np.ndarray) -> str:
         self._unused.discard(name)
-        content = values.astype("<f4", copy=False).tobytes()
-        self._graph.initializer.add(name=name, data_type=onnx.TensorProto.FLOAT, dims=values.shape, raw_data=content)
-        return name
+        return self._graph.constant(values, name)
 
     def _node(self, operator: str, layer: str, inputs: list[str], **attributes: Any) -> str:
-        output = f"{layer}/{operator}"
-        self._graph.node.append(helper.make_node(operator, inputs, [output], output, **attributes))
-        return output
+        return self._graph.node(operator, inputs, f"{layer}/{operator}", **attributes)
