@@ -1,7 +1,6 @@
 """One training, from the files to the saved model and its held-out score."""
 
 import logging
-import statistics
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,23 +14,23 @@ import torch
 from gpuclassify import __version__
 from gpuclassify.analysis.label_map import LabelMap
 from gpuclassify.analysis.pairs import Pair, pair_files
-from gpuclassify.analysis.scores import IGNORED, Counts
-from gpuclassify.errors import DeviceError, ImageError, OutputError, UsageError
+from gpuclassify.analysis.scores import IGNORED
+from gpuclassify.errors import DeviceError, OutputError, UsageError
 from gpuclassify.model import limits, native
 from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.layers import InvalidModel
 from gpuclassify.model.normalization import Normalization
 from gpuclassify.options.table import Options
-from gpuclassify.pipeline.api import Classifier
 from gpuclassify.pipeline.plan.settings import take_settings
-from gpuclassify.pipeline.tiles.scale.factors import MOST_FACTOR, Sizes, choose_scale, spell_size
-from gpuclassify.pipeline.tiles.scale.pixel_sizes import parse_size
+from gpuclassify.pipeline.tiles.scale.factors import spell_size
 from gpuclassify.training.crops import Crops
 from gpuclassify.training.examples import Example, ExampleReader, are_scribbles
 from gpuclassify.training.fit import fit
 from gpuclassify.training.network import Network
 from gpuclassify.training.patch import PatchNetwork
 from gpuclassify.training.recipe import Recipe, choose_device
+from gpuclassify.training.score import score
+from gpuclassify.training.working_size import at_size, median_size, parse_working_size
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +62,7 @@ class Training:
         normalization = Normalization.parse(EACH_CHANNEL) if self._channels > 1 else Normalization()
         self._description: dict[str, Any] = {"class_names": self._names, "normalization": normalization}
         untrained = self._network(1, False).export(**self._description)
-        wanted_size = _parse_working_size(options["working_size"])
+        wanted_size = parse_working_size(options["working_size"])
         reader = self._reader(untrained)
         pairs = pair_files(images, labels, options["label_suffix"], options["recursive"], reader.settings.read).pairs
         self._trained, self._held = _split(pairs, options["hold_out"])
@@ -71,12 +70,12 @@ class Training:
         self._counts = _count_classes(examples, self._names, is_lenient)
         self._is_scribbled = options["network"] == "unet" and are_scribbles(examples)
         held = [] if is_lenient else [example for pair in self._held for example in reader.read(pair)]
-        depth, *sides = (wanted or own for wanted, own in zip(wanted_size, _median_size(examples), strict=True))
+        depth, *sides = (wanted or own for wanted, own in zip(wanted_size, median_size(examples), strict=True))
         self._anisotropy = depth / sides[1] if depth and sides[1] else 1
         if options["working_size"] != "off":
             self._description["pixel_size"] = (depth if options["dimensions"] == 3 else None, *sides)
         sized = replace(untrained, **self._description)
-        self._examples, self._held_examples = _at_size(examples, sized), _at_size(held, sized)
+        self._examples, self._held_examples = at_size(examples, sized), at_size(held, sized)
 
     def _check_options(self) -> None:
         options = self._options
@@ -165,22 +164,8 @@ class Training:
         }
 
     def score(self, model: AnyModel) -> dict[str, Any] | None:
-        """The scores of `evaluate` over all that was held out, as `classify` would label it. None if nothing was."""
-        by_size: dict[Sizes, list[Example]] = {}
-        for example in self._held_examples:
-            by_size.setdefault(example.pixel_size, []).append(example)
-        counts, kept = Counts.empty(model.classes), slice(None) if model.footprint.axes == 3 else 0
-        for size, examples in by_size.items():
-            factors = choose_scale(size, model, "auto").factors[-model.footprint.axes :]
-            with Classifier(model, device=self._scoring_device(), normalize="0:1", rescale=factors) as classifier:
-                for example in examples:
-                    found = classifier.predict(example.pixels[:, kept])
-                    counts.add(Counts.count(example.classes[kept].astype(np.int32), found.argmax(0), found))
-        return counts.scores(model.names) if by_size else None
-
-    def _scoring_device(self) -> str:
-        """`auto` takes the first GPU, or the CPU where only PyTorch has a driver for it."""
-        return "auto" if self._device == torch.device("cuda", 0) else "cpu"
+        """The scores over all that was held out. None if nothing was."""
+        return score(model, self._held_examples, self._device) if self._held_examples else None
 
 
 def _check_output(output: Path, overwrite: bool) -> None:
@@ -213,31 +198,3 @@ def _count_classes(examples: list[Example], names: tuple[str, ...], is_lenient: 
             raise UsageError(message)
         log.warning("%s", message)
     return counts
-
-
-def _parse_working_size(text: str) -> Sizes:
-    if (spacing := {} if text in ("auto", "off") else parse_size(text)) is None:
-        raise UsageError(f"--working-size {text!r} is not auto, off, or micrometres as N, YxX or ZxYxX")
-    return tuple(spacing.get(axis) for axis in "ZYX")
-
-
-def _median_size(examples: list[Example]) -> Sizes:
-    """The median of the files' sizes, with square pixels, since crops are turned."""
-    sizes = {example.pair: example.pixel_size for example in examples}.values()
-    depths, widths = [size[0] for size in sizes if size[0]], [side for size in sizes for side in size[1:] if side]
-    depth, width = (statistics.median_high(known) if known else None for known in (depths, widths))
-    return depth, width, width
-
-
-def _at_size(examples: list[Example], model: AnyModel) -> list[Example]:
-    """With the shapes that they have at the model's pixel size."""
-    scales = {}
-    for path, size in {example.pair.image: example.pixel_size for example in examples}.items():
-        try:
-            scales[path] = choose_scale(size, model, "auto")
-        except UsageError:
-            sizes = f"{spell_size(size)} um differ over {MOST_FACTOR}-fold from {spell_size(model.pixel_size)} um"
-            raise ImageError(path, f"its pixels of {sizes}: check --pixel-size and --working-size") from None
-        if any(aim and not own for own, aim in zip(size, model.pixel_size, strict=True)):
-            log.warning("%s: its pixel size is not fully known, and is taken to be the model's: see --pixel-size", path)
-    return [replace(each, seen_shape=scales[each.pair.image].shape(each.classes.shape)) for each in examples]

@@ -1,0 +1,41 @@
+"""The one pixel size at which a model learns, and the examples' shapes at that size."""
+
+import logging
+import statistics
+from dataclasses import replace
+
+from gpuclassify.errors import ImageError, UsageError
+from gpuclassify.model.adaptation import AnyModel
+from gpuclassify.pipeline.tiles.scale.factors import MOST_FACTOR, Sizes, choose_scale, spell_size
+from gpuclassify.pipeline.tiles.scale.pixel_sizes import parse_size
+from gpuclassify.training.examples import Example
+
+log = logging.getLogger(__name__)
+
+
+def parse_working_size(text: str) -> Sizes:
+    if (spacing := {} if text in ("auto", "off") else parse_size(text)) is None:
+        raise UsageError(f"--working-size {text!r} is not auto, off, or micrometres as N, YxX or ZxYxX")
+    return tuple(spacing.get(axis) for axis in "ZYX")
+
+
+def median_size(examples: list[Example]) -> Sizes:
+    """The median of the files' sizes, with square pixels, since crops are turned."""
+    sizes = {example.pair: example.pixel_size for example in examples}.values()
+    depths, widths = [size[0] for size in sizes if size[0]], [side for size in sizes for side in size[1:] if side]
+    depth, width = (statistics.median_high(known) if known else None for known in (depths, widths))
+    return depth, width, width
+
+
+def at_size(examples: list[Example], model: AnyModel) -> list[Example]:
+    """With the shapes that they have at the model's pixel size."""
+    scales = {}
+    for path, size in {example.pair.image: example.pixel_size for example in examples}.items():
+        try:
+            scales[path] = choose_scale(size, model, "auto")
+        except UsageError:
+            sizes = f"{spell_size(size)} um differ over {MOST_FACTOR}-fold from {spell_size(model.pixel_size)} um"
+            raise ImageError(path, f"its pixels of {sizes}: check --pixel-size and --working-size") from None
+        if any(aim and not own for own, aim in zip(size, model.pixel_size, strict=True)):
+            log.warning("%s: its pixel size is not fully known, and is taken to be the model's: see --pixel-size", path)
+    return [replace(each, seen_shape=scales[each.pair.image].shape(each.classes.shape)) for each in examples]
