@@ -72,6 +72,12 @@ extern "C" __global__ void __launch_bounds__(256) blend(const Output out) {
   sums[out.channels * pixels_of(out)] += weight;
 }
 
+// Copies `count` scores to `sums`, for a later tile. After an overflow they may be wrong, and NaN tells that tile so.
+extern "C" __global__ void __launch_bounds__(256) keep(const Output out) {
+  const int i = blockIdx.x * 256 + threadIdx.x;
+  if (i < out.count) out.sums[i] = out.state->overflow ? __int_as_float(0x7fc00000) : out.scores[i];
+}
+
 extern "C" __global__ void __launch_bounds__(256) clear(const Output out) {
   const int pixel = blockIdx.x * 256 + threadIdx.x;
   for (int c = 0; c <= out.channels && pixel < pixels_of(out); c++) out.sums[c * pixels_of(out) + pixel] = 0;

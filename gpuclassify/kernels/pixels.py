@@ -60,7 +60,7 @@ PICTURE = np.dtype(
 )
 _KERNELS = {
     "prepare.cu": ("histogram", "percentiles", "prepare", "resample"),
-    "encode.cu": ("clear", "blend", "divide", "encode"),
+    "encode.cu": ("clear", "blend", "keep", "divide", "encode"),
     "tint.cu": ("blank", "tint"),
 }
 _THREADS, _SHARED_BYTES, _RUN = 256, 1024, 4

@@ -1,6 +1,7 @@
 """What every engine takes and gives."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -91,6 +92,8 @@ class Tile:
     step: int = 1
     """For a patch model, the pixels along each of its axes from one window to the next."""
     resampling: Resampling | None = None
+    volume: Hashable = None
+    """If given, equal passes have equal scores in all tiles with the same value, so an engine may keep those."""
 
 
 class Draw(NamedTuple):

@@ -20,7 +20,9 @@ from gpuclassify.box import Triple
 from gpuclassify.engines.base.drawing import draw, under_results
 from gpuclassify.engines.base.interface import Engine, EngineInfo, Request, Result, Tile
 from gpuclassify.engines.base.pixels import NOT_FINITE, measure, stretch
+from gpuclassify.engines.cuda.edge_windows import EdgeWindows
 from gpuclassify.engines.cuda.lane import Lane
+from gpuclassify.engines.cuda.passes import Launcher
 from gpuclassify.engines.cuda.plan import Mark, Plan
 from gpuclassify.engines.cuda.replays import Replays
 from gpuclassify.engines.cuda.stages import Stages
@@ -59,7 +61,7 @@ class GpuEngine(Engine):
             self._stream = driver.stream()
             self._pixels: PixelKernels | None = PixelKernels(driver, self._stream)
             self._programs = {plan: plan.load(driver, self._stream)}
-            self._replays = Replays(driver, self._stream)
+            self._replays, self._edges = Replays(driver, self._stream), EdgeWindows(driver)
             for _ in range(LANES):
                 self._lanes.put(Lane(driver))
             self._free = driver.free_bytes()
@@ -71,6 +73,7 @@ class GpuEngine(Engine):
         most_lane = MOST_PATCH_LANE_BYTES if self.model.footprint.way == "windows" else MOST_LANE_BYTES
         with self._lock:
             self._lane_room = min(free // (4 * LANES), most_lane)
+            self._edges.room = free // 8
             self.plan.suit(self.driver.card, min(free // 2, most))  # The rest is for cuBLAS, and others on the card.
 
     @cached_property
@@ -111,7 +114,7 @@ class GpuEngine(Engine):
                     by = "in fp32" if self.info.engine == "graph" else "by sgemm"
                     self.info = replace(self.info, precision=f"{self.info.precision}, redone {by} after overflow")
                 exact = self.exact_plan
-            return self.run_plan(exact, tile, request)
+            return self.run_plan(exact, replace(tile, volume=None), request)
 
     def _run_stretched(self, tile: Tile, request: Request) -> Result:
         """For pixels of a type that the kernels cannot read."""
@@ -136,10 +139,12 @@ class GpuEngine(Engine):
             seconds, found = lane.download(parcel), parcel.arrays
             if found["state"]["overflow"]:
                 raise Overflow
-            if found["state"]["not_finite"]:
-                raise GpuClassifyError(NOT_FINITE)
-            applied = tile.scaling or between(*found["state"]["range"].tolist())
-            return Result({name: found[name].copy() for name in outputs}, applied, seconds)
+            if not found["state"]["not_finite"]:
+                applied = tile.scaling or between(*found["state"]["range"].tolist())
+                return Result({name: found[name].copy() for name in outputs}, applied, seconds)
+        if tile.volume is None:
+            raise GpuClassifyError(NOT_FINITE)
+        return self.run_plan(plan, replace(tile, volume=None), request, mark)  # An earlier tile may have overflowed.
 
     @contextmanager
     def _lane(self) -> Iterator[Lane]:
@@ -160,7 +165,9 @@ class GpuEngine(Engine):
         driver.follow(stream, lane.uploaded)
         driver.record(lane.begun, stream)
         mark("")
-        launch = partial(stages.launch, self._pixels, self._programs[plan], addresses, buffers, mark)
+        launch = partial(
+            stages.launch, Launcher(self._pixels, self._programs[plan], self._edges, mark), addresses, buffers
+        )
         prepared = partial(driver.record, lane.prepared, stream)
         key = mark is _ignore and stages.signature and (stages.signature, *addresses.values(), *buffers)
         if key and (replay := self._replays.find(key, launch)):
@@ -202,6 +209,6 @@ class GpuEngine(Engine):
     def close(self) -> None:
         with self._lock, self.driver.current():
             self._replays.clear()
-            self._pixels, self._programs, self._buffers = None, {}, []
+            self._pixels, self._programs, self._buffers, self._edges = None, {}, [], EdgeWindows(self.driver)
             for lane in self._lanes.queue:
                 lane.release()

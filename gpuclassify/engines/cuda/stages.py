@@ -1,33 +1,28 @@
 """A tile's launches: prepare, network, accumulate and encode. `engines/base/pixels.py` is their twin on the CPU."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
-from itertools import accumulate, groupby
 from operator import sub
 
 import numpy as np
 
 from gpuclassify.box import Box, Triple
 from gpuclassify.engines.base.drawing import DEVIATIONS, first_result, shown_scaling
-from gpuclassify.engines.base.interface import Drawing, Pass, Request, Taps, Tile, Vote
+from gpuclassify.engines.base.interface import Drawing, Pass, Request, Taps, Tile
 from gpuclassify.engines.base.pixels import is_independent, region_labels
 from gpuclassify.engines.base.ranks import label_type
-from gpuclassify.engines.cuda.plan import Mark, Plan, Program, Schedule, Scores
+from gpuclassify.engines.cuda.passes import Launcher, Passes, score_count
+from gpuclassify.engines.cuda.plan import Plan, Scores
 from gpuclassify.images.writers.tint import OPACITY, palette
 from gpuclassify.kernels import pixels
 from gpuclassify.kernels.operands import struct
-from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.network import Model
 from gpuclassify.model.normalization import PERCENTILES, Scaling, Stretch
 
 OWN_BUFFERS = ("totals", "sums", "resampled", "spare", "other spare")
 RESULTS = ("probabilities", "labels", "top_classes", "top_probabilities", "sampled")
 Outputs = dict[str, tuple[tuple[int, ...], np.dtype]]
-
-
-def score_count(model: AnyModel) -> int:
-    return model.classes if isinstance(model, Model) else model.scores
 
 
 class Stages:
@@ -37,18 +32,7 @@ class Stages:
         self._plan, self._tile, self._request, way = plan, tile, request, tile.resampling
         self._image, self._scored = (way.image, way.scores) if way else (tile.box, tile.results)
         self._blends = bool(way) or plan.folds > 1 or any(len(vote) > 1 for vote in tile.votes)
-        firsts = accumulate(map(len, tile.votes), initial=1)
-        self._batches = [list(self._in_batches(vote, first)) for vote, first in zip(tile.votes, firsts, strict=False)]
-        self._schedules = tuple(schedule for batches in self._batches for schedule, *_ in batches)
-
-    def _in_batches(self, vote: Vote, first: int) -> Iterator[tuple[Schedule, list[Pass], int]]:
-        """Each comes with the number of its first view."""
-        for shape, group in groupby(vote, lambda one: one.view.order(one.source.shape)):
-            passes = list(group)
-            while passes:
-                schedule = self._plan.schedule(shape, self._tile.step, len(passes))
-                yield schedule, passes[: schedule.passes], first
-                passes, first = passes[schedule.passes :], first + schedule.passes
+        self._passes = Passes(plan, tile, self._scored)
 
     @cached_property
     def inputs(self) -> dict[str, np.ndarray]:
@@ -56,7 +40,7 @@ class Stages:
         tile, model, way = self._tile, self._plan.model, self._tile.resampling
         arrays = {"raw": tile.pixels, "wanted": np.array(self._request.classes, np.int32)}
         arrays["regions"] = np.array(region_labels(model), np.int32)
-        views = [pixels.placed(one.source, self._image, *one.view) for vote in tile.votes for one in vote]
+        views = [pixels.placed(one.source, self._image, *one.view) for one in self._passes.all]
         arrays["views"] = np.array([pixels.placed(tile.box, tile.box), *views], pixels.VIEW)
         if self._request.draw:
             arrays["keys"] = np.array(self._request.draw.keys, np.uint64)
@@ -122,11 +106,11 @@ class Stages:
         if not (plan.instructions if isinstance(plan.model, Model) else plan.model.footprint.way == "tiles"):
             return None
         boxes = [tile.box, tile.results, tile.inside, self._image, self._scored]
-        boxes += [box for vote in tile.votes for one in vote for box in (one.source, one.target, one.kept)]
+        boxes += [box for one in self._passes.all for box in (one.source, one.target, one.kept)]
         places = tuple(box and (*map(sub, box.start, tile.box.start), *box.shape) for box in boxes)
         views = tuple(tuple(one.view for one in vote) for vote in tile.votes)
         arrays = tuple((name, array.shape, array.dtype) for name, array in self.inputs.items())
-        return plan, self._request, places, views, self._schedules, arrays
+        return plan, self._request, places, views, self._passes.schedules, arrays
 
     def sizes(self) -> list[int]:
         """The bytes of `OWN_BUFFERS`, then of the plan's."""
@@ -138,37 +122,29 @@ class Stages:
             resampled = model.channels * self._image.pixels
             spare = model.channels * math.prod(map(max, tile.box.shape, self._image.shape))
             spare = max(spare, score_count(model) * math.prod(map(max, tile.results.shape, self._scored.shape)))
-        plan = [max(sizes) for sizes in zip(*(schedule.sizes for schedule in self._schedules), strict=True)]
+        plan = [max(sizes) for sizes in zip(*(schedule.sizes for schedule in self._passes.schedules), strict=True)]
         return [4 * floats for floats in (totals, sums, resampled, spare, spare)] + plan
 
     def launch(
         self,
-        kernels: pixels.PixelKernels,
-        program: Program,
+        launcher: Launcher,
         addresses: dict[str, int],
         buffers: Sequence[int],
-        mark: Mark,
         prepared: Callable[[], None] = lambda: None,
     ) -> None:
         """`addresses` are those of `inputs` and `outputs`. `prepared` is called before the network first runs."""
-        self._kernels, self._mark = kernels, mark
+        self._kernels, self._mark = launcher.kernels, launcher.mark
         self._at = addresses | dict(zip(OWN_BUFFERS, buffers, strict=False))
-        buffers, source, output = buffers[len(OWN_BUFFERS) :], self._source(), self._output()
+        views, output = addresses["views"] + pixels.VIEW.itemsize, self._output()  # The first view is the tile's own.
+        self._passes.begin(launcher, self._source(), views, buffers[len(OWN_BUFFERS) :], prepared)
         late, none = (pixels.ACTIVATIONS.index(name) for name in (self._plan.model.activation, "none"))
-        for vote, batches in enumerate(self._batches):
+        for vote in range(len(self._tile.votes)):
             output["vote"], output["shape"] = vote, self._scored.shape
             output["activation"] = none if self._blends else late
             if self._blends:
-                kernels.launch("clear", self._scored.pixels, output)
-            for fold in range(self._plan.folds):  # Outermost, so that the order of the sums does not depend on batches.
-                for schedule, passes, first in batches:
-                    self._prepare(source, schedule, first, buffers[0])
-                    if (first, fold) == (1, 0):
-                        prepared()
-                    for scores in program.scores(fold, schedule, buffers, addresses["state"], mark):
-                        self._accumulate("blend" if self._blends else "encode", output, scores, passes[scores.number])
-                        if scores.number == len(passes) - 1:
-                            mark("blend" if self._blends else "softmax")
+                self._kernels.launch("clear", self._scored.pixels, output)
+            for one, scores in self._passes.scores(vote, "blend" if self._blends else "softmax"):
+                self._accumulate("blend" if self._blends else "encode", output, scores, one)
             if self._blends:
                 output["activation"] = late
                 self._conclude(output)
@@ -232,12 +208,6 @@ class Stages:
             ranks=request.ranks, drawn_at=request.draw[1:] if request.draw else 0,
             threshold=0.5 if request.threshold is None else request.threshold,
         )  # fmt: skip
-
-    def _prepare(self, source: np.ndarray, schedule: Schedule, first: int, image: int) -> None:
-        source["pitch"], source["rows"], source["count"] = schedule.pitch, schedule.rows, schedule.count
-        source["views"], source["image"] = self._at["views"] + first * pixels.VIEW.itemsize, image
-        self._kernels.prepare(source, schedule.passes)
-        self._mark("stretch and border")
 
     def _accumulate(self, kernel: str, output: np.ndarray, scores: Scores, one: Pass, box: Box | None = None) -> None:
         box = box or self._scored

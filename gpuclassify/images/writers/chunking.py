@@ -27,7 +27,7 @@ HALO_BLOCK_VOXELS = 2**24
 EXTRA_WORK = 0.25
 """A volume's block grows until its halo is no more than this share."""
 BLOCK_WINDOWS = 4
-"""Blended windows along each side of a block. Those across its edge are computed twice."""
+"""Blended windows along each side of a block. Those across its edge may be computed twice."""
 
 COARSEST_SIDE = 256
 BLOCK_LEVELS = 4

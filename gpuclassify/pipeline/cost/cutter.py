@@ -54,6 +54,8 @@ class Cutter:
         block = geometry.scale.shape(triple(np.min([block, frame.extent.shape, image.unit.settings.tile or block], 0)))
         self._tile = fitting(block, lambda part: math.prod(part) <= most, margins(self._footprint))
         """About that of the real run."""
+        if is_large and on_gpu:  # A card keeps the windows between the tiles of a layer, if it has the room.
+            self._tile = (self._tile[0], *geometry.scale.shape(frame.extent.shape)[1:])
         self._work_for_a_pixel = self._work(self._whole, is_cutout=False) / math.prod(self._whole)
 
     def _along_axes(self, sides: Triple) -> Shape:

@@ -1,10 +1,12 @@
 """The one way from an open image to its results: cut it into tiles that fit, then read and classify each."""
 
 import math
+import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
@@ -48,6 +50,10 @@ class TileLoop:
         if self._footprint.way == "blended":
             whole = self._geometry.scale.shape(self._geometry.input.extent.shape)
             _check_window(engine, self._footprint.window or whole, self._footprint)
+        shares_windows = wants_large_tiles(engine) and self._footprint.window
+        self._name = object() if shares_windows else None
+        """What the engine knows this image by, if it may keep windows for later tiles. Those are then read in turn."""
+        self._in_turn = threading.Lock() if shares_windows else nullcontext()
 
     def cut(self, box: Box, tile_bytes: int, most: Triple | None = None) -> Iterator[Box]:
         """The tiles of a box of results. Each takes about `tile_bytes` of host memory, unless a size is given."""
@@ -118,10 +124,11 @@ class TileLoop:
 
     def _run(self, place: Box, seen: Box, seconds: Counter[str], drawing: Drawing | None) -> tuple[Tile, Result]:
         """The engine is asked for the drawing if it gets all the pixels for that: resampling may skip some."""
-        start = time.perf_counter()
-        tile = lay_out(self._geometry, place, seen, partial(self.reader.extremes, place.index))
-        scaling, measured = self.reader.scaling(tile.box), time.perf_counter()
-        tile = replace(tile, pixels=self.reader.read(tile.box), scaling=scaling)
+        with self._in_turn:
+            start, volume = time.perf_counter(), self._name and (self._name, place.index)
+            tile = lay_out(self._geometry, place, seen, partial(self.reader.extremes, place.index))
+            scaling, measured = self.reader.scaling(tile.box), time.perf_counter()
+            tile = replace(tile, pixels=self.reader.read(tile.box), scaling=scaling, volume=volume)
         seconds.update(Counter({"read": time.perf_counter() - measured, "normalise": measured - start}))
         drawing = drawing if place.intersect(tile.box) == place else None
         result = self._engine.run(tile, self._products.request(self._geometry, place, drawing))
@@ -151,7 +158,7 @@ class TileLoop:
 
 
 def wants_large_tiles(engine: Engine) -> bool:
-    """Whether few, large tiles suit it: in a volume, many blended windows cross a tile's edge and so run twice."""
+    """Whether few, large tiles suit it: in a volume, many blended windows cross a tile's edge, and may run twice."""
     footprint = engine.model.footprint
     return bool(engine.info.driver) and (footprint.way, footprint.axes) == ("blended", 3)
 

@@ -13,19 +13,11 @@ from gpuclassify.engines import choose
 from gpuclassify.errors import GpuClassifyError
 from tests import graphs
 from tests.engines.cuda.checks import drivers, on
+from tests.engines.cuda.unets import folded, tiny
 from tests.images.writers.files import read
 from tests.networks import noise, small_model
 from tests.pipeline.runs import write_stack
 from tests.reference import worst_error
-
-
-def tiny(axes=2, scores=3, normed=False, seed=0, ending=None, gain=1.0):
-    net = graphs.Net(seed, axes)
-    x = net.conv("x", 4, 3, 2, pads=(1, 1))
-    x = net.means(net.node("Mul", x, gain), lambda x: x * gain, x)
-    net.transposed(net.activate(net.norm(x) if normed else x, "Relu"), scores, 2, 2)
-    net.ending = ending
-    return net
 
 
 def patch(axes):
@@ -34,11 +26,6 @@ def patch(axes):
     x = net.conv("x", 4, 1)
     net.dense(net.whole_pool(net.combine("Add", x, net.activate(net.conv(x, 4, pads=(1, 1)), "Relu"))), 3, 4)
     return net.model()
-
-
-def folded(**description):
-    first, second = (tiny(3, normed=True, seed=seed).model(**description) for seed in (0, 1))
-    return replace(first, graphs={"0": first.graphs["0"], "1": second.graphs["0"]})
 
 
 NNUNET = {"mirror_axes": (0, 2), "averages_scores": True}
@@ -53,6 +40,7 @@ CASES = {
         lambda: folded(**NNUNET, pixel_size=(1.0, 0.7, 1.3), resampling=CUBIC),
         {"window": (4, 8, 8), "pixel_size": "1x1x1"},
     ),
+    "folds, in tiles": (lambda: folded(averages_scores=True), {"window": (4, 8, 8), "tile": (3, 7, 8), "rescale": 1.2}),
     "cubic, coarse along y": (
         lambda: tiny(3, normed=True).model(pixel_size=(0.8, 3.0, 1.3), resampling=CUBIC),
         {"window": (8, 8, 8), "pixel_size": "1x4x1"},

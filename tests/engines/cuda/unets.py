@@ -1,6 +1,22 @@
-"""A small U-Net that meets every path of the convolution."""
+"""Small networks for the `graph` engine."""
+
+from dataclasses import replace
 
 from tests import graphs
+
+
+def tiny(axes=2, scores=3, normed=False, seed=0, ending=None, gain=1.0):
+    net = graphs.Net(seed, axes)
+    x = net.conv("x", 4, 3, 2, pads=(1, 1))
+    x = net.means(net.node("Mul", x, gain), lambda x: x * gain, x)
+    net.transposed(net.activate(net.norm(x) if normed else x, "Relu"), scores, 2, 2)
+    net.ending = ending
+    return net
+
+
+def folded(**description):
+    first, second = (tiny(3, normed=True, seed=seed).model(**description) for seed in (0, 1))
+    return replace(first, graphs={"0": first.graphs["0"], "1": second.graphs["0"]})
 
 
 def fused(axes, normed, width):
