@@ -9,7 +9,7 @@ import math
 import queue
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import pairwise
@@ -57,6 +57,7 @@ class GpuEngine(Engine):
         self._lanes: queue.LifoQueue[Lane] = queue.LifoQueue()
         self._buffers: list[Buffer] = []
         self._events: list[Event] = []  # Kept between profiles: making one would delay the next launch.
+        self._has_expected = False
         with driver.current():
             self._stream = driver.stream()
             self._pixels: PixelKernels | None = PixelKernels(driver, self._stream)
@@ -101,6 +102,13 @@ class GpuEngine(Engine):
             f"{self.info.device} has too little free memory for this model: the smallest tile takes "
             f"{self.plan.bytes_for((1, side, side)) / 2**20:.0f} MiB, and {self.plan.room >> 20} MiB can be used"
         )
+
+    def expect(self, size: int, tiles: int) -> None:
+        """Pinning memory is slow, and holds up launches. After the first call, lanes grow as tiles need them to."""
+        tiles, self._has_expected = 0 if self._has_expected else tiles, True
+        with ExitStack() as lanes:
+            for _ in range(tiles):
+                lanes.enter_context(self._lane()).reserve(size)
 
     def run(self, tile: Tile, request: Request) -> Result:
         if tile.pixels.dtype not in TYPES:
