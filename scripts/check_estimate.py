@@ -76,7 +76,8 @@ def main(
                 "zarr": partial(write_linked_store, sources["zarr"], count, size),
             }
             making = {name: threads.submit(makers[name]) for name in names}
-            warm_model(Path(temporary), Job("uint8", 1), model, min(size, WARMING_SIDE), options)
+            kind = "flat" if "zarr" in names else "uint8"  # A 3-D model needs a volume.
+            warm_model(Path(temporary), Job(kind, 1), model, min(size, WARMING_SIDE), options)
         for name, made in making.items():
             made.result()
             if not compare(name, sources[name], model, (JOBS[name], *options)):

@@ -105,7 +105,9 @@ class GpuEngine(Engine):
 
     def expect(self, size: int, tiles: int) -> None:
         """Pinning memory is slow, and holds up launches. After the first call, lanes grow as tiles need them to."""
-        tiles, self._has_expected = 0 if self._has_expected else tiles, True
+        if self._has_expected:
+            return
+        self._has_expected = True
         with ExitStack() as lanes:
             for _ in range(tiles):
                 lanes.enter_context(self._lane()).reserve(size)
@@ -173,9 +175,8 @@ class GpuEngine(Engine):
         driver.follow(stream, lane.uploaded)
         driver.record(lane.begun, stream)
         mark("")
-        launch = partial(
-            stages.launch, Launcher(self._pixels, self._programs[plan], self._edges, mark), addresses, buffers
-        )
+        launcher = Launcher(self._pixels, self._programs[plan], self._edges, mark)
+        launch = partial(stages.launch, launcher, addresses, buffers)
         prepared = partial(driver.record, lane.prepared, stream)
         key = mark is _ignore and stages.signature and (stages.signature, *addresses.values(), *buffers)
         if key and (replay := self._replays.find(key, launch)):
