@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from gpuclassify.box import Box, Triple, triple
-from gpuclassify.engines.base.interface import View
+from gpuclassify.engines.base.interface import Pass, View
 from gpuclassify.engines.base.sharing import dense_obstacle
 from gpuclassify.images.writers.chunking import PLANE_BLOCK
 from gpuclassify.model.adaptation import AnyModel
@@ -27,10 +27,14 @@ Shape = tuple[int, ...]
 """So many results along each of a grid's axes."""
 
 
+def _is_dense(model: AnyModel) -> bool:
+    return isinstance(model, Model) and not dense_obstacle(model)
+
+
 def _least_input(model: AnyModel) -> np.ndarray:
     """Along z, y and x: a smaller piece would cost nearly as much, or mislead."""
     window = np.array(model.footprint.window or (1, 1, 1))
-    if isinstance(model, Model) and not dense_obstacle(model):
+    if _is_dense(model):
         return SHARING_WINDOWS * window
     if model.footprint.way == "windows":
         return np.full(3, LEAST_PIXELS ** (1 / model.footprint.axes))
@@ -45,6 +49,7 @@ class Cutter:
         self._geometry, self._footprint, frame = geometry, geometry.model.footprint, geometry.output
         self._whole, self._spatial, stack = frame.grid.shape, geometry.spatial_axes, len(frame.grid.stack)
         least = _least_input(geometry.model) / geometry.scale.factors / geometry.steps
+        self._is_dense = _is_dense(geometry.model)
         self._least = self._along_axes(triple(np.maximum(least, LEAST_SIDE)))
         self._grain = *(source.chunk_planes or (1,) * stack), *np.maximum(source.chunk, PLANE_BLOCK[1:])
         """A smaller piece costs more for each pixel: to decode, or to store."""
@@ -101,18 +106,22 @@ class Cutter:
 
         Those of a cutout end at its edges, and those of a `--region` reach into the rest of the input.
         """
-        if kind_of_cover(self._footprint) in (Patches, OneWindow):
+        if kind_of_cover(self._footprint) in (Patches, OneWindow) and not self._is_dense:
             return math.prod(shape)
         results = triple(1 if at is None else shape[at] for at in self._spatial)
         geometry, scale = self._geometry, self._geometry.scale
-        size = scale.shape(results)
+        size = scale.shape(geometry.span(results))
         seen = size if is_cutout else scale.shape(geometry.input.extent.shape)
         start = triple(np.minimum(np.multiply(geometry.corner.start, scale.factors), np.subtract(seen, size)))
         cover = geometry.cover(Box((0, 0, 0), seen), is_resampled=True)
 
-        def taken(edge: Triple) -> int:
+        def pixels(one: Pass) -> float:
+            """A dense chain's maps lose their halo layer by layer."""
+            return math.prod(np.mean([one.source.shape, one.target.shape], 0)) if self._is_dense else one.source.pixels
+
+        def taken(edge: Triple) -> float:
             tiles = Box(start, edge).split(self._tile)
-            return sum(one.source.pixels for tile in tiles for one in cover.passes(tile, View()))
+            return sum(pixels(one) for tile in tiles for one in cover.passes(tile, View()))
 
         depth, rows, cols = size  # The axes are independent, so one edge of tiles along each tells all.
         work = taken((depth, 1, 1)) * taken((1, rows, 1)) * taken((1, 1, cols)) / taken((1, 1, 1)) ** 2

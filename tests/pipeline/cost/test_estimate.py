@@ -99,6 +99,17 @@ def test_a_thin_region_of_a_volume_counts_the_planes_around_it(classify, tmp_pat
         compare(classify, tmp_path, clock, "--tile=32", f"--region={planes},:,:", inputs=["in.tif"])
 
 
+@pytest.mark.parametrize(("untied", "halo"), [(False, 4), (True, 0)])
+def test_a_piece_of_a_dense_chain_counts_half_its_halo(tmp_path, untied, halo):
+    native.write(model := small_model(untied=untied), tmp_path / "model.h5")
+    tifffile.imwrite(tmp_path / "in.tif", noise((1024, 1024)))
+    job = run.Run(tmp_path / "model.h5", {"device": "cpu"})
+    job.plan_folder([tmp_path / "in.tif"], tmp_path / "out")
+    (piece,) = Sampler(list(job.preview()), model, on_gpu=False).draw(1, 1, tmp_path / "out")
+    rows, cols = (part.stop - part.start + halo for part in piece.unit.settings.covering.region)
+    assert piece.worth == pytest.approx(rows * cols * (1024 / (1024 + halo)) ** 2)
+
+
 def test_a_cutout_is_classified_where_it_lies_and_measures_only_itself(tmp_path, monkeypatch):
     model, stack, mask = small_model(untied=True), noise((3, 90, 100)), noise((3, 90, 100), seed=1) > 100
     native.write(model, tmp_path / "model.h5")
