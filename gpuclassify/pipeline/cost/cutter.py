@@ -27,18 +27,25 @@ Shape = tuple[int, ...]
 """So many results along each of a grid's axes."""
 
 
-def _is_dense(model: AnyModel) -> bool:
-    return isinstance(model, Model) and not dense_obstacle(model)
-
-
-def _least_input(model: AnyModel) -> np.ndarray:
+def _least_input(model: AnyModel, is_dense: bool) -> np.ndarray:
     """Along z, y and x: a smaller piece would cost nearly as much, or mislead."""
     window = np.array(model.footprint.window or (1, 1, 1))
-    if _is_dense(model):
+    if is_dense:
         return SHARING_WINDOWS * window
     if model.footprint.way == "windows":
         return np.full(3, LEAST_PIXELS ** (1 / model.footprint.axes))
     return window
+
+
+def _real_tile(image: OpenImage, on_gpu: bool) -> Triple:
+    """About the largest part in which the real run takes no pixel twice, as the network sees it."""
+    footprint, scale, whole = image.geometry.model.footprint, image.geometry.scale, image.geometry.output.extent.shape
+    is_large = on_gpu and (footprint.way, footprint.axes) == ("blended", 3)
+    most = MOST_LARGE_PIXELS if is_large else MOST_PIXELS if on_gpu else ONE_WINDOW[footprint.axes]
+    block = image.chunking.block if image.unit.item.format == "zarr" else whole
+    block = scale.shape(triple(np.min([block, whole, image.unit.settings.tile or block], 0)))
+    tile = fitting(block, lambda part: math.prod(part) <= most, margins(footprint))
+    return (tile[0], *scale.shape(whole)[1:]) if is_large else tile  # A card keeps the windows between a layer's tiles.
 
 
 class Cutter:
@@ -48,19 +55,12 @@ class Cutter:
         geometry, source = image.geometry, image.source
         self._geometry, self._footprint, frame = geometry, geometry.model.footprint, geometry.output
         self._whole, self._spatial, stack = frame.grid.shape, geometry.spatial_axes, len(frame.grid.stack)
-        least = _least_input(geometry.model) / geometry.scale.factors / geometry.steps
-        self._is_dense = _is_dense(geometry.model)
+        self._is_dense = isinstance(geometry.model, Model) and not dense_obstacle(geometry.model)
+        least = _least_input(geometry.model, self._is_dense) / geometry.scale.factors / geometry.steps
         self._least = self._along_axes(triple(np.maximum(least, LEAST_SIDE)))
         self._grain = *(source.chunk_planes or (1,) * stack), *np.maximum(source.chunk, PLANE_BLOCK[1:])
         """A smaller piece costs more for each pixel: to decode, or to store."""
-        is_large = (self._footprint.way, self._footprint.axes) == ("blended", 3)
-        most = (MOST_LARGE_PIXELS if is_large else MOST_PIXELS) if on_gpu else ONE_WINDOW[self._footprint.axes]
-        block = image.chunking.block if image.unit.item.format == "zarr" else frame.extent.shape
-        block = geometry.scale.shape(triple(np.min([block, frame.extent.shape, image.unit.settings.tile or block], 0)))
-        self._tile = fitting(block, lambda part: math.prod(part) <= most, margins(self._footprint))
-        """About that of the real run."""
-        if is_large and on_gpu:  # A card keeps the windows between the tiles of a layer, if it has the room.
-            self._tile = (self._tile[0], *geometry.scale.shape(frame.extent.shape)[1:])
+        self._tile = _real_tile(image, on_gpu)
         self._work_for_a_pixel = self._work(self._whole, is_cutout=False) / math.prod(self._whole)
 
     def _along_axes(self, sides: Triple) -> Shape:
