@@ -110,6 +110,18 @@ def test_a_piece_of_a_dense_chain_counts_half_its_halo(tmp_path, untied, halo):
     assert piece.worth == pytest.approx(rows * cols * (1024 / (1024 + halo)) ** 2)
 
 
+@pytest.mark.parametrize(("on_gpu", "windows"), [(False, 6 * 7 * 7), (True, 6 * 5 * 5)])
+def test_a_card_runs_the_windows_between_a_layers_tiles_once(tmp_path, monkeypatch, on_gpu, windows):
+    """Five windows lie along each axis. One crosses from tile to tile along z, and two along y and x."""
+    model = UNet((2, 2, 2), norm=True).model(window=(8, 16, 16))
+    monkeypatch.setattr(run, "load_model", lambda _: model)
+    write_stack(tmp_path / "in.tif", noise((24, 48, 48)))
+    job = run.Run("sem-myelin", {"device": "cpu", "tile": 16})
+    job.plan_folder([tmp_path / "in.tif"], tmp_path / "out")
+    (piece,) = Sampler(list(job.preview()), model, on_gpu).draw(1, 1, tmp_path / "out")
+    assert piece.worth == pytest.approx(24 * 48 * 48 / windows)
+
+
 def test_a_cutout_is_classified_where_it_lies_and_measures_only_itself(tmp_path, monkeypatch):
     model, stack, mask = small_model(untied=True), noise((3, 90, 100)), noise((3, 90, 100), seed=1) > 100
     native.write(model, tmp_path / "model.h5")
