@@ -203,9 +203,6 @@ class Engine(ABC):
         """Whether the device has room for a tile with this many results."""
         return True
 
-    def expect(self, size: int, tiles: int) -> None:  # noqa: B027
-        """Get ready for so many tiles at once, each of about `size` bytes with its results."""
-
     def share(self, engines: int) -> None:  # noqa: B027
         """Keep to its part of the device's memory, as one of this many."""
 

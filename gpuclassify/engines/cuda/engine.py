@@ -9,7 +9,7 @@ import math
 import queue
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import pairwise
@@ -57,7 +57,6 @@ class GpuEngine(Engine):
         self._lanes: queue.LifoQueue[Lane] = queue.LifoQueue()
         self._buffers: list[Buffer] = []
         self._events: list[Event] = []  # Kept between profiles: making one would delay the next launch.
-        self._has_expected = False
         with driver.current():
             self._stream = driver.stream()
             self._pixels: PixelKernels | None = PixelKernels(driver, self._stream)
@@ -102,15 +101,6 @@ class GpuEngine(Engine):
             f"{self.info.device} has too little free memory for this model: the smallest tile takes "
             f"{self.plan.bytes_for((1, side, side)) / 2**20:.0f} MiB, and {self.plan.room >> 20} MiB can be used"
         )
-
-    def expect(self, size: int, tiles: int) -> None:
-        """Pinning memory is slow, and holds up launches. After the first call, lanes grow as tiles need them to."""
-        if self._has_expected:
-            return
-        self._has_expected = True
-        with ExitStack() as lanes:
-            for _ in range(tiles):
-                lanes.enter_context(self._lane()).reserve(size)
 
     def run(self, tile: Tile, request: Request) -> Result:
         if tile.pixels.dtype not in TYPES:
@@ -175,8 +165,9 @@ class GpuEngine(Engine):
         driver.follow(stream, lane.uploaded)
         driver.record(lane.begun, stream)
         mark("")
-        launcher = Launcher(self._pixels, self._programs[plan], self._edges, mark)
-        launch = partial(stages.launch, launcher, addresses, buffers)
+        launch = partial(
+            stages.launch, Launcher(self._pixels, self._programs[plan], self._edges, mark), addresses, buffers
+        )
         prepared = partial(driver.record, lane.prepared, stream)
         key = mark is _ignore and stages.signature and (stages.signature, *addresses.values(), *buffers)
         if key and (replay := self._replays.find(key, launch)):

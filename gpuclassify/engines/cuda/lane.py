@@ -35,19 +35,16 @@ class Lane:
     def release(self) -> None:
         self._host, self._device = np.empty(0, np.uint8), NO_BUFFER
 
-    def reserve(self, size: int) -> None:
-        if size > self._device.size:
-            self.release()
-            size = round_up(size * 9 // 8, 1 << 16)  # The next tile may have a little more halo.
-            self._host, self._device = self._driver.pinned(size), self._driver.allocate(size)
-
     def pack(self, inputs: Mapping[str, np.ndarray], outputs: Mapping[str, tuple[tuple[int, ...], Any]]) -> Parcel:
         """Copy arrays into pinned memory, with room for others of these shapes and types. `state` goes both ways."""
         parts = {name: (array.shape, array.dtype) for name, array in inputs.items()} | {"state": ((), STATE), **outputs}
         starts, end = {}, 0
         for name, (shape, dtype) in parts.items():
             starts[name], end = end, round_up(end + math.prod(shape) * np.dtype(dtype).itemsize, 256)
-        self.reserve(end)
+        if end > self._device.size:
+            self.release()
+            size = round_up(end * 9 // 8, 1 << 16)  # The next tile may have a little more halo.
+            self._host, self._device = self._driver.pinned(size), self._driver.allocate(size)
         arrays = {name: np.ndarray(shape, dtype, self._host, starts[name]) for name, (shape, dtype) in parts.items()}
         for name, array in {**inputs, "state": 0}.items():
             arrays[name][...] = array

@@ -22,7 +22,6 @@ from gpuclassify.errors import UsageError
 from gpuclassify.model.adaptation import AnyModel
 from gpuclassify.model.footprint import Footprint
 from gpuclassify.model.graph.network import GraphModel
-from gpuclassify.model.normalization import Scaling
 from gpuclassify.pipeline.tiles.cover import ONE_WINDOW
 from gpuclassify.pipeline.tiles.layout import lay_out
 from gpuclassify.pipeline.tiles.mask import Mask
@@ -128,26 +127,13 @@ class TileLoop:
         with self._in_turn:
             start, volume = time.perf_counter(), self._name and (self._name, place.index)
             tile = lay_out(self._geometry, place, seen, partial(self.reader.extremes, place.index))
-            scaling, measured = self._scaling(tile), time.perf_counter()
+            scaling, measured = self.reader.scaling(tile.box), time.perf_counter()
             tile = replace(tile, pixels=self.reader.read(tile.box), scaling=scaling, volume=volume)
         seconds.update(Counter({"read": time.perf_counter() - measured, "normalise": measured - start}))
         drawing = drawing if place.intersect(tile.box) == place else None
         result = self._engine.run(tile, self._products.request(self._geometry, place, drawing))
         self.reader.examine(tile.results, tile.pixels, result.scaling)
         return tile, result
-
-    def _scaling(self, tile: Tile) -> Scaling | None:
-        """A volume takes a while to measure. Meanwhile the engine gets ready for this tile, and for any next one."""
-        if not self._name:
-            return self.reader.scaling(tile.box)
-        source, results = self.reader.source, tile.results.pixels
-        size = tile.box.pixels * source.channels * source.dtype.itemsize
-        size += results * self._products.bytes_per_pixel(self._model)
-        with ThreadPoolExecutor(1, "lanes") as aside:
-            ready = aside.submit(self._engine.expect, size, 1 + (results < self._geometry.output.extent.pixels))
-            scaling = self.reader.scaling(tile.box)
-        ready.result()
-        return scaling
 
     def _surround(self, result: Result | None, inner: Box, place: Box) -> Result:
         """A result for all of a place, with background around the part that the network has answered for."""

@@ -113,13 +113,3 @@ def test_no_tile_takes_scores_from_one_that_overflowed(driver, loud):
             results.append(predict(engine, volumes, (4, 4, 4)))
             assert "overflow" in engine.info.precision
     assert_array_equal(*results)
-
-
-@drivers("emulator", "cupy", "pycuda")
-@pytest.mark.parametrize(("tile", "lanes"), [((4, 4, 4), 2), ((4, 4, 8), 1)])
-def test_memory_is_pinned_before_the_first_window_runs(driver, windows, monkeypatch, tile, lanes):
-    before, pinned = [], driver.pinned
-    with engine_for(tiny(3, normed=True).model(), driver) as engine:
-        monkeypatch.setattr(driver, "pinned", lambda size: before.append(len(windows)) or pinned(size))
-        predict(engine, normal(2, 4, 4, 8), tile)
-    assert before == [0] * lanes
