@@ -186,6 +186,15 @@ def test_importing_the_package_and_its_commands_loads_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], env=ENVIRONMENT, text=True) == "False\n"
 
 
+def test_a_worker_for_a_chain_on_a_card_loads_no_slow_library():
+    code = (
+        "import sys, gpuclassify.engines.cuda.choose; from gpuclassify.pipeline.run.pools import child, pool; "
+        "pool.load_model('sem-myelin'); print(*sys.modules)"
+    )
+    modules = subprocess.check_output([sys.executable, "-c", code], env=ENVIRONMENT, text=True).split()
+    assert not {"onnx", "onnxruntime", "scipy.ndimage", "skimage.measure", "tensorstore"} & set(modules)
+
+
 def test_a_name_for_an_array_and_the_commands_order_are_explained(tmp_path, model, model_file):
     with Classifier(model, device="cpu") as classifier, pytest.raises(UsageError, match=r"gpuclassify\.classify"):
         classifier.predict("nerve.tif")

@@ -34,7 +34,6 @@ from gpuclassify.model.layers import (
 )
 from gpuclassify.model.network import Model
 from gpuclassify.model.normalization import Normalization
-from gpuclassify.model.onnx.graph.build import Folds
 from gpuclassify.storage.atomic import write_whole
 
 CHAIN_VERSION = 1
@@ -256,7 +255,7 @@ def _describe_graphs(model: Model) -> dict[str, Any]:
 def _read_graphs(description: Fields, graph: Callable[[int], bytes], shared: dict[str, Any]) -> Model:
     """The model. `graph` gives a fold's ONNX file by its place, and `shared` has the fields that a chain has too."""
     from gpuclassify.model.formats.nnunet.folder import on_windows
-    from gpuclassify.model.onnx.graph.build import graph_model
+    from gpuclassify.model.onnx.graph.build import Folds, graph_model
 
     folds = description.get_list("folds", str)
     axes = description.get("axes", str)

@@ -78,7 +78,7 @@ class LogForwarder(logging.Handler):
         self._emit = emit
         self._logger = logging.getLogger("gpuclassify")
         self._logger.addHandler(self)
-        self._logger.setLevel(logging.INFO)
+        self._logger.setLevel(logging.DEBUG)
 
     def emit(self, record: logging.LogRecord) -> None:
         self._emit(Message(record.levelno, record.getMessage()))
