@@ -5,20 +5,15 @@ enum { SOFTMAX, SIGMOID, NO_ACTIVATION };      // Activations.
 enum { LIKELIEST, THRESHOLD, EACH, REGIONS };  // Labels.
 
 struct Output {
-  const float* scores;  // The scores of `count` sites from `first` on. A row has `across` sites, a plane `rows` rows.
-  float* sums;          // [channel][pixel] of a pass group's weighted scores, and after them the weights.
-  float* totals;        // [class][pixel] of the pass groups so far.
-  const float* weights[3];
+  ScoreLayout layout;
+  float* totals;  // [class][pixel] of the pass groups so far.
   const int *wanted, *regions;
   const u64* keys;                                                           // For each plane's random numbers.
   void *probabilities, *labels, *top_classes, *top_probabilities, *sampled;  // [band][pixel], or null.
   State* state;
   View view;
-  int shape[3],    // The shape of the pixels.
-      kept[2][3],  // The start and stop of those that count.
-      corner[3];   // The start of the weights.
-  int first, count, across, rows, score_step, site_step,
-      thin[2];      // Only every `thin` row and column is a result.
+  int shape[3];     // The shape of the pixels.
+  int kept[2][3];   // The start and stop of those that count.
   int drawn_at[3];  // Top, left and step.
   int channels, activation, classes, pass_group, pass_groups;
   int bands, bytes, labelling, label_bytes, region_count, ranks;
@@ -36,28 +31,35 @@ struct SiteScores {
   float top, total;
 
   __device__ __forceinline__ SiteScores(const Output& out) : out(out) {
-    const u32 site = blockIdx.x * 256 + threadIdx.x,
-              line = (out.first + site) / out.across,
-              plane = line / out.rows;
-    u32 row = line - plane * out.rows,
-        col = out.first + site - line * out.across;
-    is_result = site < out.count;
-    if (out.thin[1] > 1)
-      is_result &= row % out.thin[0] == 0 && col % out.thin[1] == 0, row /= out.thin[0], col /= out.thin[1];
+    const ScoreLayout& layout = out.layout;
+    const u32 site = blockIdx.x * 256 + threadIdx.x;
+    const u32 line = (layout.first + site) / layout.across;
+    const u32 plane = line / layout.rows;
+    u32 row = line - plane * layout.rows;
+    u32 col = layout.first + site - line * layout.across;
+    is_result = site < layout.count;
+    if (layout.thin[1] > 1) {
+      is_result &= row % layout.thin[0] == 0 && col % layout.thin[1] == 0;
+      row /= layout.thin[0];
+      col /= layout.thin[1];
+    }
     out.view.place(plane, row, col, at);
     is_result &= lies_in(out.kept, at);
-    pixel = (at[0] * out.shape[1] + at[1]) * out.shape[2] + at[2], scores = out.scores + site * out.site_step;
+    pixel = (at[0] * out.shape[1] + at[1]) * out.shape[2] + at[2];
+    scores = layout.scores + site * layout.site_step;
     if (!is_result) return;
-    top = score(0), total = 0;
+
+    top = score(0);
     for (int c = 0; c < out.channels; c++) {
       top = fmaxf(top, score(c));
       if (!is_finite(score(c))) out.state->not_finite = 1;
     }
+    total = 0;
     if (out.activation == SOFTMAX)
       for (int c = 0; c < out.channels; c++) total += expf(score(c) - top);
   }
 
-  __device__ __forceinline__ float score(int c) const { return scores[(u64)c * out.score_step]; }
+  __device__ __forceinline__ float score(int c) const { return scores[(u64)c * out.layout.score_step]; }
 
   // A class's score after the activation. One sigmoid gives two classes.
   __device__ __forceinline__ float operator()(int c) const {
@@ -66,39 +68,6 @@ struct SiteScores {
     return 1 / (1 + expf(out.channels > 1 ? -score(c) : c ? -top : top));
   }
 };
-
-// Adds one pass to the sums.
-extern "C" __global__ void __launch_bounds__(256) blend(const Output out) {
-  const SiteScores site_scores(out);
-  if (!site_scores.is_result) return;
-  float weight = 1,
-        *sums = out.sums + site_scores.pixel;
-#pragma unroll
-  for (int axis = 0; axis < 3; axis++)
-    if (out.weights[axis]) weight *= out.weights[axis][site_scores.at[axis] - out.corner[axis]];
-  for (int c = 0; c < out.channels; c++) sums[c * pixels_of(out)] += site_scores.score(c) * weight;
-  sums[out.channels * pixels_of(out)] += weight;
-}
-
-// Copies `count` scores to `sums`, for a later tile. After an overflow they may be wrong, and NaN tells that tile so.
-extern "C" __global__ void __launch_bounds__(256) keep(const Output out) {
-  const int i = blockIdx.x * 256 + threadIdx.x;
-  if (i < out.count) out.sums[i] = out.state->overflow ? __int_as_float(0x7fc00000) : out.scores[i];
-}
-
-// Sets the sums and their weights to 0.
-extern "C" __global__ void __launch_bounds__(256) clear(const Output out) {
-  const int pixel = blockIdx.x * 256 + threadIdx.x;
-  for (int c = 0; c <= out.channels && pixel < pixels_of(out); c++) out.sums[c * pixels_of(out) + pixel] = 0;
-}
-
-// Turns the weighted sums into means.
-extern "C" __global__ void __launch_bounds__(256) divide(const Output out) {
-  const int pixel = blockIdx.x * 256 + threadIdx.x,
-            pixels = pixels_of(out);
-  for (int c = 0; c < out.channels && pixel < pixels; c++)
-    out.sums[c * pixels + pixel] /= out.sums[out.channels * pixels + pixel];
-}
 
 INLINE void store_number(void* array, int bytes, int i, int number) {
   if (bytes == 1)

@@ -1,4 +1,4 @@
-"""Launchers of prepare.cu, encode.cu and tint.cu, and the twins of their structs."""
+"""Launchers of prepare.cu, blend.cu, encode.cu and tint.cu, and the twins of their structs."""
 
 from operator import sub
 from typing import Any
@@ -36,13 +36,26 @@ AXIS = np.dtype(
     fields("u8", "in out indices weights limits") + fields("i4", "size outputs taps inner volume slices limited count"),
     align=True,
 )
-OUTPUT = np.dtype(
-    fields("u8", "scores sums totals")
+SCORE_LAYOUT = np.dtype(
+    fields("u8", "scores") + fields("i4", "first count across rows score_step site_step") + fields("i4", "thin", (2,))
+)
+TARGET = np.dtype(fields(VIEW, "view") + fields("i4", "kept", (2, 3)) + fields("i4", "corner", (3,)))
+BLEND = np.dtype(
+    fields(SCORE_LAYOUT, "layout")
+    + fields("u8", "targets")
     + fields("u8", "weights", (3,))
-    + fields("u8", "wanted regions keys probabilities labels top_classes top_probabilities sampled state")
-    + [("view", VIEW, ()), ("shape", "i4", (3,)), ("kept", "i4", (2, 3)), ("corner", "i4", (3,))]
-    + fields("i4", "first count across rows score_step site_step")
-    + fields("i4", "thin", (2,))
+    + fields("u8", "sums state pass_step")
+    + fields("i4", "passes channels")
+    + fields("i4", "shape", (3,))
+    + fields("i4", "box", (2, 3))
+    + fields("i4", "is_first"),
+    align=True,
+)
+COPY = np.dtype(fields("u8", "from to state") + fields("i4", "count"), align=True)
+OUTPUT = np.dtype(
+    fields(SCORE_LAYOUT, "layout")
+    + fields("u8", "totals wanted regions keys probabilities labels top_classes top_probabilities sampled state")
+    + [("view", VIEW, ()), ("shape", "i4", (3,)), ("kept", "i4", (2, 3))]
     + fields("i4", "drawn_at", (3,))
     + fields("i4", "channels activation classes pass_group pass_groups")
     + fields("i4", "bands bytes labelling label_bytes region_count ranks")
@@ -60,17 +73,23 @@ PICTURE = np.dtype(
 )
 _KERNELS = {
     "prepare.cu": ("histogram", "percentiles", "prepare", "resample"),
-    "encode.cu": ("clear", "blend", "keep", "divide", "encode"),
+    "blend.cu": ("blend", "divide", "keep"),
+    "encode.cu": ("encode",),
     "tint.cu": ("blank", "tint"),
 }
 _THREADS = 256
 _SHARED_BYTES = 1024
 _RUN = 4
 """The sites of a row that one thread of `prepare` takes."""
+_BRICK_ROWS = 4
+_BRICK_COLS = _THREADS // _BRICK_ROWS
+MAX_BLENDED_PASSES = _THREADS
+"""The passes that one launch of `blend` can add."""
 
 
 def sources() -> list[str]:
-    return [assemble(file, {"RUN": _RUN}) for file in _KERNELS]
+    parameters = {"RUN": _RUN, "BRICK_ROWS": _BRICK_ROWS, "BRICK_COLS": _BRICK_COLS}
+    return [assemble(file, parameters) for file in _KERNELS]
 
 
 def ends(box: Box, outer: Box) -> list[list[int]]:
@@ -110,6 +129,18 @@ class PixelKernels:
         blocks = ceil_div(rows * ceil_div(pitch, _RUN), _THREADS)
         argument["blocks"] = blocks
         self.launch("prepare", passes * blocks * _THREADS, argument)
+
+    def blend(self, argument: np.ndarray) -> None:
+        """Add passes to the sums in the box of a `BLEND`."""
+        start, stop = argument["box"].tolist()
+        planes, rows, cols = map(sub, stop, start)
+        bricks = planes * ceil_div(rows, _BRICK_ROWS) * ceil_div(cols, _BRICK_COLS)
+        if bricks:
+            self.launch("blend", bricks * _THREADS, argument)
+
+    def keep(self, source: int, destination: int, count: int, state: int) -> None:
+        """Copy `count` scores from one address to another, as NaN if the tile has overflowed."""
+        self.launch("keep", count, np.array((source, destination, state, count), COPY))
 
     def measure(self, argument: np.ndarray) -> None:
         """Find the percentiles of an `INPUT`."""

@@ -17,6 +17,24 @@ struct View {
     at[1] = origin[1] + steps[1] * (swap ? col : row);
     at[2] = origin[2] + steps[2] * (swap ? row : col);
   }
+
+  // The inverse of `place`.
+  __device__ __forceinline__ void find(const int* at, int& plane, int& row, int& col) const {
+    const int y = (at[1] - origin[1]) * steps[1];
+    const int x = (at[2] - origin[2]) * steps[2];
+    plane = (at[0] - origin[0]) * steps[0];
+    row = swap ? x : y;
+    col = swap ? y : x;
+  }
+};
+
+// How a network has left the scores of one pass, for `count` sites from `first` on.
+struct ScoreLayout {
+  const float* scores;
+  int first, count;
+  int across, rows;           // The sites of a row, and the rows of a plane.
+  int score_step, site_step;  // The floats to a site's next score, and to the next site.
+  int thin[2];                // Only every `thin` row and column is a result.
 };
 
 INLINE bool lies_in(const int (*box)[3], const int* at) {

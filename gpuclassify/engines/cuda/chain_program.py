@@ -208,4 +208,4 @@ class ChainProgram(Program):
             count = min(schedule.batch, schedule.sites - first)
             for index in range(plan.shared, len(plan.steps)):
                 launch(index, count, counts[-1], first)
-            yield Scores(0, scores_address, first, count, across, schedule.sites, count, thin=thin)
+            yield Scores(scores_address, first, count, across, schedule.sites, count, thin=thin)

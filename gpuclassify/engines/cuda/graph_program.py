@@ -235,8 +235,7 @@ class GraphProgram(Program):
             shape = binding.scores_shape
             size = lowered.scores.size(lowered.memory(schedule.item).shapes)
             if is_cut:
-                yield Scores(0, binding.scores, first, items, windows[2], windows[1], 1, size // 4)
+                yield Scores(binding.scores, first, items, windows[2], windows[1], 1, size // 4)
             else:
                 sites = math.prod(shape)
-                for item in range(items):
-                    yield Scores(item, binding.scores + item * size, 0, sites, shape[2], shape[1], sites)
+                yield Scores(binding.scores, 0, sites, shape[2], shape[1], sites, passes=items, pass_step=size // 4)

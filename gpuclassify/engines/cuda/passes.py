@@ -14,12 +14,20 @@ from gpuclassify.engines.cuda.decoders import CardDecoder
 from gpuclassify.engines.cuda.edge_windows import CachedWindow, EdgeWindows
 from gpuclassify.engines.cuda.plan import Mark, Plan, Program, Schedule, Scores
 from gpuclassify.kernels import pixels
-from gpuclassify.kernels.operands import struct
 
 PassBatch = tuple[Schedule, list[int]]
 """A schedule, and the numbers of the passes that it runs at once."""
 NumberedScores = Iterator[tuple[int, Scores]]
-"""Scores, each with the number of its pass in the tile."""
+"""Scores, each with the number in the tile of its first pass. The numbers of its other passes follow that."""
+
+
+def _consecutive(numbers: list[int]) -> Iterator[tuple[int, int, int]]:
+    """The runs of numbers that follow each other, as the index of the first, its number, and their count."""
+    for _, pairs in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        run = list(pairs)
+        for start in range(0, len(run), pixels.MAX_BLENDED_PASSES):
+            index, number = run[start]
+            yield index, number, min(len(run) - start, pixels.MAX_BLENDED_PASSES)
 
 
 @dataclass(frozen=True)
@@ -77,8 +85,8 @@ class Passes:
         if self._cached:
             prepared()  # The first pass may not run.
 
-    def scores(self, pass_group: int, step: str) -> Iterator[tuple[Pass, Scores]]:
-        """A group's passes with their scores, which last until the next are asked for.
+    def scores(self, pass_group: int, step: str) -> NumberedScores:
+        """The scores of a group's passes, which last until the next are asked for.
 
         `step` names what the caller does with the scores, for the profile.
         """
@@ -90,9 +98,7 @@ class Passes:
                 to_run = sorted(set(numbers) - set(cached))
                 batches = list(self._in_batches(to_run))
 
-            in_order = heapq.merge(self._from_cache(fold, cached), self._run(fold, batches, step), key=itemgetter(0))
-            for number, scores in in_order:
-                yield self.all[number], scores
+            yield from heapq.merge(self._from_cache(fold, cached), self._run(fold, batches, step), key=itemgetter(0))
 
     def _from_cache(self, fold: int, numbers: list[int]) -> NumberedScores:
         for number in numbers:
@@ -110,12 +116,11 @@ class Passes:
             if (numbers[0], fold) == (0, 0):
                 self._prepared()
             for scores in program.scores(fold, schedule, self._buffers, self._state, mark):
-                number = numbers[scores.number]
-                yield number, scores
-                if self._tile.volume:
-                    self._add_to_cache(fold, self.all[number], scores)
-                if scores.number == len(numbers) - 1:
-                    mark(step)
+                for index, number, count in _consecutive(numbers):
+                    yield number, scores.of_passes(index, count)
+                    for offset in range(count if self._tile.volume else 0):
+                        self._add_to_cache(fold, self.all[number + offset], scores.of_passes(index + offset, 1))
+                mark(step)
 
     def _prepare(self, schedule: Schedule, numbers: list[int]) -> None:
         """Make a batch's inputs in the first buffer. One launch takes the passes whose numbers follow each other."""
@@ -124,19 +129,16 @@ class Passes:
         source["pitch"] = schedule.pitch
         source["rows"] = schedule.rows
         source["count"] = schedule.count
-        for _, pairs in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
-            consecutive = list(pairs)
-            index_in_batch, first_number = consecutive[0]
-            source["views"] = self._views + first_number * pixels.VIEW.itemsize
-            source["image"] = self._buffers[0] + index_in_batch * input_bytes
-            self._launcher.kernels.prepare(source, len(consecutive))
+        for index, number, count in _consecutive(numbers):
+            source["views"] = self._views + number * pixels.VIEW.itemsize
+            source["image"] = self._buffers[0] + index * input_bytes
+            self._launcher.kernels.prepare(source, count)
 
     def _add_to_cache(self, fold: int, network_pass: Pass, scores: Scores) -> None:
         """Copy a pass's scores for later tiles, if one needs them and the cache has room."""
         count = self._plan.model.maps * scores.sites
         edges = self._launcher.edges
         if buffer := edges.make_room(network_pass.target, self._scored, 4 * count):
-            copy = struct(pixels.OUTPUT, scores=scores.scores, sums=buffer.address, count=count, state=self._state)
-            self._launcher.kernels.launch("keep", count, copy)
+            self._launcher.kernels.keep(scores.scores, buffer.address, count, self._state)
             window = CachedWindow(scores._replace(scores=buffer.address), buffer)
             edges.put((fold, network_pass), self._scored, window)

@@ -37,10 +37,8 @@ class Schedule:
 
 
 class Scores(NamedTuple):
-    """Some of one pass's scores. But for `number`, these are fields of `Output` in encode.cu."""
+    """The scores of some sites, for each pass of a batch."""
 
-    number: int
-    """The index of the pass in its batch."""
     scores: int
     """The scores' address on the device."""
     first: int
@@ -56,6 +54,17 @@ class Scores(NamedTuple):
     """The floats from one site to the next."""
     thin: tuple[int, int] = (1, 1)
     """The stride of the rows and of the columns that are results."""
+    passes: int = 1
+    pass_step: int = 0
+    """The floats from one pass's scores to the next one's."""
+
+    @property
+    def layout(self) -> tuple[object, ...]:
+        """The first pass's `ScoreLayout`, of view.cuh."""
+        return self.scores, self.first, self.sites, self.across, self.rows, self.score_step, self.site_step, self.thin
+
+    def of_passes(self, first: int, count: int) -> "Scores":
+        return self._replace(scores=self.scores + 4 * first * self.pass_step, passes=count)
 
 
 class Program(ABC):

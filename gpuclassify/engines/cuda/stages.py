@@ -65,6 +65,9 @@ class Stages:
             "views": np.array(views, pixels.VIEW),
         }
 
+        if self._blends:
+            targets = [self._target(network_pass, self._scored) for network_pass in self._passes.all]
+            arrays["targets"] = np.array(targets, pixels.TARGET)
         if search := self._search:
             arrays |= CARD_DECODERS[type(search.decoder)].inputs(search)
         if request.draw:
@@ -88,6 +91,13 @@ class Stages:
             if resampling.limits is not None:
                 arrays["limits"] = resampling.limits.astype(np.float32)
         return arrays
+
+    def _target(self, network_pass: Pass, box: Box) -> tuple[object, object, object]:
+        """The `TARGET` of a pass, in an array that holds `box`."""
+        view = pixels.placed(network_pass.target, box, *network_pass.view)
+        kept = pixels.ends(box.intersect(network_pass.kept or network_pass.target), box)
+        corner, _ = pixels.ends(network_pass.target, box)
+        return view, kept, corner
 
     def _for_each_channel(self, scaling: Scaling) -> np.ndarray:
         return np.broadcast_to(np.array(scaling, np.float64), (self._plan.model.channels, 4))
@@ -202,21 +212,14 @@ class Stages:
         plan_buffers = buffers[len(OWN_BUFFERS) :]
         self._passes.begin(launcher, self._source(), pass_views, plan_buffers, prepared)
 
-        activation = pixels.ACTIVATIONS.index(self._plan.model.activation)
         for pass_group in range(len(self._tile.pass_groups)):
             output["pass_group"] = pass_group
-            output["shape"] = self._scored.shape
             if self._blends:
-                output["activation"] = pixels.ACTIVATIONS.index("none")  # Scores are blended first.
-                self._kernels.launch("clear", self._scored.pixels, output)
-                for network_pass, scores in self._passes.scores(pass_group, "blend"):
-                    self._accumulate("blend", output, scores, network_pass)
-                output["activation"] = activation
+                self._blend(pass_group)
                 self._encode_sums(output)
             else:
-                output["activation"] = activation
-                for network_pass, scores in self._passes.scores(pass_group, "softmax"):
-                    self._accumulate("encode", output, scores, network_pass)
+                for number, scores in self._passes.scores(pass_group, "softmax"):
+                    self._encode(output, scores, self._passes.all[number])
 
         if self._request.overlay:
             self._tint(self._request.overlay)
@@ -305,12 +308,13 @@ class Stages:
         request = self._request
         addresses = self._addresses
         outputs = self.outputs
-        arrays = "sums", "totals", "wanted", "regions", "keys", "state", *RESULTS
+        arrays = "totals", "wanted", "regions", "keys", "state", *RESULTS
         return struct(
             pixels.OUTPUT,
             **{name: addresses.get(name, 0) for name in arrays},
-            weights=[addresses.get(f"weights {axis}", 0) for axis in range(3)],
-            channels=model.maps,
+            shape=self._tile.results.shape,
+            channels=model.head.scores,
+            activation=pixels.ACTIVATIONS.index(model.activation),
             classes=model.classes,
             pass_groups=len(self._tile.pass_groups),
             bands=len(request.classes),
@@ -323,36 +327,49 @@ class Stages:
             threshold=0.5 if request.threshold is None else request.threshold,
         )
 
-    def _accumulate(
-        self, kernel: str, output: np.ndarray, scores: Scores, network_pass: Pass, box: Box | None = None
-    ) -> None:
-        """Launch `blend` or `encode` on a pass's scores, into an array that holds `box`."""
-        box = box or self._scored
-        output["view"] = pixels.placed(network_pass.target, box, *network_pass.view)
-        output["kept"] = pixels.ends(box.intersect(network_pass.kept or network_pass.target), box)
-        output["corner"] = pixels.ends(network_pass.target, box)[0]
-        output["count"] = scores.sites
-        for name in ("scores", "first", "across", "rows", "score_step", "site_step", "thin"):
-            output[name] = getattr(scores, name)
-        self._kernels.launch(kernel, scores.sites, output)
+    def _blend(self, pass_group: int) -> None:
+        """Put the weighted mean of a pass group's scores into the sums."""
+        addresses = self._addresses
+        job = struct(
+            pixels.BLEND,
+            weights=[addresses.get(f"weights {axis}", 0) for axis in range(3)],
+            sums=addresses["sums"],
+            state=addresses["state"],
+            channels=self._plan.model.maps,
+            shape=self._scored.shape,
+            box=pixels.ends(self._scored, self._scored),  # The first launch sets all the sums.
+            is_first=True,
+        )
+        for number, scores in self._passes.scores(pass_group, "blend"):
+            if not job["is_first"]:
+                kept = self.inputs["targets"]["kept"][number : number + scores.passes]
+                job["box"] = np.clip([kept[:, 0].min(0), kept[:, 1].max(0)], 0, self._scored.shape)
+            job["layout"] = scores.layout
+            job["targets"] = addresses["targets"] + number * pixels.TARGET.itemsize
+            job["passes"] = scores.passes
+            job["pass_step"] = scores.pass_step
+            self._kernels.blend(job)
+            job["is_first"] = False
+        self._kernels.launch("divide", self._scored.pixels, job)
+
+    def _encode(self, output: np.ndarray, scores: Scores, network_pass: Pass) -> None:
+        """Turn the scores of one pass into its share of the results."""
+        output["layout"] = scores.layout
+        output["view"], output["kept"], _ = self._target(network_pass, self._tile.results)
+        self._kernels.launch("encode", scores.sites, output)
 
     def _encode_sums(self, output: np.ndarray) -> None:
-        """Turn a pass group's weighted sums into its share of the results."""
-        self._kernels.launch("divide", self._scored.pixels, output)
+        """Turn a pass group's blended scores into its share of the results."""
         results = self._tile.results
         address = self._addresses["sums"]
         if resampling := self._tile.resampling:
-            channels = int(output["channels"])
-            address = self._resample("outward", resampling.outward, address, channels, self._scored.shape)
+            address = self._resample("outward", resampling.outward, address, self._plan.model.maps, self._scored.shape)
 
         self._decode(address)
 
-        output = output.copy()
-        output["shape"] = results.shape
-        output["channels"] = self._plan.model.head.scores
         _, rows, cols = results.shape
-        scores = Scores(0, address, first=0, sites=results.pixels, across=cols, rows=rows, score_step=results.pixels)
-        self._accumulate("encode", output, scores, Pass(results, results), results)
+        scores = Scores(address, first=0, sites=results.pixels, across=cols, rows=rows, score_step=results.pixels)
+        self._encode(output, scores, Pass(results, results))
         self._mark("softmax")
 
     def _decode(self, maps: int) -> None:
@@ -362,9 +379,7 @@ class Stages:
             self._decoder.launch(self._search, maps, addresses)
             self._mark("objects")
         if self._gives_maps:
-            count = math.prod(self.outputs["maps"][0])
-            copy = struct(pixels.OUTPUT, scores=maps, sums=addresses["maps"], count=count, state=addresses["state"])
-            self._kernels.launch("keep", count, copy)
+            self._kernels.keep(maps, addresses["maps"], math.prod(self.outputs["maps"][0]), addresses["state"])
 
     def _tint(self, drawing: Drawing) -> None:
         """Draw the tile's share of an overlay, from its labels and its raw pixels."""

@@ -26,6 +26,7 @@ template <class T> T replaced(T* to, T value) {
   return old;
 }
 template <class T, class V> T atomicAdd(T* to, V value) { return replaced(to, T(*to + value)); }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 template <class T> T atomicMin(T* to, T value) { return replaced(to, value < *to ? value : *to); }
 template <class T> T atomicMax(T* to, T value) { return replaced(to, value > *to ? value : *to); }
 
