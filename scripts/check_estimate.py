@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import click
-from file_jobs import Job, warm_model, write_linked_store, write_tiffs
+from file_jobs import Job, warm, write_linked_store, write_tiffs
 from harness import PASS_ON, folder_option, measure, model_option
 
 JOBS = {"tiffs": "--compress", "zarr": "--format=zarr"}
@@ -80,7 +80,7 @@ def main(
             }
             making = {name: threads.submit(makers[name]) for name in names}
             kind = "flat" if "zarr" in names else "uint8"  # A 3-D model needs a volume.
-            warm_model(Path(temporary), Job(kind, 1), model, min(size, WARMING_SIDE), options)
+            warm(Path(temporary), Job(kind, 1), model, min(size, WARMING_SIDE), options)
         for name, made in making.items():
             made.result()
             if not compare(name, sources[name], model, (JOBS[name], *options)):

@@ -10,8 +10,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,13 +27,15 @@ from PIL import Image
 from scipy import ndimage
 
 from gpuclassify import Classifier
+from gpuclassify.images.base.source import ReadOptions
+from gpuclassify.images.read import open_channels
 from gpuclassify.pipeline.run.report import limiting_stage
 
 MEMORY_FOLDER = "/dev/shm"
-WINDOW = 128
 THREADS = 8
 COPIES = 32
 FEW_PLANES = 8
+COPIED_FILES = 256
 WARMING_CALLS = 4
 TIMED_CALLS = 5
 
@@ -58,7 +64,7 @@ JOBS = {
     "zarr-cubes": Job("cubes", 128, "--format=zarr"),
     "unet2d": Job("uint8", 256, "--normalize=percentile", network="unet2d"),
     "nnunet3d": Job(
-        "volume", 512, f"--format=zarr --normalize=percentile --window={WINDOW} --overlap=0.5", network="nnunet3d"
+        "volume", 512, "--format=zarr --normalize=percentile --window=128 --overlap=0.5", network="nnunet3d"
     ),
 }
 TIFFS = {"uint8": ("uint8", 1), "float32": ("float32", 1), "lzw": ("uint16", 1), "small": ("uint8", 8)}
@@ -67,6 +73,7 @@ CHUNKS = {"flat": ((1, 512, 512), 1, "lz4"), "cubes": ((64, 64, 64), 2, "zstd"),
 """The kinds of Zarr store: the chunk shape, what the side of the planes is multiplied by, and Blosc's codec."""
 
 
+@cache
 def texture(side: int, dtype: str) -> np.ndarray:
     """Blobs with grain, which compress and classify more like a micrograph than noise does."""
     random = np.random.default_rng(0)
@@ -132,7 +139,7 @@ def write_linked_store(path: Path, planes: int, size: int) -> None:
 def copy_rate(source: Path, folder: Path) -> float:
     """Bytes a second of a plain copy with fsync."""
     folder.mkdir()
-    paths = list(source.iterdir())
+    paths = list(source.iterdir())[:COPIED_FILES]
     began = time.perf_counter()
     with ThreadPoolExecutor(THREADS) as threads:
         list(threads.map(lambda path: write_synced(folder / path.name, path.read_bytes()), paths))
@@ -141,60 +148,59 @@ def copy_rate(source: Path, folder: Path) -> float:
     return sum(path.stat().st_size for path in paths) / seconds
 
 
-def make_input(path: Path, kind: str, count: int, size: int, image: Path | None = None) -> Path:
+def make_input(folder: Path, kind: str, count: int, size: int, image: Path | None = None) -> Path:
+    """An input in this folder. One that an earlier call has finished is kept."""
+    path = folder / f"{kind}-{count}-of-{size}"
     if kind in CHUNKS:
-        path = path.with_suffix(".zarr")
-        write_store(path, kind, count, size, image)
-    else:
-        path = path.with_suffix("")
-        write_tiffs(path, kind, count, size)
+        path = folder / f"{path.name}-{image.stem if image else 'texture'}.zarr"
+    if not path.exists():
+        with tempfile.TemporaryDirectory(dir=folder) as temporary:
+            unfinished = Path(temporary, path.name)
+            if kind in CHUNKS:
+                write_store(unfinished, kind, count, size, image)
+            else:
+                write_tiffs(unfinished, kind, count, size)
+            unfinished.rename(path)
     return path
 
 
-def warm_model(work: Path, job: Job, model: str, size: int, options: Sequence[str]) -> str:
-    """The job's model, after a run on one file or a few planes has filled the cache of kernels."""
-    name = job.network or "model"
-    if job.network:
-        model = str(work / f"{name}.onnx")
-        subprocess.run([sys.executable, Path(__file__).with_name("torch_unets.py"), name, model], check=True)
-    source = make_input(work / f"one-for-{name}", job.kind, FEW_PLANES if job.kind in CHUNKS else 1, size)
-    measure(source, work / f"warm-{name}", model, (*job.options.split(), *options))
-    return model
+def export_network(folder: Path, name: str) -> Path:
+    """The ONNX file of a network of `torch_unets.py`. One that an earlier call has exported is kept."""
+    path = folder / f"{name}.onnx"
+    if not path.exists():
+        unfinished = path.with_stem(f"unfinished-{name}")
+        subprocess.run([sys.executable, Path(__file__).with_name("torch_unets.py"), name, unfinished], check=True)
+        unfinished.rename(path)
+    return path
 
 
-def kernel_shares(model: str, shape: Sequence[int], rate: float) -> str:
-    """How much of what the kernels allow a run over half-overlapping windows reaches."""
-    command = [sys.executable, "-m", "gpuclassify", "bench", model, "--json", f"--size={WINDOW}", "--precision=fp16"]
-    results = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["results"]
-    kernels = results[0]["pixels_per_second"]
-    windows = math.prod(max(math.ceil((side - WINDOW) / (WINDOW / 2)), 0) + 1 for side in shape)
-    allowed = kernels * math.prod(shape) / (windows * WINDOW**3)
-    return (
-        f"The kernels do {kernels / 1e6:.0f} Mpx/s. That allows {allowed / 1e6:.0f} with the fewest windows, "
-        f"{windows}, of which it reaches {rate / allowed:.0%}; of an eighth of their rate, {8 * rate / kernels:.0%}."
-    )
+def warm(folder: Path, job: Job, model: str, size: int, options: Sequence[str], checkout: Path | None = None) -> None:
+    """Fill the cache of kernels, by a run on one file or a few planes."""
+    with tempfile.TemporaryDirectory(dir=folder) as temporary:
+        source = make_input(Path(temporary), job.kind, FEW_PLANES if job.kind in CHUNKS else 1, size)
+        measure(source, Path(temporary, "out"), model, (*job.options.split(), *options), checkout)
 
 
 def describe(name: str, run: Measurement) -> str:
     report = run.report
     cause, busy = limiting_stage(report)
+    card = "" if busy is None else f", card {busy:.0%} busy"
+    worker = report["workers"][0]
+    stages = ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in report["stages"].items())
     return (
         f"{name:<11}{report['pixels_per_second'] / 1e6:8.1f} Mpx/s over {report['seconds']['work']:5.2f} s, "
         f"start-up {run.startup:.2f} s, in all {run.seconds:5.2f} s, workers {len(report['workers'])}, "
-        f"peak {run.peak_bytes / 1e6:4.0f} MB, limit {cause}" + ("" if busy is None else f", card {busy:.0%} busy")
+        f"peak {run.peak_bytes / 1e6:4.0f} MB, limit {cause}{card}\n"
+        f"{'':11}{worker['engine']} in {worker['precision']}. Seconds over all threads: {stages}."
     )
 
 
-def run_job(name: str, work: Path, source: Path, model: str, options: Sequence[str]) -> Measurement:
-    job = JOBS[name]
-    with tempfile.TemporaryDirectory(dir=MEMORY_FOLDER if job.into_memory else work) as results:
-        run = measure(source, Path(results, "out"), model, (*job.options.split(), *options))
-    click.echo(describe(name, run))
-    stages = ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in run.report["stages"].items())
-    click.echo(f"{'':11}Seconds over all threads: {stages}.")
-    if name == "plain":
-        click.echo(f"{'':11}A plain copy with fsync does {copy_rate(source, work / 'copy') / 1e6:.0f} MB/s.")
-    return run
+def last_plane(output: Path) -> np.ndarray:
+    """The last plane of the first input's probabilities."""
+    source, _ = open_channels(min(output.glob("*_classified.*")), ReadOptions())
+    with source:
+        plane = tuple(side - 1 for side in source.grid.stack)
+        return source.read(plane, slice(None), slice(None)).astype(int)
 
 
 def run_predict(side: int, image: Path | None) -> None:
@@ -214,37 +220,79 @@ def run_predict(side: int, image: Path | None) -> None:
     )
 
 
-def run_jobs(
-    names: Sequence[str],
-    folder: str | None,
-    model: str,
-    size: int,
-    scale: float,
-    image: Path | None,
-    options: Sequence[str],
-) -> None:
-    """All inputs and models are made ready side by side. Then each job runs alone, even if another has failed."""
-    counts = {name: math.ceil(JOBS[name].length * scale) for name in names}
-    failed = []
-    with tempfile.TemporaryDirectory(dir=folder) as temporary:
-        work = Path(temporary)
-        users = {JOBS[name].network: JOBS[name] for name in reversed(names)}
+@dataclass(frozen=True)
+class Benchmark:
+    """Some jobs, with the options of `file_rate.py`. Its paths are absolute, since the `peer` runs from elsewhere."""
+
+    names: Sequence[str]
+    inputs: Path
+    model: str
+    size: int
+    scale: float
+    image: Path | None
+    options: Sequence[str]
+    peer: Path | None
+
+    @property
+    def _checkouts(self) -> list[Path | None]:
+        """None stands for this version."""
+        return [None, self.peer] if self.peer else [None]
+
+    def _model(self, job: Job) -> str:
+        return str(export_network(self.inputs, job.network)) if job.network else self.model
+
+    def _input(self, job: Job) -> Path:
+        return make_input(self.inputs, job.kind, math.ceil(job.length * self.scale), self.size, self.image)
+
+    def _warm(self, job: Job) -> None:
+        for checkout in self._checkouts:
+            warm(self.inputs, job, self._model(job), self.size, self.options, checkout)
+
+    def prepare(self) -> None:
+        """Make the inputs and the models, and compile the kernels, side by side."""
+        jobs = [JOBS[name] for name in self.names]
+        job_by_network = {job.network: job for job in reversed(jobs)}
+        job_by_input = {(job.kind, math.ceil(job.length * self.scale)): job for job in jobs}
         with ThreadPoolExecutor(THREADS) as threads:
-            models = {key: threads.submit(warm_model, work, job, model, size, options) for key, job in users.items()}
-            inputs = {
-                name: threads.submit(make_input, work / name, JOBS[name].kind, count, size, image)
-                for name, count in counts.items()
-            }
-        for name, count in counts.items():
+            warmed = threads.map(self._warm, job_by_network.values())
+            made = threads.map(self._input, job_by_input.values())
+            list(chain(warmed, made))
+
+    def run(self, work: Path, repeats: int) -> None:
+        """Run each job alone, even if another has failed."""
+        failed = []
+        for name in self.names:
             try:
-                job_model = models[JOBS[name].network].result()
-                report = run_job(name, work, inputs[name].result(), job_model, options).report
-                if JOBS[name].kind == "volume" and report["driver"]:
-                    side = int(size * CHUNKS["volume"][1])
-                    shape = (count, side, side)
-                    click.echo(" " * 11 + kernel_shares(job_model, shape, report["pixels_per_second"]))
-            except (click.ClickException, subprocess.CalledProcessError) as error:
+                self._compare(name, work, repeats)
+            except click.ClickException as error:
                 click.echo(f"{name} failed: {error}")
                 failed.append(name)
-    if failed:
-        raise click.ClickException(f"these jobs failed: {', '.join(failed)}")
+        if failed:
+            raise click.ClickException(f"these jobs failed: {', '.join(failed)}")
+
+    def _compare(self, name: str, work: Path, repeats: int) -> None:
+        """Time a job, and the peer on the same job. They take turns to go first."""
+        job = JOBS[name]
+        source = self._input(job)
+        options = (*job.options.split(), *self.options)
+        rates = defaultdict(list)
+        planes = {}
+        for repeat in range(repeats):
+            for checkout in reversed(self._checkouts) if repeat % 2 else self._checkouts:
+                with tempfile.TemporaryDirectory(dir=MEMORY_FOLDER if job.into_memory else work) as results:
+                    output = Path(results, "out")
+                    run = measure(source, output, self._model(job), options, checkout)
+                    if self.peer:
+                        planes[checkout] = last_plane(output)
+                click.echo(describe("  the peer" if checkout else name, run))
+                rates[checkout].append(run.report["pixels_per_second"])
+
+        if self.peer:
+            ratio = statistics.median(rates[None]) / statistics.median(rates[self.peer])
+            differences = np.abs(planes[None] - planes[self.peer])
+            click.echo(
+                f"{name:<11}{ratio:8.3f} times the peer's rate. Of one plane, {np.count_nonzero(differences):,} values "
+                f"in {differences.size:,} differ, by at most {differences.max()}."
+            )
+        elif name == "plain":
+            click.echo(f"{'':11}A plain copy with fsync does {copy_rate(source, work / 'copy') / 1e6:.0f} MB/s.")

@@ -10,8 +10,10 @@ from pathlib import Path
 import click
 import numpy as np
 import tifffile
-from file_jobs import JOBS, run_jobs, run_predict
+from file_jobs import JOBS, Benchmark, run_predict
 from harness import PASS_ON, folder_option, measure, model_option
+
+from gpuclassify.model.load import locate
 
 
 def write_images(folder: Path, count: int, size: int) -> float:
@@ -56,6 +58,17 @@ def run_on_dask(work: Path, model: str, options: tuple[str, ...], workers: int, 
     click.echo(f"Its scheduler used {spent:.2f} s of a core for {tasks} tasks, and {idle:.1%} of one when idle.")
 
 
+def run_folder(work: Path, model: str, files: int, size: int, workers: int, options: tuple[str, ...]) -> None:
+    disk = write_images(work / "in", files, size)
+    click.echo(f"{files} files of {size} x {size}, written and synced at {disk / 1e6:.0f} MB/s.")
+    measure(work / "in/0.tif", work / "warm", model, options)
+    local = measure(work / "in", work / "local", model, options)
+    click.echo(f"Local: {local}")
+    shutil.rmtree(work / "local")
+    if workers:
+        run_on_dask(work, model, options, workers, local.report["pixels_per_second"])
+
+
 @click.command(context_settings=PASS_ON)
 @model_option
 @folder_option
@@ -71,6 +84,18 @@ def run_on_dask(work: Path, model: str, options: tuple[str, ...], workers: int, 
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="A micrograph to tile the jobs' Zarr inputs and arrays with. [default: a texture]",
 )
+@click.option(
+    "--inputs",
+    type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
+    help="Take the jobs' inputs and models from this folder, which --prepare has filled.",
+)
+@click.option("--prepare", is_flag=True, help="Only fill --inputs and the cache of kernels.")
+@click.option(
+    "--peer",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="Also run the jobs on the version of gpuclassify in this checkout, and compare rates and pixels.",
+)
+@click.option("--repeats", default=1, show_default=True, type=click.IntRange(min=1), help="Of each job.")
 @click.argument("options", nargs=-1, type=click.UNPROCESSED)
 def main(
     model: str,
@@ -81,6 +106,10 @@ def main(
     jobs: tuple[str, ...],
     scale: float,
     image: Path | None,
+    inputs: Path | None,
+    prepare: bool,
+    peer: Path | None,
+    repeats: int,
     options: tuple[str, ...],
 ) -> None:
     """Print start-up, and the rate after it. A run on one file warms the caches.
@@ -88,22 +117,26 @@ def main(
     OPTIONS go to `classify`. Its own --workers comes after `--`.
     The job `predict` takes neither them nor --model. It times `Classifier.predict` on twice --size.
     """
-    if jobs:
-        file_jobs = list(JOBS) if "all" in jobs else [name for name in jobs if name in JOBS]
-        run_jobs(file_jobs, folder, model, size, scale, image, options)
-        if {"predict", "all"} & set(jobs):  # Last, since this process then holds a part of the card.
-            run_predict(2 * size, image)
-        return
+    if prepare and not (inputs and jobs):
+        raise click.UsageError("--prepare needs --inputs and --job")
+
     with tempfile.TemporaryDirectory(dir=folder) as name:
-        work = Path(name)
-        disk = write_images(work / "in", files, size)
-        click.echo(f"{files} files of {size} x {size}, written and synced at {disk / 1e6:.0f} MB/s.")
-        measure(work / "in/0.tif", work / "warm", model, options)
-        local = measure(work / "in", work / "local", model, options)
-        click.echo(f"Local: {local}")
-        shutil.rmtree(work / "local")
-        if workers:
-            run_on_dask(work, model, options, workers, local.report["pixels_per_second"])
+        work = Path(name).absolute()
+        if not jobs:
+            run_folder(work, model, files, size, workers, options)
+            return
+
+        names = [job for job in JOBS if job in jobs or "all" in jobs]
+        model = str(locate(model).absolute())
+        benchmark = Benchmark(names, inputs or work, model, size, scale, image, options, peer)
+        if prepare or not inputs:
+            benchmark.inputs.mkdir(parents=True, exist_ok=True)
+            benchmark.prepare()
+        if not prepare:
+            benchmark.run(work, repeats)
+
+    if {"predict", "all"} & set(jobs):  # Last, since this process then holds a part of the card.
+        run_predict(2 * size, image)
 
 
 if __name__ == "__main__":

@@ -46,13 +46,18 @@ class Measurement:
         )
 
 
-def measure(source: Path, output: Path, model: str, options: Sequence[str]) -> Measurement:
-    """Run the real command in a process of its own, writing class 0 unless the options say otherwise."""
+def measure(
+    source: Path, output: Path, model: str, options: Sequence[str], checkout: Path | None = None
+) -> Measurement:
+    """Run the real command in a process of its own, writing class 0 unless the options say otherwise.
+
+    With a `checkout`, the package in that folder runs, from there.
+    """
     path = output.with_suffix(".json")
     command = [sys.executable, "-m", "gpuclassify", "classify", source, output, model, "--classes=0", "--report", path]
     with output.with_suffix(".log").open("w+") as log:
         began = time.time()
-        process = subprocess.Popen([*map(str, command), *options], stdout=log, stderr=log)
+        process = subprocess.Popen([*map(str, command), *options], stdout=log, stderr=log, cwd=checkout)
         peak = 0
         while process.poll() is None:
             peak = max(peak, resident_bytes(process.pid))

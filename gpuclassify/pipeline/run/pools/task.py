@@ -209,11 +209,9 @@ class Task:
         outcome = failure(self._unit, self._log.error) if self._log.error else Outcome(self._unit.item.number, status)
         if self._image and self._loop:
             outcome.notices = [*self._image.notices, *self._loop.reader.notices()]
-            if (
-                status == "done"
-                and self._unit.settings.finds_tissue
-                and not (self._log.pixels or (self._outputs and self._outputs.stores))
-            ):
+            has_stores = self._outputs and self._outputs.stores  # Their blocks may have been done by others.
+            is_empty = status == "done" and not self._log.pixels and not has_stores
+            if is_empty and self._unit.settings.finds_tissue:
                 outcome.notices.append("no tissue was found, so its results are empty")
         outcome.pixels = self._log.pixels
         outcome.stages = dict(self._log.stages)
