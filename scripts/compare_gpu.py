@@ -11,7 +11,7 @@ The work `long-run` calls `Classifier.predict` on 2048 x 2048 for half a minute,
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,10 +19,11 @@ import click
 import numpy as np
 import torch
 import torch_peers
+from turns import Timing, Turn, in_turns, median_seconds
 
 from gpuclassify import Classifier
 from gpuclassify.diagnostics.accuracy import network_input, sample, worst_error
-from gpuclassify.diagnostics.benchmark import SECONDS, measure_engine
+from gpuclassify.diagnostics.benchmark import measure_engine
 from gpuclassify.engines.cuda.choose import make_engine
 from gpuclassify.gpu.open import find_card, open_driver
 from gpuclassify.model.chain import Chain
@@ -58,40 +59,59 @@ LONG_SIZE = 2048
 LONG_SECONDS = 30
 
 
-def peer_of(work: Work, chain: Chain) -> torch_peers.Peer:
-    dtype = torch.float16 if work.precision == "fp16" else torch.float32
-    if work.network == "connected":
-        return torch_peers.connected(chain, dtype)
-    maker = torch_peers.dilated if work.network == "tied" else torch_peers.per_window
-    return torch.compile(maker(chain, dtype), dynamic=False)
+def load(network: str, isbi49: str) -> Model:
+    if network == "isbi49":
+        return load_model(isbi49)
+    if network == "tied":
+        return networks.maxout_model(untied=False)
+    return networks.padded_maxout_model() if network == "padded" else networks.connected_model()
 
 
-def time_peer(work: Work, model: Model) -> Iterator[tuple[float, float, int]]:
-    """Pixels a second, worst error and rows, for each batch size."""
+def time_ours(turn: Turn, work: Work, isbi49: str) -> Timing:
+    driver = open_driver(find_card("cuda"), "auto")
+    with make_engine(load(work.network, isbi49), driver, work.engine, work.precision, work.imitate) as engine:
+        turn.take()
+        facts = measure_engine(engine, (work.size,))
+    return Timing(facts["pixels_per_second"], f"error {facts['max_error']:.1e}")
+
+
+def time_peer(turn: Turn, work: Work, isbi49: str, rows: int) -> Timing:
+    model = load(work.network, isbi49)
     chain = model.body
     assert isinstance(chain, Chain)
+    dtype = torch.float16 if work.precision == "fp16" else torch.float32
+    if work.network == "connected":
+        peer = torch_peers.connected(chain, dtype, turn.compile)
+    elif work.network == "tied":
+        peer = turn.compile(torch_peers.dilated(chain, dtype))
+    else:
+        peer = turn.compile(torch_peers.per_window(chain, dtype))
+
     tile = sample(model, (1, work.size, work.size))
     image = torch.from_numpy(network_input(tile)[0, 0]).cuda()
-    for rows in work.batches:
-        torch.compiler.reset()
-        peer = peer_of(work, chain)
-        strips = [image[y : y + rows + chain.window[0] - 1] for y in range(0, work.size, rows)]
-        first = torch.cat([peer(strip) for strip in strips]).view(work.size, work.size).cpu().numpy()
-        times = list[float]()
-        end = time.perf_counter() + SECONDS
-        while not times or time.perf_counter() < end:
-            start = torch.cuda.Event(enable_timing=True)
-            stop = torch.cuda.Event(enable_timing=True)
-            start.record()
-            for strip in strips:
-                peer(strip)
-            stop.record()
-            stop.synchronize()
-            times.append(start.elapsed_time(stop) / 1e3)
+    strips = [image[y : y + rows + chain.window[0] - 1] for y in range(0, work.size, rows)]
+    first = torch.cat([peer(strip) for strip in strips]).view(work.size, work.size).cpu().numpy()
+    error = worst_error(chain, tile, np.stack([first, 1 - first])[:, None])
+    seconds = median_seconds(lambda: [peer(strip) for strip in strips])
+    return Timing(work.size**2 / seconds, f"error {error:.1e}, {rows} rows at once")
 
-        rate = work.size**2 / float(np.median(times))
-        probabilities = np.stack([first, 1 - first])[:, None]
-        yield rate, worst_error(chain, tile, probabilities), rows
+
+def compare(names: Sequence[str], isbi49: str) -> None:
+    works = {name: WORKS[name] for name in names}
+    peer_works = {(work.network, work.precision): work for work in works.values()}
+    with in_turns(len(works) + sum(len(work.batches) for work in peer_works.values())) as start:
+        ours = {name: start(time_ours, work, isbi49) for name, work in works.items()}
+        peers = {}
+        for key, work in peer_works.items():
+            peers[key] = [start(time_peer, work, isbi49, rows) for rows in work.batches]
+
+        for name, work in works.items():
+            timing = ours[name].result()
+            peer = max(future.result() for future in peers[work.network, work.precision])
+            click.echo(
+                f"{name:16} {timing.rate / 1e6:7.4g} Mpx/s ({timing.note})  "
+                f"PyTorch {peer.rate / 1e6:7.4g} Mpx/s ({peer.note})  {timing.rate / peer.rate:.2f} x"
+            )
 
 
 def long_run(model: Model) -> str:
@@ -110,36 +130,12 @@ def long_run(model: Model) -> str:
 @click.argument("isbi49", type=click.Path(exists=True))
 @click.argument("names", metavar="[WORK]...", nargs=-1, type=click.Choice([*WORKS, LONG_RUN]))
 def main(isbi49: str, names: tuple[str, ...]) -> None:
-    torch.set_grad_enabled(False)
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = False
-    models = {
-        "isbi49": load_model(isbi49),
-        "tied": networks.maxout_model(untied=False),
-        "padded": networks.padded_maxout_model(),
-        "connected": networks.connected_model(),
-    }
-    driver = open_driver(find_card("cuda"), "auto")
-    peers = {}
-    click.echo(f"{driver.card.name}, PyTorch {torch.__version__}")
-    for name in names or (*WORKS, LONG_RUN):
-        if name == LONG_RUN:
-            click.echo(long_run(models["isbi49"]))
-            continue
-        work = WORKS[name]
-        model = models[work.network]
-        key = (work.network, work.precision)
-        with make_engine(model, driver, work.engine, work.precision, work.imitate) as engine:
-            ours = measure_engine(engine, (work.size,))
-        if key not in peers:
-            peers[key] = list(time_peer(work, model))
-        rate = ours["pixels_per_second"]
-        peer_rate, peer_error, _ = max(peers[key])
-        tried = ", ".join(f"{rows} rows {speed / 1e6:.4g}" for speed, _, rows in peers[key])
-        click.echo(
-            f"{name:16} {rate / 1e6:7.4g} Mpx/s (error {ours['max_error']:.1e})  PyTorch {peer_rate / 1e6:7.4g} Mpx/s "
-            f"(error {peer_error:.1e}; {tried})  {rate / peer_rate:.2f} x"
-        )
+    click.echo(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    names = names or (*WORKS, LONG_RUN)
+    if works := [name for name in names if name in WORKS]:
+        compare(works, isbi49)
+    if LONG_RUN in names:
+        click.echo(long_run(load_model(isbi49)))
 
 
 if __name__ == "__main__":

@@ -11,21 +11,17 @@ The name `layers` times single 3 x 3 layers beside cuDNN. The networks on a back
 """
 
 import math
-import multiprocessing
-import os
 import tempfile
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import click
-import numpy as np
 import torch
 import torch_unets
-from torch import Tensor, nn
+from torch import nn
+from turns import Timing, Turn, in_turns, median_seconds
 
 from gpuclassify.box import Box, in_depth
 from gpuclassify.diagnostics.accuracy import engine_errors, sample
@@ -62,41 +58,6 @@ BENCHMARKS = {
 FORCED_WAYS = {"fp16": ("fp16", None), "mma.sync": ("fp16", "sm_80"), "fp32": ("fp32", None)}
 """The precision, and the card to plan for."""
 LAYER_SIDES = {128: 2048, 256: 1024, 512: 1024}
-
-
-class Timing(NamedTuple):
-    rate: float
-    """Pixels a second, or a classifier's windows."""
-    note: str = ""
-    launches: dict[str, float] | None = None
-    """The seconds of each."""
-
-
-@dataclass
-class Turn:
-    """One process's turn on the card."""
-
-    ready: Any
-    """A barrier for all the processes."""
-    card: Any
-    """A lock."""
-    is_taken: bool = False
-
-    def take(self) -> None:
-        if not self.is_taken:
-            self.ready.wait()
-            self.card.acquire()
-            self.is_taken = True
-
-    def run(self, measure: Callable[..., Timing], *arguments: str) -> Timing:
-        torch.set_grad_enabled(False)
-        torch.backends.cudnn.benchmark = True
-        try:
-            return measure(self, *arguments)
-        finally:
-            self.take()  # After a failure too, or the others would wait for ever.
-            torch.cuda.empty_cache()
-            self.card.release()
 
 
 def build(name: str) -> tuple[nn.Module, int]:
@@ -157,54 +118,21 @@ def time_ours(turn: Turn, name: str, way: str) -> Timing:
     return Timing(results / sum(median.values()), note, median)
 
 
-def seconds(run: Callable[[], object]) -> float:
-    """The median time of PyTorch's work."""
-    run()
-    run()
-    times = list[float]()
-    end = time.perf_counter() + SECONDS
-    while not times or time.perf_counter() < end:
-        start = torch.cuda.Event(enable_timing=True)
-        stop = torch.cuda.Event(enable_timing=True)
-        run()  # The card is then busy while the timed run is launched, as it is for ours.
-        start.record()
-        run()
-        stop.record()
-        stop.synchronize()
-        times.append(start.elapsed_time(stop) / 1e3)
-    return float(np.median(times))
-
-
 def time_peer(turn: Turn, name: str) -> Timing:
-    def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        """The first run waits for its turn, because cuDNN and Triton then choose their kernels by timing them."""
-        compiled: Any = torch._inductor.compile(graph, inputs, options={"freezing": True})
-
-        def run(*arguments: Tensor) -> Any:
-            turn.take()
-            return compiled(*arguments)
-
-        return run
-
     benchmark = BENCHMARKS[name]
     network, channels = build(name)
     layout = torch.channels_last if len(benchmark.shape) == 2 else torch.channels_last_3d
     x = torch.rand(benchmark.batch, channels, *benchmark.shape, device="cuda").half().contiguous(memory_format=layout)
     network = network.cuda().half().to(memory_format=layout)  # type: ignore[call-overload]
-    peer = torch.compile(lambda x: network(x).float().softmax(1), backend=inductor, fullgraph=True, dynamic=False)
+    peer = turn.compile(lambda x: network(x).float().softmax(1), freezing=True)
     results = benchmark.batch if benchmark.is_classifier else benchmark.batch * math.prod(benchmark.shape)
-    return Timing(results / seconds(lambda: peer(x)))
+    return Timing(results / median_seconds(lambda: peer(x)))
 
 
 def compare_networks(names: Sequence[str], ways: Sequence[str], lists_launches: bool) -> None:
-    processes = len(names) * (1 + len(ways))
-    threads = str(max((os.cpu_count() or 1) // len(names), 1))
-    os.environ.update(TORCHINDUCTOR_COMPILE_THREADS=threads, OMP_NUM_THREADS=threads)
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(processes, context) as pool:
-        turn = Turn(manager.Barrier(processes), manager.Lock())
-        peers = {name: pool.submit(turn.run, time_peer, name) for name in names}
-        ours = {(name, way): pool.submit(turn.run, time_ours, name, way) for name in names for way in ways}
+    with in_turns(len(names) * (1 + len(ways))) as start:
+        peers = {name: start(time_peer, name) for name in names}
+        ours = {(name, way): start(time_ours, name, way) for name in names for way in ways}
 
         for name in names:
             scale, unit = (1, "windows/s") if BENCHMARKS[name].is_classifier else (1e6, "Mpx/s")
@@ -232,7 +160,8 @@ def compare_layer(channels: int, side: int) -> None:
 
     x = torch.randn(1, channels, side, side, device="cuda").relu().half().contiguous(memory_format=torch.channels_last)
     weights = layers[2].weight.cuda().half().contiguous(memory_format=torch.channels_last)
-    peer = 2 * weights.numel() * side**2 / seconds(lambda: nn.functional.conv2d(x, weights, padding=1)) / 1e9
+    seconds = median_seconds(lambda: nn.functional.conv2d(x, weights, padding=1))
+    peer = 2 * weights.numel() * side**2 / seconds / 1e9
     rates = f"{gflops / 1e3:.0f} TFLOP/s, cuDNN {peer / 1e3:.0f}"
     click.echo(f"3 x 3, {channels} channels: {rates}: {gflops / peer:.2f} x")
 

@@ -83,7 +83,7 @@ def dilated(chain: Chain, dtype: torch.dtype) -> Peer:
     return run
 
 
-def connected(chain: Chain, dtype: torch.dtype) -> Peer:
+def connected(chain: Chain, dtype: torch.dtype, compiled: Callable[[Peer], Peer]) -> Peer:
     """The peer for fully connected rectifier networks. Sizes are padded for tensor cores, and cuBLAS rectifies."""
     layers = []
     for conv in _convs(chain):
@@ -92,7 +92,7 @@ def connected(chain: Chain, dtype: torch.dtype) -> Peer:
         weights = functional.pad(weights.flatten(1), (0, -weights[0].numel() % 64, 0, more))
         layers.append((functional.pad(bias, (0, more)), weights.contiguous().T))
 
-    @torch.compile(dynamic=False)
+    @compiled
     def gather(rows: Tensor) -> Tensor:
         windows = rows.to(dtype).unfold(0, chain.window[0], 1).unfold(1, chain.window[1], 1).flatten(2).flatten(0, 1)
         return functional.pad(windows, (0, -windows.shape[1] % 64))
