@@ -29,7 +29,7 @@ def run(folder: Path, *command: object) -> str:
 
 
 def check_files(package: Path) -> None:
-    """Kernels and models are data, which packaging leaves out without a word."""
+    """Kernels, models and samples are data, which packaging leaves out without a word."""
     listing = run(ROOT, "git", "ls-tree", "-rz", "--name-only", "HEAD", "gpuclassify", "models")
     for name in listing.split("\0")[:-1]:
         top, _, rest = name.partition("/")

@@ -9,36 +9,36 @@ from gpuclassify.errors import printable
 from gpuclassify.options.command_line import with_options
 from gpuclassify.options.table import DEFAULT_NAME, ENGINE, PRODUCT_SUFFIXES
 
-MODEL = "sem-myelin"
 
-
-@click.command("demo", short_help="Classify a synthetic sample with the bundled model.")
+@click.command("demo", short_help="Write sample images, and classify them with the bundled models.")
 @click.argument("folder", default="gpuclassify-demo", type=click.Path(file_okay=False, path_type=Path))
 @with_options(*ENGINE)
 @click.pass_context
 def command(context: click.Context, folder: Path, **options: str) -> None:
-    """Draw a synthetic micrograph of nerve fibres, and classify it with the bundled model sem-myelin.
+    """Write sample images into FOLDER, by default gpuclassify-demo, and classify some with the bundled models.
 
-    The sample, its true labels and the results go into FOLDER, by default gpuclassify-demo.
+    \b
+    images/, labels/         A synthetic nerve, and its true labels
+    nuclei/, nuclei-labels/  Real nuclei, and their true labels
+    slides/, stain.h5        A synthetic slide, and a toy model for it
 
     \b
     Example:
       gpuclassify demo
     """
-    from gpuclassify.diagnostics.demo_sample import save_sample
+    from gpuclassify.diagnostics.demo_sample import NERVE_IMAGE, NUCLEI_IMAGES, save_samples
 
-    image, truth = save_sample(folder)
-    results = folder / "results"
-    choices = {"labels": True, "overlay": True, "overwrite": True, **options}
-    context.invoke(classify.command, inputs=(image,), output=results, model=MODEL, **choices)
-    name = DEFAULT_NAME.format(stem=image.stem)
-    files = {
-        "Synthetic sample": image,
-        "Its true labels": truth,
-        "Probabilities": results / f"{name}{PRODUCT_SUFFIXES['probabilities']}.tif",
-        "Labels": results / f"{name}{PRODUCT_SUFFIXES['labels']}.tif",
-        "Open this picture": results / f"{name}{PRODUCT_SUFFIXES['overlay']}.png",
-    }
-    click.echo()
-    for what, path in files.items():
-        click.echo(f"{what:19}{printable(str(path.absolute()))}")
+    def classified(name: str, model: str, results: str, **choices: object) -> Path:
+        """Classify one sample, and return the path of its overlay."""
+        image = folder / name
+        choices = {**options, "overlay": True, "overwrite": True, **choices}
+        context.invoke(classify.command, inputs=(image,), output=folder / results, model=model, **choices)
+        return folder / results / f"{DEFAULT_NAME.format(stem=image.stem)}{PRODUCT_SUFFIXES['overlay']}.png"
+
+    save_samples(folder)
+    nerve = classified(NERVE_IMAGE, "sem-myelin", "results", labels=True)
+    # No engine runs both kinds of network, so --engine is the nerve's alone.
+    nuclei = classified(NUCLEI_IMAGES[0], "nuclei-unet", "nuclei-results", engine="auto")
+    click.echo("\nOpen these pictures:")
+    for picture in (nuclei, nerve):
+        click.echo(f"  {printable(str(picture.absolute()))}")

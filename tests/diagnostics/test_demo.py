@@ -9,6 +9,7 @@ import tifffile
 from PIL import Image
 
 from gpuclassify import Classifier
+from gpuclassify.diagnostics.demo_sample import save_samples
 from gpuclassify.model.load import load_model
 from tests import reference
 from tests.conftest import ROOT
@@ -20,11 +21,14 @@ def test_the_demo_classifies_its_sample_and_says_where(cli, tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     result = cli("demo", "--device", device)
     assert result.exit_code == 0
-    assert "Synthetic sample" in result.stdout
-    image, truth, probabilities, labels, overlay = (Path(line[19:]) for line in result.stdout.splitlines()[-5:])
-    assert overlay == tmp_path / "gpuclassify-demo/results/synthetic_classified_overlay.png"
-    assert overlay.is_file()
-    with Image.open(image) as pixels, Image.open(truth) as classes:
+    folder = tmp_path / "gpuclassify-demo"
+    pictures = [Path(line.strip()) for line in result.stdout.splitlines()[-2:]]
+    assert pictures[0] == folder / "nuclei-results/field1_classified_overlay.png"
+    assert pictures[1] == folder / "results/synthetic_classified_overlay.png"
+    assert all(picture.is_file() for picture in pictures)
+    labels = folder / "results/synthetic_classified_labels.tif"
+    probabilities = folder / "results/synthetic_classified.tif"
+    with Image.open(folder / "images/synthetic.png") as pixels, Image.open(folder / "labels/synthetic.png") as classes:
         assert (tifffile.imread(labels) == np.array(classes)).mean() > 0.85
         stretched = reference.percentile_stretch(np.array(pixels))
     ys, xs = np.random.default_rng(0).integers(stretched.shape, size=(64, 2)).T
@@ -33,8 +37,40 @@ def test_the_demo_classifies_its_sample_and_says_where(cli, tmp_path, monkeypatc
     assert reference.worst_error(tifffile.imread(probabilities)[:, ys, xs] / 255, expected) < bound
 
 
-def test_the_demo_runs_twice_in_one_folder(cli, tmp_path):
-    assert [cli("demo", tmp_path / "é [1]", "--device", "cpu").exit_code for _ in range(2)] == [0, 0]
+@pytest.fixture(scope="module")
+def samples(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo") / "é [1]"
+    save_samples(folder)
+    return folder
+
+
+def test_the_demo_keeps_its_earlier_samples_and_takes_an_engine_of_chains(cli, samples):
+    dates = {path: path.stat().st_mtime_ns for path in samples.rglob("*.*")}
+    assert cli("demo", samples, "--device", "cpu", "--engine", "dense").exit_code == 0
+    assert dates == {path: path.stat().st_mtime_ns for path in dates}
+
+
+def test_the_nuclei_score_as_the_walk_says(cli, samples):
+    result = cli(
+        "evaluate", samples / "nuclei", samples / "nuclei-labels", "nuclei-unet", "--ids", "--device", "cpu", "--json"
+    )
+    sentence = "There are {true} true nuclei. The model finds {predicted}, of which {matched} match"
+    walk = (ROOT / "docs/walkthrough.md").read_text(encoding="utf-8")
+    assert sentence.format(**json.loads(result.stdout)["objects"]) in walk
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_toy_model_finds_the_slides_brown_patches(cli, samples, tmp_path, device):
+    options = "--patches", "--working-size", "0.5", "--mask", "tissue", "--region", "1024:1280,:1024"
+    assert (
+        cli("classify", samples / "slides", tmp_path, samples / "stain.h5", *options, "--device", device).exit_code == 0
+    )
+    rows = np.loadtxt(tmp_path / "section_classified_patches.csv", delimiter=",", skiprows=1)
+    slide = tifffile.imread(samples / "slides/section.tif")
+    colours = np.array([slide[y : y + 32, x : x + 32].mean((0, 1)) for x, y in rows[:, :2].astype(int)]) / 255
+    expected = 1 / (1 + np.exp(2 - 40 * (colours[:, 0] - colours[:, 2])))
+    assert expected.min() < 0.1 and expected.max() > 0.9
+    assert reference.worst_error(rows[:, -1], expected) < (1e-5 if device == "cpu" else 4e-3)
 
 
 def test_the_demo_replaces_nobodys_image(cli, tmp_path):
