@@ -1,7 +1,7 @@
 """Set gpuclassify up in .venv, on a machine that has only Python, and run it.
 
-    python3 scripts/start.py demo            classify a synthetic sample, on the GPU if there is one
-    python3 scripts/start.py test [ARG...]   run the tests
+    python3 scripts/start.py demo            classify sample images, on the GPU if there is one
+    python3 scripts/start.py test [ARG...]   run the tests, on up to 8 cores
     python3 scripts/start.py COMMAND ...     any other gpuclassify command
 
 The first run downloads packages. Nothing is installed outside .venv, and deleting that folder starts afresh.
@@ -21,6 +21,8 @@ OLDEST_PYTHON = (3, 11)
 OLDEST_FOR_CUDA_13 = (7, 5)
 CAPABILITY_ATTRIBUTES = (75, 76)
 """The driver's numbers for a card's major and minor compute capability."""
+PARALLEL_TESTS = "--numprocesses logical --maxprocesses 8"
+"""More processes would strain the memory of a laptop or a card. A later option, such as `-n 0`, replaces these."""
 
 
 def say(message: str) -> None:
@@ -117,6 +119,7 @@ def main(arguments: "list[str]") -> int:
 
     if testing:
         os.chdir(ROOT)
+        os.environ["PYTEST_ADDOPTS"] = f"{PARALLEL_TESTS} {os.environ.get('PYTEST_ADDOPTS', '')}"
         command = [python, "-m", "pytest", *arguments[1:]]
     else:
         command = [python, "-P", "-m", "gpuclassify", *arguments]
