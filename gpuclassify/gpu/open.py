@@ -45,7 +45,7 @@ def _check_compiler(driver: Driver, card: Card) -> None:
     if card.capability < OLDEST_FOR_CUDA_13 and major.isdigit() and int(major) >= 13:
         swap = f"Uninstall cupy-cuda13x, then run: {install_command('cuda12')}"
         advice = swap if driver.name == "cupy" else "Put the nvcc of a CUDA 12 toolkit on PATH"
-        raise DeviceError(f"{driver.name} has CUDA {compiler}, which cannot compile for cards before Turing. {advice}")
+        raise DeviceError(f"{driver.name} has CUDA {compiler}, which cannot compile for GPUs before Turing. {advice}")
 
 
 def _open(name: str, card: Card) -> Driver:

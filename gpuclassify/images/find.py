@@ -168,7 +168,7 @@ class _FolderSearch:
     def images(self) -> list[FoundInput]:
         images = list(self._walk(self._root, "", ()))
         if not images:
-            raise ImageError(self._root, f"no image to classify ({formats.NAMES}); {self._contents()}")
+            raise ImageError(self._root, f"no image was found ({formats.NAMES}); {self._contents()}")
         self._log_skipped()
         return images
 
@@ -176,16 +176,14 @@ class _FolderSearch:
         unread = Counter(filter(None, map(_unread_suffix, self._other_files)))
         if unread:
             counts = ", ".join(f"{count} {suffix}" for suffix, count in unread.items())
-            log.warning("%s: passing over images in formats that are not read (%s)", self._root, counts)
+            log.warning("%s: skipping images in formats that are not read (%s)", self._root, counts)
         if self._exported:
             names = list_choices(list(map(repr, self._exported)), ", ", 5)
-            log.warning("%s: passing over %s, for images of the same name in plain formats", self._root, names)
+            log.warning("%s: skipping %s, for images of the same name in plain formats", self._root, names)
         if self._skipped_subfolders:
-            log.info(
-                "%s: passing over %d subfolder(s); --recursive includes them", self._root, self._skipped_subfolders
-            )
+            log.info("%s: skipping %d subfolder(s); --recursive includes them", self._root, self._skipped_subfolders)
         if self._skipped_results:
-            log.info("%s: passing over %d earlier result(s)", self._root, self._skipped_results)
+            log.info("%s: skipping %d earlier result(s)", self._root, self._skipped_results)
 
     def _contents(self) -> str:
         """What a folder without images holds instead."""
@@ -295,7 +293,7 @@ def _once_for_each_set(inputs: list[FoundInput]) -> list[FoundInput]:
             covered.update((folder, name) for name in _companions(path))
 
     if repeats:
-        log.info("%d files belong to multi-file OME images, which are classified under their first file", len(repeats))
+        log.info("%d files belong to multi-file OME images, which are named after their first file", len(repeats))
     return [image for image in inputs if image.path not in repeats]
 
 

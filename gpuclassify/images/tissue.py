@@ -79,7 +79,7 @@ class Tissue(Source):
         if not is_photograph or _is_black(colours).mean() > MAX_BLACK_SHARE:
             raise ImageError(
                 self.path,
-                "--mask tissue needs 8-bit grey or RGB on a bright ground, and this is not: give a mask's file",
+                "--mask tissue needs 8-bit grey or RGB on a bright background, and this is not: give a mask's file",
             )
         return find_tissue(colours).view(np.uint8)
 

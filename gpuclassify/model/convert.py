@@ -127,7 +127,7 @@ def _with_activation(model: Model, activation: str | None) -> Model:
     if model.decoder:
         raise UsageError("--activation: this model's objects are found in the probabilities that it gives now")
     if model.head.is_fixed:
-        raise UsageError("--activation: a chain of layers always ends in softmax")
+        raise UsageError("--activation: a patch classifier of this kind always ends in softmax")
     if (activation, model.head.scores) == ("softmax", 1):
         raise UsageError("--activation: the softmax of one channel is always 1; give sigmoid or none")
     model = model.with_head(ending=activation, region_labels=())

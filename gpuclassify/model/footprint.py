@@ -55,7 +55,7 @@ def with_window(footprint: Footprint, window: Triple) -> Footprint:
             f"it takes {spelled(footprint.least)} pixels and no other size, so --window cannot change it"
         )
     if footprint.tiling == "tiles":
-        raise InvalidModel("it is a local network, which runs as on the whole image, so it has no window")
+        raise InvalidModel("it is fully convolutional, and runs as on the whole image, so it has no window")
     z, y, x = footprint.fitted(window)
     if (z, y, x) != tuple(window) or (footprint.axes == 2 and z != 1):
         raise InvalidModel(f"its stride does not fit a window of {spelled(window)}; {spelled((z, y, x))} would do")

@@ -98,7 +98,7 @@ def _check_scaling_is_known(model: Model) -> None:
     else:
         advice = (
             "Add --normalize 0:255 if training divided by 255, --normalize zscore if it used each image's mean and "
-            "deviation, --normalize percentile if it stretched each image to 0..1, or --normalize none for raw values"
+            "deviation, --normalize percentile if it scaled each image to 0..1, or --normalize none for raw values"
         )
     raise UsageError(
         f"a network from ONNX does not say how its input was scaled. {advice}. "
@@ -121,8 +121,8 @@ def _activation(requested: str, model: Model) -> str | None:
         return None
     if requested == "auto" and model.head.ending is None:
         log.warning(
-            "The network ends in neither softmax nor sigmoid, so %s is added. If its values are something else than "
-            "scores for that, give --activation.",
+            "The network ends in neither softmax nor sigmoid, so %s is added. If its values are not logits, "
+            "give --activation.",
             model.activation,
         )
     if requested == "softmax" and model.head.scores == 1:

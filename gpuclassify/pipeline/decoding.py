@@ -63,7 +63,7 @@ def _watershed_classes(options: Options, model: Model) -> tuple[int, int | None]
     elif objects is None and model.classes == 2 and not model.is_multilabel:
         objects = 0 if boundary == 1 else 1
     if objects is None:
-        raise UsageError(f"--instances needs --objects CLASS, to say which to split: {', '.join(model.names[:20])}")
+        raise UsageError(f"say which class to split into objects, with --objects CLASS: {', '.join(model.names[:20])}")
     if objects == boundary:
         raise UsageError("--objects and --boundary name the same class")
     return objects, boundary

@@ -50,7 +50,7 @@ class Margins:
             if not fits(self._geometry.scale.shape(box.shape)):
                 raise GpuClassifyError(
                     f"an object near {self._spell(answered)} needs a margin of {margin} pixels around its tile, "
-                    "for which the device has no room: give a smaller --tile"
+                    "for which the device has too little memory: give a smaller --tile"
                 )
             yield box
 

@@ -71,7 +71,7 @@ def test_images_in_other_formats_are_mentioned(tmp_path, caplog):
 def test_an_instruments_file_gives_way_to_its_export(tmp_path, caplog):
     touch(tmp_path, "a.czi", "a.tif", "b.CZI", "c.nii.gz", "d.map.gz", "e.ozx", "settings.mat")
     assert [one.path.name for one in find_inputs([tmp_path])] == ["a.tif", "b.CZI", "c.nii.gz", "d.map.gz", "e.ozx"]
-    assert names(tmp_path) == list("abcde") and "passing over 'a.czi'" in caplog.text
+    assert names(tmp_path) == list("abcde") and "skipping 'a.czi'" in caplog.text
 
 
 def test_results_in_the_output_folder_are_no_inputs(tmp_path):

@@ -42,7 +42,7 @@ def test_a_slide_full_of_tissue_is_all_tissue(run, tmp_path):
 @pytest.mark.parametrize("pixels", [PIXELS * TISSUE[..., None], PIXELS.astype("u2")], ids=["dark", "16 bits"])
 def test_what_is_no_bright_field_is_refused(pixels, run, tmp_path):
     path = makers.svs(tmp_path / "a.svs", pixels)
-    assert "bright ground" in run("--mask", "tissue", inputs=[path], status=1).output
+    assert "bright background" in run("--mask", "tissue", inputs=[path], status=1).output
     assert not (tmp_path / "out").exists()
 
 

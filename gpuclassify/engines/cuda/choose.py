@@ -96,7 +96,7 @@ def open_on_gpu(model: Model, driver: Driver, options: EngineOptions, best: str,
 
     engine.close()
     fault = OVERFLOWS if OVERFLOWS in faults.values() else next(iter(faults.values()))
-    log.info("This model needs fp32: on the probe image, fp16 %s", fault)
+    log.info("This model needs fp32, which is slower: on a test image, fp16 %s", fault)
     if fault == OVERFLOWS and may_be_plain:
         return make_engine(model, driver, plain_engine, "plain"), "its values are too large for tensor cores"
     return make_engine(model, driver, name, "fp32"), reason

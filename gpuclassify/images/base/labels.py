@@ -90,7 +90,7 @@ class LabelValues:
             self.components = self.components[:-1]
         elif any_hidden and self._is_mask:
             self._by_opacity_alone = True
-            self._header.notices.append("it is painted in black on a transparent ground: what is painted is inside")
+            self._header.notices.append("it is black on a transparent background: what is painted is inside")
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         """Contiguous (1, ..., y, x), from the stored (component, ..., y, x), which may be overwritten."""

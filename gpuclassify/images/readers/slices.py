@@ -87,7 +87,7 @@ class Slices(Stored):
         with _naming_errors(file), ExitStack() as opened:
             stored = self._open_slice(file, opened)
             if stored.header.gaps is not None:
-                raise Unreadable("it is a virtual dataset with gaps, which cannot be a slice: classify it by itself")
+                raise Unreadable("it is a virtual dataset with gaps, which cannot be a slice: give it by itself")
             header = replace(stored.header, notices=list(stored.header.notices))
             if header.axes is None and sum(side > 1 for side in header.shape) <= 2:
                 header.axes = choose_axes(header, None, 1)

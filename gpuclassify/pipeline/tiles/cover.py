@@ -128,7 +128,7 @@ class _Axis(NamedTuple):
         if step < 1 and last_start > self.start:
             raise UsageError(
                 f"this network takes {self.min_length} pixels a side and no other size, "
-                f"which its reach of {self.before} leaves no room to tile: export it with free sizes"
+                f"too few for a halo of {self.before} around each tile: export it with free sizes"
             )
 
         window_starts = [*range(self.start, last_start, max(step, 1)), last_start]

@@ -39,7 +39,7 @@ def choose_series(
     if not images:
         raise Unreadable(
             "it holds only a preview that can be read; the real data are in a private format or elsewhere. "
-            f"Export them as plain TIFF, or classify the preview with --series, from {_listing(all_series)}"
+            f"Export them as plain TIFF, or read the preview with --series, from {_listing(all_series)}"
         )
 
     largest = max(images, key=lambda series: _area(series.keyframe))

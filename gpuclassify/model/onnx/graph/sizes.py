@@ -276,7 +276,7 @@ def _footprint(outline: Translation, alignment: np.ndarray, least: Sides, reason
     if lost.min() < 0:
         raise _does_not_follow(outline.trace)
     rim = _centred(lost)
-    limits.check("the side of its least input", max(least), 4 * limits.MAX_REACH)
+    limits.check("the side of its smallest input", max(least), 4 * limits.MAX_REACH)
     footprint = Footprint("blended", outline.axes, rim, rim, in_depth(alignment, 1), in_depth(least, 1), reason=reason)
     if reason:
         return footprint
@@ -285,7 +285,7 @@ def _footprint(outline: Translation, alignment: np.ndarray, least: Sides, reason
     halo_before = np.maximum(before, 0) + rim.before
     halo_after = np.maximum(after - rim.before, rim.after)
     halo = Halo(triple(halo_before), triple(halo_after))
-    limits.check("its reach", int(np.max(halo)), limits.MAX_REACH)
+    limits.check("the radius of its receptive field", int(np.max(halo)), limits.MAX_REACH)
     reason = "every operator has a finite reach"
     return replace(footprint, tiling="tiles", halo=halo, alignment=in_depth(alignment, 1), reason=reason)
 

@@ -49,7 +49,7 @@ class PlaneRangeCheck:
         if ratio > MAX_RANGE_RATIO:
             raise _refusal(
                 self._source,
-                f"the ranges of planes {position} and {plane[self._axis]} differ {ratio:.0f}-fold, so a stretch for "
+                f"the ranges of planes {position} and {plane[self._axis]} differ {ratio:.0f}-fold, so normalising "
                 "each plane would make an empty one's noise look like signal: add --normalize-over volume, or "
                 "--normalize-over plane if each is an image of its own",
             )
@@ -97,7 +97,7 @@ class FixedRangeCheck:
         if self._misfit:
             raise _refusal(
                 self._source,
-                f"{self._misfit}. That recipe is the model's own: add the range of this image's pixels as "
+                f"{self._misfit}. That normalisation is the model's own: add the range of this image's pixels as "
                 f'--normalize LO:HI, or --normalize "{self._recipe}" if it is right',
             )
 

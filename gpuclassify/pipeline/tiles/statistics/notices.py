@@ -40,16 +40,16 @@ class Remark(NamedTuple):
 
 
 EQUAL_PERCENTILES = Remark("blank", "the percentiles are equal, so pixels above them count as 1 and the rest as 0")
-NO_SPREAD = Remark("blank", "the values that are measured have no spread, so they are shifted but not scaled")
+NO_SPREAD = Remark("blank", "the values that are measured are all equal, so they are shifted but not scaled")
 FLAT = Remark("blank", "every pixel has the same value, and so the same result")
 NOT_FINITE = Remark("not finite everywhere", "NaN counts as 0, and infinite pixels are clipped")
 _REMEDY = "Give the specimen's range as --normalize LO:HI, or its place with --mask and --normalize-over mask"
 MARKED = Remark(
     "low in contrast once scaled",
-    f"values apart from the specimen's, as of a data bar, a border or a marker, set the stretch. {_REMEDY}",
+    f"a data bar, a border or a marker seems to decide the normalisation. {_REMEDY}",
 )
-SQUEEZED = Remark("nearly flat once scaled", f"a few extreme values set the stretch. {_REMEDY}")
-SPARSE = Remark("clipped", f"what stands out is too small a share of the pixels to set the stretch. {_REMEDY}")
+SQUEEZED = Remark("nearly flat once scaled", f"a few extreme values decide the normalisation. {_REMEDY}")
+SPARSE = Remark("clipped", f"the objects are too few of the pixels to decide the normalisation. {_REMEDY}")
 
 
 def sample(pixels: np.ndarray) -> np.ndarray:
