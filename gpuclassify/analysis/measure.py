@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -38,11 +37,12 @@ from gpuclassify.analysis.objects.pictures import Numbers, Picture
 from gpuclassify.analysis.objects.shapes import shape_titles, shapes
 from gpuclassify.analysis.objects.table import Census, Columns, Sheaths, Table
 from gpuclassify.analysis.pairs import label_options
-from gpuclassify.errors import FileError, GpuClassifyError, OutputError, UsageError
+from gpuclassify.errors import FileError, GpuClassifyError, ImageError, OutputError, UsageError
 from gpuclassify.images.base.sink import writing
 from gpuclassify.images.base.source import ReadOptions
 from gpuclassify.images.read import open_channels
 from gpuclassify.notices import NoticeCounter
+from gpuclassify.options.advice import without_advice
 from gpuclassify.pipeline.tiles.scale.pixel_sizes import PixelSizes
 from gpuclassify.storage.atomic import Temporary
 from gpuclassify.storage.location import Location
@@ -194,15 +194,15 @@ class _Run:
             titles += shape_titles(min(dimensions.values(), default=2))
         return _Survey(dimensions, has_positions, [*titles, *intensity_titles], files_read)
 
-    def _path(self, label_file: LabelFile, option: str) -> Path:
-        return self._output.parent / (label_file.name + ENDINGS[option])
+    def _side_outputs(self, label_file: LabelFile) -> dict[str, Path]:
+        """The files that are written for an image beside the table, by their options."""
+        wanted = [option for option in ENDINGS if getattr(self._request, option)]
+        return {option: self._output.parent / (label_file.name + ENDINGS[option]) for option in wanted}
 
     def checked_outputs(self, files_read: list[Location]) -> list[Path]:
         """The files that will be written. Refuses, before any work, to lose one."""
         outputs = {str(self._output).casefold(): self._output}
-        wanted = [option for option in ENDINGS if getattr(self._request, option)]
-        for file, option in product(self.inputs.values(), wanted):
-            path = self._path(file, option)
+        for path in [path for file in self.inputs.values() for path in self._side_outputs(file).values()]:
             if outputs.setdefault(str(path).casefold(), path) is not path:
                 raise OutputError(path, "would be written for two inputs: give their common folder, with --recursive")
 
@@ -232,7 +232,11 @@ class _Run:
             read = ReadOptions(stack=True, reader=read.reader)
         request = self._request
         read = replace(read, dataset=request.intensity_dataset or read.dataset, axes=request.axes or read.axes)
-        source, channel_names = open_channels(path, read)
+        try:
+            source, channel_names = open_channels(path, read)
+        except ImageError as error:  # --dataset and --series choose among the labels.
+            cause = error.cause.replace(" --dataset ", " --intensity-dataset ")
+            raise ImageError(error.path, without_advice(cause, ["--series"])) from error.__cause__
         opened.enter_context(source)
         image = LabelImage(label_file.path, self._options, source.grid, opened)
         return image, Intensity(source, channel_names, image.placement)
@@ -241,15 +245,16 @@ class _Run:
         request = self._request
         image, intensity = self._open(label_file, opened)
         record = {"software": f"gpuclassify {__version__}", "settings": request.recorded()}
-        pictures: list[Numbers | Picture] = []
-        if request.numbers:
-            pictures.append(Numbers(self._path(label_file, "numbers"), image, record, opened))
-        if request.picture:
-            pictures.append(Picture(self._path(label_file, "picture"), image, record, opened))
-        outlines = Outlines(self._path(label_file, "outlines"), image, opened) if request.outlines else None
+        paths = self._side_outputs(label_file)
+        for path in paths.values():
+            with writing(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+        numbers = Numbers(paths["numbers"], image, record, opened) if request.numbers else None
+        picture = Picture(paths["picture"], image, record, opened) if request.picture else None
+        outlines = Outlines(paths["outlines"], image, opened) if request.outlines else None
 
         census = Census(image.axes, image.pixel_size, image.placement)
-        measurer = _Measurer(request, census, intensity, pictures, outlines)
+        measurer = _Measurer(request, census, intensity, numbers, picture, outlines)
         for index in np.ndindex(image.frame.loops):
             with ExitStack() as scratch:
                 measurer.add(image.paint(index, scratch), scratch)
@@ -257,7 +262,9 @@ class _Run:
         self.notices.tell(label_file.path, *image.notices())
         if intensity:
             self.notices.tell(intensity.source.path, *intensity.source.notices)
-        for picture in pictures:
+        if numbers:
+            numbers.finish()
+        if picture:
             self.notices.tell(label_file.path, *picture.finish())
         if outlines:
             outlines.finish()
@@ -271,7 +278,8 @@ class _Measurer:
     request: MeasureOptions
     census: Census
     intensity: Intensity | None
-    pictures: list[Numbers | Picture]
+    numbers: Numbers | None
+    picture: Picture | None
     outlines: Outlines | None
 
     def add(self, painted: Painted, opened: ExitStack) -> None:
@@ -289,6 +297,8 @@ class _Measurer:
 
         pixels = sum(int(np.count_nonzero(roles[block] != OUTSIDE)) for block in roles.space.blocks())
         columns = self.census.add(found, pixels, sheaths, features)
+        if self.picture:
+            self.picture.mark_cut(roles.space.extent, columns["object"][columns["touches_edge"]])
         if self.outlines:
             self.outlines.add(objects, columns)
 
@@ -303,7 +313,7 @@ class _Measurer:
     def _share_and_draw(self, objects: Objects, sheath_owners: SheathOwners, roles: Canvas) -> Sheaths | None:
         """Count each object's sheath, and draw the pictures. One pass does both, since sharing a sheath is slow."""
         has_sheath = self.request.sheath is not None
-        if not has_sheath and not self.pictures:
+        if not (has_sheath or self.numbers or self.picture):
             return None
 
         sheaths = Sheaths(np.zeros(len(objects), np.int64), np.zeros(len(objects), bool))
@@ -313,7 +323,8 @@ class _Measurer:
             is_owned = owners > 0
             np.add.at(sheaths.pixels, owners[is_owned] - 1, 1)
             sheaths.touches_edge[owners[is_owned & objects.space.edge(block)] - 1] = True
-            for picture in self.pictures:
-                is_labelled = np.isin(roles[block], (OBJECT, SHEATH))
-                picture.add(block, in_table[objects[block]], in_table[owners], is_labelled)
+            if self.numbers:
+                self.numbers.add(block, in_table[objects[block]])
+            if self.picture:
+                self.picture.add(block, in_table[objects[block]], in_table[owners], roles[block])
         return sheaths if has_sheath else None

@@ -1,4 +1,5 @@
 import pytest
+from PIL import ImageDraw
 
 
 @pytest.fixture
@@ -12,3 +13,17 @@ def measure(cli, tmp_path, monkeypatch):
         return result
 
     return run
+
+
+@pytest.fixture
+def texts(monkeypatch):
+    """Each text that is drawn, with its x and y."""
+    drawn = []
+    draw = ImageDraw.ImageDraw.text
+
+    def spy(self, at, text, *style):
+        drawn.append((text, *map(int, at)))
+        draw(self, at, text, *style)
+
+    monkeypatch.setattr(ImageDraw.ImageDraw, "text", spy)
+    return drawn

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
-from PIL import Image, ImageDraw
+from PIL import Image
 from skimage.measure import regionprops
 
 from gpuclassify.analysis.objects import fibres
@@ -14,7 +14,6 @@ from gpuclassify.images.base import chunk_cache
 from gpuclassify.images.base.sink import Layout
 from gpuclassify.images.base.source import Grid
 from gpuclassify.images.write import create_sink
-from gpuclassify.images.writers.colours import class_colour
 from tests.analysis import whole
 from tests.analysis.tables import column, rows, save
 from tests.networks import noise
@@ -132,7 +131,7 @@ def test_a_band_for_each_sigmoid(measure, texts):
     sink.finish()
     measure("--objects", "axon", "--sheath", "fibre", "--picture")
     assert column("g_ratio").tolist() == [0.6]
-    assert {"1 its sheath (10.7%)", "2 object (6.0%)"} < {text for text, _, _ in texts}
+    assert {"fibre", "axon"} < {text for text, _, _ in texts}
 
 
 def test_values_without_names(measure):
@@ -146,71 +145,6 @@ def test_values_without_names(measure):
     assert (rows(), json.loads(result.stdout)["images"][0]["median_g_ratio"]) == ([], None)
     measure("--objects", "255", "--sheath", "127,128", "--overwrite")
     assert column("g_ratio").tolist() == [0.6]
-
-
-def test_the_picture_has_colours_and_numbers(measure, monkeypatch):
-    whole.small_blocks(monkeypatch, (1, 8, 8))
-    save(fibre())
-    measure(*NERVE, "--picture")
-    picture = np.array(Image.open("a_objects.png"))
-    assert len({tuple(picture[at]) for at in ((4, 4), (8, 32), (12, 32), (18, 26))}) == 4
-    legend = picture[4 * len(fibre()) :]
-    swatch = legend[tuple(np.argwhere(legend[:, :20].max(2) < 255)[0])]
-    assert picture[4, 4].tolist() == swatch.tolist()
-    assert np.abs(np.argwhere(picture[16:40, 24:48].max(2) < 120).mean(0) - 11.5).max() < 2
-    measure(*NERVE, "--picture", "--overwrite", on=["."])
-    assert len(rows()) == 1
-
-
-@pytest.fixture
-def texts(monkeypatch):
-    """Each text that is drawn, with its x and y."""
-    drawn, draw = [], ImageDraw.ImageDraw.text
-
-    def spy(self, at, text, *style):
-        drawn.append((text, *map(int, at)))
-        draw(self, at, text, *style)
-
-    monkeypatch.setattr(ImageDraw.ImageDraw, "text", spy)
-    return drawn
-
-
-@pytest.mark.parametrize(("axon", "myelin"), [(2, 1), (1, 2), (300, 3)])
-def test_the_picture_has_the_colours_of_the_overlay(measure, texts, axon, myelin):
-    names = tuple(f"c{number}" for number in range(301))
-    sink = create_sink(Path("a.tif"), "tif", Layout(Grid(20, 30), ("class",), "uint16", {}, "labels", names, "classes"))
-    sink.write((), 0, 0, np.uint16([0, axon, myelin])[fibre()][None])
-    sink.finish()
-    measure("--objects", f"c{axon}", "--sheath", f"c{myelin}", "--picture")
-    picture = np.array(Image.open("a_objects.png"))
-    for at, number in ((18, 26), axon), ((12, 32), myelin):
-        np.testing.assert_array_equal(picture[at], np.rint(np.add(class_colour(number), 255) / 2))
-    legend = [text for text, _, _ in texts if "%" in text]
-    assert len(legend) == 4
-    assert {f"{axon} object (6.0%)", f"{myelin} its sheath (10.7%)"} < set(legend)
-
-
-def test_numbers_lie_on_each_piece_and_on_rings(measure, texts):
-    labels = np.zeros((3, 40, 60), np.uint8)
-    labels[0, 2:10, 2:50] = labels[1, 2:10, 2:10] = labels[1, 2:10, 42:50] = labels[1, 14:38, 10:34] = 1
-    labels[1, 19:33, 15:29] = 0
-    save(labels)
-    assert "no room" not in measure("--objects", "1", "--picture", "--numbers").stderr
-    numbers = tifffile.imread("a_objects.tif")[1]
-    written = [(int(text), numbers[y // 4, x // 4]) for text, x, y in texts if text.isdecimal()]
-    assert sorted(written) == [(1, 1), (1, 1), (2, 2)]
-
-
-def test_numbers_in_a_reduced_picture_hide_nothing_and_stand_apart(measure, texts, monkeypatch):
-    whole.small_blocks(monkeypatch, (1, 75, 1001))
-    labels = np.zeros((160, 2100), np.uint8)
-    labels[10:40, 1010:1030] = labels[10:38, 1032:1052] = 1  # Too close for two numbers.
-    labels[60:66, 100:106] = 1  # A number would hide it.
-    labels[70:110, 200:240] = 1
-    labels[130:138, 300:400] = labels[140:144, 300:400] = 1  # A number would cover the neighbour.
-    save(labels)
-    assert "no room for 4 of the numbers" in measure("--objects", "1", "--picture").stderr
-    assert [entry for entry in texts if entry[0].isdecimal()] == [("4", 109, 44), ("1", 509, 12)]
 
 
 def test_medians_are_of_whole_objects_and_g_ratios_of_those_with_a_sheath(measure):

@@ -118,12 +118,14 @@ class LabelImage:
         self.overlay_classes = [values[0] + has_bands if self._names else 0 for values in self._class_values] or [0]
         """The number whose colour each of `classes` has in this result's overlay, or 0 if it has none."""
 
-        self.class_name = UNNAMED_CLASS
+        self.class_names = [UNNAMED_CLASS, "sheath"][: len(self.overlay_classes)]
+        """What the objects and, if there are any, their sheaths are called."""
         if holds_instances(document):
-            number, self.class_name = _instances_class(document)
+            number, name = _instances_class(document)
             self.overlay_classes = [number]
+            self.class_names = [name]
         elif self._names:
-            self.class_name = self._names[self._class_values[0][0]]
+            self.class_names = [self._name_of(word) for word in classes]
 
         if has_bands:
             self._selections = self._open_bands(read, opened)
@@ -197,6 +199,11 @@ class LabelImage:
             else:
                 raise ImageError(self.path, f"it names no classes: for {part!r}, give its pixels' value, such as 255")
         return values
+
+    def _name_of(self, word: str) -> str:
+        """The names of the classes that a word lists. A region goes by its own name, without those of its parts."""
+        parts = [word] if word in self._names else word.split(",")
+        return " + ".join(self._names[self._values_of(part)[0]] for part in parts)
 
     def _values_named(self, name: str) -> list[int]:
         """A class has one value. A region has its own, and those of the regions inside it."""

@@ -26,10 +26,9 @@ class Outlines:
     def __init__(self, path: Path, image: LabelImage, opened: ExitStack) -> None:
         self._placement = image.placement
         colour = class_colour(image.overlay_classes[0] or 1)
-        self._classification = {"name": image.class_name, "color": colour}
+        self._classification = {"name": image.class_names[0], "color": colour}
         self._temporary = opened.enter_context(Temporary(path))
         with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
             self._file = self._temporary.path.open("w", encoding="ascii")
             opened.callback(close_unwanted, self._file)
             self._file.write('{"type": "FeatureCollection", "features": [')
