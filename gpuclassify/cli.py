@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 import threading
+from functools import partial
 from typing import Any
 
 import click
@@ -12,6 +13,7 @@ from gpuclassify import __version__
 from gpuclassify.commands.common.signals import interrupt_on_sigterm
 from gpuclassify.commands.common.streams import guarded_streams, harmless, show_messages
 from gpuclassify.errors import GpuClassifyError, UsageError, system_cause
+from gpuclassify.options.advice import flags_lacking, without_advice
 
 COMMANDS = (
     "classify",
@@ -51,21 +53,28 @@ class Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         words = list(ctx.args)
+        reword = partial(self._for_subcommand, ctx)
         try:
-            with show_messages(), interrupt_on_sigterm():
+            with show_messages(reword), interrupt_on_sigterm():
                 return super().invoke(ctx)
         except click.MissingParameter as error:
             if error.ctx and isinstance(error.param, click.Argument):
                 raise click.UsageError(_too_few(error.ctx, words), error.ctx) from None
             raise
         except UsageError as error:
-            raise click.UsageError(harmless(str(error))) from None
+            raise click.UsageError(harmless(reword(str(error)))) from None
         except GpuClassifyError as error:
-            raise click.ClickException(harmless(str(error))) from None
+            raise click.ClickException(harmless(reword(str(error)))) from None
         except Exception as error:
             if cause := system_cause(error):
                 raise click.ClickException(cause) from None
             raise
+
+    def _for_subcommand(self, ctx: click.Context, message: str) -> str:
+        """A message without advice that the subcommand at work has no option for."""
+        command = self.get_command(ctx, str(ctx.invoked_subcommand))
+        flags = [flag for param in command.params for flag in param.opts] if command else []
+        return without_advice(message, flags_lacking(flags))
 
 
 def _too_few(ctx: click.Context, words: list[str]) -> str:
@@ -92,7 +101,7 @@ def _too_few(ctx: click.Context, words: list[str]) -> str:
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="gpuclassify")
 def main() -> None:
-    """Run a neural classifier over every pixel of microscopy images, on a GPU if there is one.
+    """Run a neural network over microscopy images of any size, on a GPU if there is one.
 
     \b
     Example:

@@ -45,7 +45,8 @@ class NoticeCounter:
         noun = "a notice" if self._level == logging.WARNING else "an error"
         for first in self._by_kind.values():
             if count := len(first.other_paths):
-                log.log(self._level, "%d more of the inputs had %s like this: %s", count, noun, first.notice)
+                gist, _, _ = first.notice.partition(": ")
+                log.log(self._level, "%d more of the inputs had %s like this: %s", count, noun, gist)
         self._by_kind.clear()
 
     def __enter__(self) -> Self:
@@ -56,7 +57,7 @@ class NoticeCounter:
 
 
 class FailureCounter(NoticeCounter):
-    """Logs each input's failure, but counts those that one and the same option would mend."""
+    """Logs each input's failure, but counts those that one and the same option would fix."""
 
     def __init__(self) -> None:
         super().__init__(logging.ERROR)

@@ -142,22 +142,23 @@ class _Scorer:
                 opened.enter_context(mask.source)
             loop = settings.loop(self._engine, image, geometry, mask)
             truth = Truth(labels, geometry, within_specimen(image, geometry.input, mask))
-            self._comparison.check(truth, [box for each in _volumes(geometry) for box in loop.cut(each, TILE_BYTES)])
+            tiles = {volume: list(loop.cut(volume, TILE_BYTES, settings.tile)) for volume in _volumes(geometry)}
+            self._comparison.check(truth, [box for boxes in tiles.values() for box in boxes])
 
             counts = Counts.empty(len(self._comparison.names))
             matches = Matches()
-            for volume in _volumes(geometry):
+            for volume, boxes in tiles.items():
                 space = Space(volume, model.footprint.axes)
-                matches += self._comparison.add(space, _classified(loop, volume, counts), truth, counts)
+                matches += self._comparison.add(space, _classified(loop, boxes, counts), truth, counts)
 
             self._notices.tell(pair.image, *image.notices, *geometry.scale.notices, *loop.reader.notices())
             self._notices.tell(pair.labels, *labels.notices)
             return counts, matches
 
 
-def _classified(loop: TileLoop, volume: Box, counts: Counts) -> Tiles:
+def _classified(loop: TileLoop, boxes: list[Box], counts: Counts) -> Tiles:
     """The tiles of a plane or volume. Those of which a mask leaves nothing are counted as ignored instead."""
-    for box, products in loop.results(loop.cut(volume, TILE_BYTES)):
+    for box, products in loop.results(iter(boxes)):
         if products:
             yield box, products
         else:

@@ -1,6 +1,5 @@
 """Which files `measure` takes, what the table calls them, and which image of `--intensity` belongs to each."""
 
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -22,8 +21,6 @@ from gpuclassify.images.base.source import ReadOptions
 from gpuclassify.images.find import FoundInput, find_inputs
 from gpuclassify.images.readers.stores.source import is_store
 from gpuclassify.storage.location import Location
-
-log = logging.getLogger(__name__)
 
 _FIELD = re.compile(r".+/(?P<row>[A-Za-z]+)/(?P<column>[0-9]+)/(?P<field>\w+)")
 """How OME-Zarr lays out a plate, and so the folders of its results."""
@@ -63,8 +60,6 @@ def find_label_files(
     if not (options.classes or options.ids or any(map(holds_instances, documents.values()))):
         raise UsageError(WHAT_TO_MEASURE)
     chosen = _choose(documents, paths, options) or found  # If none will do, each fails with its own reason.
-    if len(chosen) < len(found):
-        log.info("Passing over %d other result(s)", len(found) - len(chosen))
 
     files = [LabelFile(*file, documents[file].get("record", {}).get("input", {})) for file in chosen]
     by_name = {file.name + Path(file.path.name).suffix: file for file in files}

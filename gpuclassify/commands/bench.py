@@ -17,19 +17,25 @@ from gpuclassify.options.table import ENGINE
 @click.option(
     "--size",
     type=SIZE,
-    help="Of the synthetic image.  [default: the model's window; else 1024, or on a CPU what ends in seconds]",
+    help="The size of the test image.  [default: the model's window; else 1024, or less on a CPU]",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
 @click.option("--gemm", is_flag=True, help="Also time the model's matrices as looped, multi-stream and batched cuBLAS.")
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw the results, as PNG, SVG or PDF.")
-@with_options(*ENGINE)
+@with_options("head", *ENGINE)
 def command(
-    model: str, size: tuple[int, ...] | None, as_json: bool, gemm: bool, plot: Path | None, **choices: str
+    model: str,
+    size: tuple[int, ...] | None,
+    as_json: bool,
+    gemm: bool,
+    plot: Path | None,
+    head: str | None,
+    **choices: str,
 ) -> None:
     """Check each engine that can run MODEL against the float64 reference, then time it.
 
-    The image goes through the network once, without halos or overlap. A global network takes a batch of them.
-    On a GPU, times are those of the kernels, by device events. The exit status is 1 if an fp32 engine is inaccurate.
+    The image goes through the network once, without halos or overlap. A network on blended windows takes a
+    batch of them. On a GPU, times are those of the kernels. The exit status is 1 if an fp32 engine is inaccurate.
 
     \b
     Example:
@@ -43,7 +49,7 @@ def command(
         raise click.BadParameter(f"it may have at most {MAX_PIXELS:,} pixels", param_hint="--size")
     if plot:
         require_plotting(plot)
-    facts = {"model": model, **benchmark(load_model(model), EngineOptions(**choices), size, gemm)}
+    facts = {"model": model, **benchmark(load_model(model, head), EngineOptions(**choices), size, gemm)}
     click.echo(json.dumps(facts, indent=2) if as_json else "\n".join(lines(facts)))
     if not facts["results"]:
         raise click.ClickException(f"{model}: no engine that these options allow can run it")

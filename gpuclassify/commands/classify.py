@@ -8,6 +8,7 @@ import click
 
 from gpuclassify.commands.common import plan_display, run_display
 from gpuclassify.commands.common.signals import stop_on_signals
+from gpuclassify.commands.common.streams import verbose_option
 from gpuclassify.errors import GpuClassifyError, UsageError, printable
 from gpuclassify.options.command_line import Grouped, with_options
 from gpuclassify.options.table import TABLE
@@ -25,12 +26,13 @@ if TYPE_CHECKING:
 @click.option("--dry-run", is_flag=True, help="Print the plan, with its size and files, and write nothing.")
 @click.option("--estimate", is_flag=True, help="A dry run that classifies a sample, for the time and compressed size.")
 @click.option("--json", "as_json", is_flag=True, help="Print a dry run's plan as JSON.")
+@verbose_option("Also say which engine runs and why, where the time went, and what would be faster.")
 def command(
     inputs: tuple[str, ...], output: str, model: str, dry_run: bool, estimate: bool, as_json: bool, **options: Any
 ) -> None:
     """Classify every pixel of each INPUT, and write OUTPUT/<stem>_classified.tif, or as --name says.
 
-    An INPUT is an image, a stack, a volume, a folder of them, or a store's URL. MODEL is a model file, or a bundled
+    An INPUT is an image, a stack, a volume, a folder of them, or a Zarr's URL. MODEL is a model file, or a bundled
     model's name. If a run is cut short, the same command finishes it.
 
     \b
@@ -51,13 +53,15 @@ def command(
         if dry_run or estimate:
             is_possible = _dry_run(run, locate(output), estimate, as_json, check)
             raise click.exceptions.Exit(0 if is_possible else 1)
-        with run_display.progress() as show:
+        with run_display.progress(run_display.unit_of(options)) as show:
             report = run.execute(show, check)
     try:
         click.echo(run_display.summary(report, locate(output)))
+        run_display.log_details(report)
     finally:  # What stopped the run may keep the summary from being printed too.
         if cause := report["error"]:
-            raise GpuClassifyError(f"{printable(cause)}\nWhat is finished is kept, and the same command does the rest.")
+            outlook = "\nWhat is finished is kept, and the same command does the rest." if report["workers"] else ""
+            raise GpuClassifyError(printable(cause) + outlook)
     if not succeeded(report):
         raise click.exceptions.Exit(1)
 

@@ -31,16 +31,18 @@ def _pixel_size(text: str) -> tuple[float | None, ...]:
 @click.command("convert", short_help="Save a model in gpuclassify's own format.")
 @click.argument("model", type=click.Path(readable=False))
 @click.argument("output", metavar="OUT.h5", type=click.Path(dir_okay=False, readable=False, path_type=Path))
-@click.option("--window", metavar="N|YxX|ZxYxX", callback=_window, help="What the network sees at once.")
+@click.option(
+    "--window", metavar="N|YxX|ZxYxX", callback=_window, help="The size of the network's input: its training patches."
+)
 @click.option("--class-names", metavar="NAME,...", help="A name for each class, in the model's order.")
-@click.option("--normalize", metavar="RECIPE", help="How pixel values were scaled in training, as for classify.")
+@click.option("--normalize", metavar="METHOD", help="How pixel values were scaled in training, as for classify.")
 @click.option(
     "--activation",
     type=click.Choice(("auto", "softmax", "sigmoid", "none")),
     default="auto",
     help="What turns the network's scores into results. auto leaves it as it is.",
 )
-@click.option("--pixel-size", metavar="N|YxX|ZxYxX", help="The micrometres that images are resampled to for it.")
+@click.option("--pixel-size", metavar="N|YxX|ZxYxX", help="The micrometres a pixel that the model works at.")
 @click.option("--run-code", is_flag=True, help="Run TorchScript, a .pt2 or a bioimage.io package, to export it.")
 @click.option("--old-flatten", is_flag=True, help="MODEL was trained with a pylearn2 from before 25 June 2013.")
 @click.option("--overwrite", is_flag=True, help="Replace OUT.h5 if it exists.")

@@ -5,9 +5,9 @@ import click
 from gpuclassify.commands.common.table import table
 
 
-@click.command("doctor", short_help="Show what this machine can run, and how to mend what it cannot.")
+@click.command("doctor", short_help="Show what this machine can run, and how to fix what it cannot.")
 def command() -> None:
-    """Show the GPUs, drivers, compilers and optional parts found, why one is unusable, and what mends it.
+    """Show the GPUs, drivers, compilers and optional parts found, why one is unusable, and how to fix that.
 
     Each driver is tried on each GPU, with a small model. Having no GPU is not an error.
 

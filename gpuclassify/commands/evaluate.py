@@ -7,12 +7,12 @@ from typing import Any
 
 import click
 
+from gpuclassify.commands.common.streams import verbose_option
 from gpuclassify.commands.common.table import table
 from gpuclassify.options.command_line import Grouped, with_options
 from gpuclassify.options.option import PATH
 from gpuclassify.options.table import CLEANING, COVERING, ENGINE, INSTANCES, READING
 
-_COVERING = [option for option in COVERING if option.name != "tile"]
 _ONLY_FOR_IDS = [option for option in INSTANCES if option.name not in ("instances", "objects", "min_size")]
 
 
@@ -30,7 +30,7 @@ _ONLY_FOR_IDS = [option for option in INSTANCES if option.name not in ("instance
 @click.option("--ignore", multiple=True, metavar="VALUE,...", help="Label values that are not scored, or `other`.")
 @click.option("--label-suffix", metavar="TEXT", help="What the labels' names add to the images', such as _mask.")
 @click.option("--label-dataset", metavar="NAME", help="The labels' array in an HDF5 or Zarr file.")
-@click.option("--ids", is_flag=True, help="The labels number objects: score those of `classify --instances` by them.")
+@click.option("--ids", is_flag=True, help="The labels hold an id for each object: score the model's objects.")
 @click.option(
     "--objects",
     metavar="CLASS",
@@ -38,7 +38,8 @@ _ONLY_FOR_IDS = [option for option in INSTANCES if option.name not in ("instance
 )
 @with_options(*CLEANING)
 @click.option("--json", "as_json", is_flag=True, help="Print the scores as JSON.")
-@with_options("threshold", *_ONLY_FOR_IDS, *_COVERING, *READING, *ENGINE)
+@verbose_option("Also say which engine runs, and why.")
+@with_options("threshold", *_ONLY_FOR_IDS, *COVERING, *READING, *ENGINE)
 def command(images: Path, labels: Path, model: str, as_json: bool, **options: Any) -> None:
     """Classify IMAGES with MODEL, and score the result against LABELS. No file is written.
 
@@ -81,12 +82,12 @@ def _check_usage(options: dict[str, Any]) -> None:
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield from _overview(report)
+    if "objects" in report:
+        yield from _object_section(report)
     yield from _class_section(report)
     if "regions" in report:
         yield from _section(_score_rows("Region", report["regions"]))
     yield from _confusion_section(report)
-    if "objects" in report:
-        yield from _object_section(report)
     if len(report["images"]) > 1:
         yield from _image_section(report["images"])
 
@@ -98,7 +99,10 @@ def _overview(report: dict[str, Any]) -> Iterator[str]:
         images += f" ({left_out:,} more left out)"
     pixels = f"{report['pixels']:,} ({report['ignored_pixels']:,} more ignored)"
     accuracy, log_loss = _scores(report, "accuracy", "log_loss")
-    return table([("Images", images), ("Pixels", pixels), ("Accuracy", accuracy), ("Log loss", log_loss)])
+    rows = [("Images", images), ("Pixels", pixels), ("Accuracy", accuracy)]
+    if report["log_loss"] is not None:
+        rows.append(("Log loss", log_loss))
+    return table(rows)
 
 
 def _score_rows(title: str, entries: list[dict[str, Any]]) -> list[list[str]]:
@@ -125,7 +129,8 @@ def _confusion_section(report: dict[str, Any]) -> list[str]:
 
 def _object_section(report: dict[str, Any]) -> list[str]:
     titles = "True", "Predicted", "Matched", "Precision", "Recall", "F1", "Mean F1"
-    rows = [[f"Objects of {report['objects']['name']}", *titles]]
+    subject = "Objects" if report["settings"].get("ids") else f"Objects of {report['objects']['name']}"
+    rows = [[subject, *titles]]
     rows.append(["All images", *_object_cells(report["objects"])])
     if len(report["images"]) > 1:
         for image in report["images"]:
@@ -138,6 +143,8 @@ def _image_section(images: list[dict[str, Any]]) -> list[str]:
     for image in images:
         scores = _scores(image, "accuracy", "mean_dice", "log_loss")
         rows.append([image["name"], f"{image['pixels']:,}", *scores])
+    if all(image["log_loss"] is None for image in images):
+        rows = [row[:-1] for row in rows]
     return _section(rows)
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from textwrap import shorten
 from typing import Any
 
 import click
@@ -9,10 +10,11 @@ import click
 from gpuclassify.commands.common.table import table
 from gpuclassify.options.command_line import with_options
 
+MAX_VALUE_LENGTH = 400
 TILINGS = {
-    "windows": "a patch model, on windows",
-    "tiles": "a local network, on tiles with a halo",
-    "blended": "a global network, on blended windows",
+    "windows": "a patch classifier, in a sliding window",
+    "tiles": "a fully convolutional network, on tiles with a halo",
+    "blended": "on overlapping windows, which are blended",
 }
 
 
@@ -21,7 +23,7 @@ TILINGS = {
 @click.option("--json", "as_json", is_flag=True, help="Print the same facts as JSON.")
 @with_options("head")
 def command(model: str, head: str | None, as_json: bool) -> None:
-    """Show what MODEL takes and gives, how it covers an image, and which engine will run it and why.
+    """Show what MODEL takes and gives, how an image is tiled for it, and which engine will run it and why.
 
     MODEL is a file, a folder or the name of a bundled model. No GPU is needed.
 
@@ -52,7 +54,14 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     yield from table([("Device", "Engine", "Why"), *rows_by_device])
     if facts["provenance"]:
         yield from ("", "Provenance")
-        yield from table([(f"  {key}", value) for key, value in facts["provenance"].items()])
+        yield from table([(f"  {key}", _shortened(value)) for key, value in facts["provenance"].items() if value])
+
+
+def _shortened(text: str) -> str:
+    """A list of hundreds of training images would bury the rest."""
+    return (
+        shorten(text, MAX_VALUE_LENGTH, placeholder=" ... (--json has all)") if len(text) > MAX_VALUE_LENGTH else text
+    )
 
 
 def _layer_table(layers: list[dict[str, Any]]) -> Iterator[str]:
@@ -68,20 +77,21 @@ def _overview(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """Rows of a name and a value, which is empty where it does not apply."""
     channels = f"{facts['channels']} channels" if facts["channels"] > 1 else "1 channel"
     yield "Model", f"{facts['model']} ({facts['format']})"
-    yield "Way", f"{TILINGS[facts['way']]}: {facts['reason']}"
+    is_blended = facts["way"] == "blended"
+    yield "Tiling", TILINGS[facts["way"]] + (f": {facts['reason']}" if is_blended else "")
     window = _spell_size(facts["window"]) if facts["window"] else f"any size in {len(facts['axes'])}-D"
     yield "Window", f"{window}, {channels}"
     if facts["way"] != "windows":
-        yield "Reach", _spell_size(facts["reach"]) if facts["reach"] else "the whole window"
+        yield "Receptive field", f"{_spell_size(facts['reach'])} to each side" if facts["reach"] else "the whole window"
         yield "Stride", _spell_size(facts["stride"])
-        yield "Rim lost", _spell_size(facts["rim"]) if any(facts["rim"]) else ""
+        yield "Border cropped", _spell_size(facts["rim"]) if any(facts["rim"]) else ""
     yield "Classes", ", ".join(facts["class_names"])
     yield "Activation", facts["activation"] + _assumed(facts["activation_stored"], "--activation")
     yield "Normalisation", _normalization(facts)
     yield "Pixel size", _pixel_size(facts["pixel_size"], facts["pixel_size_range"])
     yield "Objects", _decoder(facts["decoder"]) if facts["decoder"] else ""
     yield "Folds", ", ".join(facts["folds"])
-    yield "Mirrored along", ", ".join(facts["mirror_axes"])
+    yield "Flips averaged", ", ".join(facts["mirror_axes"])
     per_fold = " in each fold" if len(facts["folds"]) > 1 else ""
     yield "Parameters", f"{facts['parameters']:,}{per_fold}"
     counted = "one window by itself" if facts["way"] == "windows" else "one pass, without halos or overlaps"
@@ -94,7 +104,7 @@ def _normalization(facts: dict[str, Any]) -> str:
 
     provenance = facts["provenance"]
     if UNKNOWN_SCALING in provenance or ("onnx_input" in provenance and not facts["normalization_stored"]):
-        return "not known: a run needs --normalize"
+        return "not known: `classify` needs --normalize"
     return facts["normalization"] + _assumed(facts["normalization_stored"], "--normalize")
 
 
@@ -104,7 +114,7 @@ def _decoder(decoder: dict[str, Any]) -> str:
 
 
 def _assumed(is_stored: bool, flag: str) -> str:
-    return "" if is_stored else f" (assumed: the file stores none; {flag} sets it)"
+    return "" if is_stored else f" (assumed: the file stores none; `classify {flag}` sets it)"
 
 
 def _pixel_size(working: list[float | None] | None, known: list[float] | None) -> str:

@@ -21,7 +21,7 @@ _COLUMNS = {
     "Sheath": "median_sheath_thickness",
     "At edge": "touching_edge",
     "No sheath": "without_sheath",
-    "Dropped": "dropped",
+    "Too small": "dropped",
     "Holes filled": "holes_filled",
 }
 
@@ -34,17 +34,17 @@ _COLUMNS = {
     metavar="CLASS",
     help="The class to measure: a name, or its pixels' value. Several, with commas between, count as one.",
 )
-@click.option("--ids", is_flag=True, help="Each value but 0 is one object. Results of --instances need no option.")
+@click.option("--ids", is_flag=True, help="Each value but 0 is one object. `classify --instances` implies it.")
 @click.option("--sheath", metavar="CLASS", help="The class around each object, for its g-ratio and thickness.")
 @with_options(*CLEANING, "pixel_size")
-@click.option("--mask", type=PATH, help="Measure only where this image is not 0. A result's own mask always applies.")
+@click.option("--mask", type=PATH, help="Measure only where this image is not 0. A mask of `classify` also applies.")
 @with_options("mask_dataset")
-@click.option("--look-in", type=PATH, multiple=True, metavar="FOLDER", help="Where a result's own mask is.")
+@click.option("--look-in", type=PATH, multiple=True, metavar="FOLDER", help="Where to find the mask of `classify`.")
 @click.option("--planes", is_flag=True, help="Measure each plane of a volume by itself.")
 @click.option("--shape", is_flag=True, help="Add the perimeter, eccentricity, solidity, and major and minor axis.")
 @click.option("--intensity", type=PATH, metavar="IMAGES", help="Add statistics of each channel of these images.")
-@click.option("--intensity-dataset", metavar="NAME", help="Their array in an HDF5 or Zarr file.")
-@click.option("--label-suffix", default="", metavar="TEXT", help="What the labels' names add to the images'.")
+@click.option("--intensity-dataset", metavar="NAME", help="The images' array in an HDF5 or Zarr file.")
+@click.option("--label-suffix", default="", metavar="TEXT", help="What the labels' names add, such as _mask.")
 @click.option("--outlines", is_flag=True, help="Also write the objects' outlines for QuPath, as NAME_objects.geojson.")
 @click.option("--numbers", is_flag=True, help="Also write each pixel's object number, as NAME_objects.tif.")
 @click.option("--picture", is_flag=True, help="Also draw the objects with their numbers, as NAME_objects.png.")

@@ -54,7 +54,7 @@ def _widths(ctx: click.Context, param: click.Parameter, text: str | None) -> tup
 )
 @click.option("--label-suffix", default="", metavar="TEXT", help="What the labels' names add, such as _mask.")
 @click.option("--label-dataset", metavar="NAME", help="The labels' array in an HDF5 or Zarr file.")
-@click.option("--hold-out", multiple=True, metavar="PATTERN", help="Names not to train on, such as 'rat4*'.")
+@click.option("--hold-out", multiple=True, metavar="PATTERN", help="Images to validate on, such as 'rat4*'.")
 @click.option(
     "--seconds", type=click.FloatRange(1), metavar="S", help="Train for this long. [default: 120, without --steps]"
 )
@@ -72,8 +72,10 @@ def _widths(ctx: click.Context, param: click.Parameter, text: str | None) -> tup
     metavar="auto|off|SIZE",
     help="The micrometres a pixel that the model works at. auto is the median of the images', where they are known.",
 )
-@click.option("--widths", callback=_widths, metavar="LIST", help="The U-Net's channels by level. [default: to suit]")
-@click.option("--batch", type=click.IntRange(1), metavar="N", help="Crops in a step. [default: to suit]")
+@click.option("--widths", callback=_widths, metavar="LIST", help="The U-Net's channels at each level, as in 16,32,64.")
+@click.option(
+    "--batch", type=click.IntRange(1), metavar="N", help="The batch size. [default: chosen for the device and time]"
+)
 @click.option(
     "--rate", default=4e-3, show_default=True, type=click.FloatRange(0, 1, min_open=True), help="Peak learning rate."
 )
@@ -81,9 +83,9 @@ def _widths(ctx: click.Context, param: click.Parameter, text: str | None) -> tup
     "--zoom", default=1.5, show_default=True, type=click.FloatRange(1, 8), help="Scale crops by up to this factor."
 )
 @click.option(
-    "--augment", default=1.0, show_default=True, type=click.FloatRange(0, 4), help="Strength of shading, blur, noise."
+    "--augment", default=1.0, show_default=True, type=click.FloatRange(0, 4), help="Strength of the augmentation."
 )
-@click.option("--seed", default=0, type=click.IntRange(0, 2**32), metavar="N", help="For the weights and the crops.")
+@click.option("--seed", default=0, type=click.IntRange(0, 2**32), metavar="N", help="The random seed.")
 @click.option("--overwrite", is_flag=True, help="Replace OUTPUT if it exists.")
 @with_options(*READING, "pixel_size", _DEVICE)
 def command(images: Path, labels: Path, output: Path, **options: Any) -> None:

@@ -172,7 +172,7 @@ def _gpu_results(model: Model, driver: Driver, options: EngineOptions, size: tup
 def benchmark(model: Model, options: EngineOptions, size: tuple[int, ...] | None, gemm: bool) -> Facts:
     driver = select_driver(model, options)
     if gemm and not (driver and isinstance(model.body, Chain)):
-        raise UsageError("--gemm times cuBLAS, so it needs a GPU, and a model that is a chain")
+        raise UsageError("--gemm times cuBLAS, so it needs a GPU, and a plain patch classifier")
     facts: Facts = {"version": VERSION, "model_hash": model.digest, "versions": {"gpuclassify": __version__}}
     if driver:
         facts |= {"device": str(driver.card), "driver": driver.name}

@@ -81,7 +81,7 @@ def _gpus() -> Iterator[Finding]:
         yield "GPU", f"none can be used: {error}"
         yield (
             "",
-            "Work runs on the CPU. If this machine has an NVIDIA card, install its driver until nvidia-smi lists it",
+            "Work runs on the CPU. If this machine has an NVIDIA GPU, install its driver until nvidia-smi lists it",
         )
         for name in DRIVERS:
             yield name, _installed(*DISTRIBUTIONS[name]) or f"not installed. For a GPU, run: {remedy(name, None)}"

@@ -63,10 +63,10 @@ def _check(model: Model, options: EngineOptions) -> None:
         raise UsageError(f"--engine {options.engine} computes in fp32, so it cannot take --precision fp16")
     if not isinstance(model.body, Chain):
         if options.engine not in ("auto", *GRAPH_ENGINES):
-            raise UsageError(f"--engine {options.engine} runs chains of layers; this model takes graph or onnxruntime")
+            raise UsageError(f"--engine {options.engine} runs plain patch classifiers; give graph or onnxruntime")
     elif options.engine in GRAPH_ENGINES:
         raise UsageError(
-            f"--engine {options.engine} is for networks that are no chain; this one takes dense, fused or sgemm"
+            f"--engine {options.engine} is for general networks; this patch classifier takes dense, fused or sgemm"
         )
     elif options.engine == "dense" and (obstacle := model.body.dense_obstacle):
         raise UsageError(f"--engine dense would change this model's answer: {obstacle}")
@@ -133,8 +133,10 @@ def open_engine(model: Model, options: EngineOptions) -> Engine:
     except Unsupported as obstacle:
         if options.engine != "auto" or not isinstance(model.body, Graphs):
             raise DeviceError(f"--engine {options.engine} cannot be used: {obstacle}") from None
-        log.warning("the graph engine cannot run this network, so ONNX Runtime does: %s", obstacle)
+        log.warning("the graph engine cannot run this network, so ONNX Runtime does, which is slower: %s", obstacle)
         return _open_onnxruntime(model, options, str(obstacle))
+    if reason != choice["reason"]:
+        log.warning("the GPU's tensor cores cannot be used, so the work is slower: %s", reason)
     return _announce(engine, reason if options.engine == "auto" else None)
 
 
@@ -166,7 +168,8 @@ def _open_on_cpu(model: Model, options: EngineOptions) -> Engine:
 
 def _announce(engine: Engine, reason: str | None) -> Engine:
     info = engine.info
+    log.info("Running on %s", info.device)
     through = f", through {info.driver}" if info.driver else ""
     because = f": {reason}" if reason else ""
-    log.info("Running on %s%s, with the %s engine in %s%s", info.device, through, info.engine, info.precision, because)
+    log.debug("The %s engine runs in %s%s%s", info.engine, info.precision, through, because)
     return engine

@@ -58,8 +58,8 @@ class ThresholdOption(TypedDict, total=False):
     threshold: Annotated[
         float | None,
         Option(
-            "For two classes: label a pixel 1 where class 1 has at least this probability. For sigmoids: each one's. "
-            "With instances: the probability over which a pixel is inside an object. [default: the model's own]",
+            "The probability from which a pixel belongs to class 1 of two, to a sigmoid's class, or to an object. "
+            "[default: the model's own]",
             BY_OUTPUT,
             click.FloatRange(0, 1),
             metavar="P",
@@ -73,7 +73,7 @@ class ProductOptions(TypedDict, total=False):
     classes: Annotated[
         Listed | None,
         Option(
-            "Whose probabilities to write: `all`, or numbers or names with commas between. [default: class 0 of two, "
+            "The classes to write: `all`, or numbers or names with commas between. [default: class 0 of two, "
             "or class 1 of one sigmoid, else all]",
             BY_OUTPUT,
             metavar="LIST",
@@ -81,7 +81,7 @@ class ProductOptions(TypedDict, total=False):
     ]
     dtype: Annotated[
         Literal["uint8", "uint16", "float32"] | type | DataType | None,
-        Option("How probabilities are stored. Integers are round(p x their top). [default: uint8]", BY_OUTPUT),
+        Option("How probabilities are stored: 1 is 255 in uint8, and 65535 in uint16. [default: uint8]", BY_OUTPUT),
     ]
     labels: Annotated[
         bool | None, Option("Also write each pixel's most probable class. --threshold implies it.", NEVER)
@@ -104,13 +104,13 @@ class ProductOptions(TypedDict, total=False):
     patches: Annotated[
         bool | None,
         Option(
-            "For a patch model: classify whole windows side by side, and also write a table of them: CSV, or for "
-            "embeddings HDF5 alone.",
+            "For a patch model: classify whole windows, side by side or --stride apart, and also write a table of "
+            "them: CSV, or for embeddings HDF5 alone.",
             UNLESS_DEFAULT,
         ),
     ]
     overlay: Annotated[bool | None, Option("Also draw the labels in colour over the image, as a PNG.", NEVER)]
-    no_probabilities: Annotated[bool | None, Option("Write only the labels and the like.", NEVER)]
+    no_probabilities: Annotated[bool | None, Option("Do not write the probabilities.", NEVER)]
 
 
 class InstanceOptions(TypedDict, total=False):
@@ -132,7 +132,7 @@ class InstanceOptions(TypedDict, total=False):
     boundary: Annotated[
         int | str | None,
         Option(
-            "The class that parts them, and is shared out among them. Without one they are split by their shape. "
+            "The class of the boundaries between objects. Without one, touching objects are split by their shape. "
             "[default: the model's]",
             BY_OUTPUT,
             metavar="CLASS",
@@ -159,8 +159,7 @@ class InstanceOptions(TypedDict, total=False):
     flow_threshold: Annotated[
         float | None,
         Option(
-            "For Cellpose: drop objects whose flows are further than this from their shape's. 0 keeps all. "
-            "[default: 0.4]",
+            "For Cellpose: drop objects with a larger flow error. 0 keeps all. [default: 0.4]",
             BY_OUTPUT,
             click.FloatRange(0, 1000),
             metavar="ERROR",
@@ -169,7 +168,8 @@ class InstanceOptions(TypedDict, total=False):
     nms_threshold: Annotated[
         float | None,
         Option(
-            "For StarDist: the share of the smaller object that two may have in common. [default: the model's, or 0.4]",
+            "For StarDist: the most that two objects may overlap, as a share of the smaller. "
+            "[default: the model's, or 0.4]",
             BY_OUTPUT,
             click.FloatRange(0, 1),
             metavar="P",
@@ -182,13 +182,13 @@ class FileOptions(TypedDict, total=False):
 
     format: Annotated[
         Literal["tif", "png", "h5", "zarr", "ome-tiff", "mrc", "nifti"] | None,
-        Option("Of the results. [default: tif]", BY_OUTPUT),
+        Option("The results' file format. [default: tif]", BY_OUTPUT),
     ]
     name: Annotated[
         str | None,
         Option(
             "The result's name inside OUTPUT, where {stem} is the input's without its suffix. A suffix sets the "
-            "format. Labels and the like add to it, as in NAME_labels.tif.",
+            "format. Other results add to it, as in NAME_labels.tif.",
             NEVER,
             click.STRING,
             metavar="TEMPLATE",
@@ -197,7 +197,8 @@ class FileOptions(TypedDict, total=False):
     ]
     overwrite: Annotated[bool | None, Option("Replace existing results. Without it, finished ones are skipped.", NEVER)]
     report: Annotated[
-        Name | None, Option("Write the timing report as JSON. {shard} in the name becomes I.", NEVER, PATH)
+        Name | None,
+        Option("Write the run's report as JSON. {shard} in the name becomes the shard's number.", NEVER, PATH),
     ]
     compress: Annotated[bool | None, Option("Compress TIFF and HDF5, without loss.", BY_OUTPUT)]
     chunks: Annotated[
@@ -215,7 +216,7 @@ class ReadingOptions(TypedDict, total=False):
     stack: Annotated[bool | None, Option("Take a folder of slices as one volume, under the folder's name.", INDIRECTLY)]
     dataset: Annotated[
         str | None,
-        Option("The array to read in an HDF5 or MATLAB file or a store with several.", ALWAYS, metavar="NAME"),
+        Option("The array to read in an HDF5, MATLAB, Zarr or N5 file with several.", ALWAYS, metavar="NAME"),
     ]
     series: Annotated[
         int | None, Option("The image to read in a file with several, from 0.", ALWAYS, click.IntRange(0), metavar="N")
@@ -249,13 +250,13 @@ class CoveringOptions(TypedDict, total=False):
             "How pixel values are scaled, which must be as in training: percentile, none, LO:HI, zscore, minmax, "
             "imagenet, or percentiles such as 1%:99.8%. [default: the model's own. ONNX has none.]",
             ALWAYS,
-            metavar="RECIPE",
+            metavar="METHOD",
         ),
     ]
     normalize_over: Annotated[
         Literal["plane", "volume", "mask"] | None,
         Option(
-            "Which pixels give the statistics. [default: the model's own, else plane, or volume for a 3-D model]",
+            "Which pixels are normalised together. [default: the model's own, else plane, or volume for a 3-D model]",
             INDIRECTLY,
         ),
     ]
@@ -282,7 +283,7 @@ class CoveringOptions(TypedDict, total=False):
     rescale: Annotated[
         float | str | Numbers | None,
         Option(
-            "Resample for the network, and the results back. auto goes to the model's pixel size, or into its range.",
+            "Resize images for the network, and its results back. auto matches the model's pixel size.",
             UNLESS_DEFAULT,
             metavar="auto|off|FACTOR",
             default="auto",
@@ -290,20 +291,20 @@ class CoveringOptions(TypedDict, total=False):
     ]
     border: Annotated[
         Literal["mirror", "valid"] | None,
-        Option("mirror keeps the image's size; valid keeps the pixels with a whole window.", ALWAYS, default="mirror"),
+        Option("mirror pads the image by reflection; valid crops the result instead.", ALWAYS, default="mirror"),
     ]
     symmetries: Annotated[
         Literal[1, 4, 8, "flips"] | None,
         Option(
-            "Average over the image's 4 rotations, 8 symmetries or all flips, in as many times the time. [default: "
-            "the model's own, else 1]",
+            "Test-time augmentation: average over 4 rotations, 8 rotations and reflections, or all flips. Each takes "
+            "a pass. [default: the model's own, else 1]",
             ALWAYS,
         ),
     ]
     stride: Annotated[
         int | None,
         Option(
-            "For a patch model: classify every Nth pixel along each axis. [default: 1, or the window with --patches]",
+            "For a patch model: classify every Nth pixel along each axis. [default: 1]",
             UNLESS_DEFAULT,
             click.IntRange(1, 2**20),
             metavar="N",
@@ -325,8 +326,8 @@ class CoveringOptions(TypedDict, total=False):
     window: Annotated[
         Size | None,
         Option(
-            "What a global network sees at once: its training patches' size, or the whole image. [default: the "
-            "model's]",
+            "The sliding window of a network such as nnU-Net: the size of its training patches, or the whole image. "
+            "[default: the model's]",
             UNLESS_DEFAULT,
             WINDOW,
         ),
@@ -334,7 +335,7 @@ class CoveringOptions(TypedDict, total=False):
     overlap: Annotated[
         float | None,
         Option(
-            "The share of a window that the next one repeats. [default: 0.5]",
+            "How far sliding windows overlap, from 0 to 0.95. [default: 0.5]",
             UNLESS_DEFAULT,
             click.FloatRange(0, 0.95),
             metavar="P",
@@ -342,7 +343,7 @@ class CoveringOptions(TypedDict, total=False):
     ]
     folds: Annotated[
         Listed | None,
-        Option("Those of an nnU-Net to average, with commas between. [default: all]", UNLESS_DEFAULT, metavar="LIST"),
+        Option("The nnU-Net folds to average, with commas between. [default: all]", UNLESS_DEFAULT, metavar="LIST"),
     ]
     tile: Annotated[Size | None, Option("Work in tiles of at most this size. [default: sized to memory]", NEVER, SIZE)]
 
@@ -356,8 +357,8 @@ class PartOptions(TypedDict, total=False):
     mask: Annotated[
         Name | None,
         Option(
-            "An image of the same field, at any size; a folder of such, named as the inputs are; or `tissue`, to find "
-            "that on a slide. Where it is 0, so are the results.",
+            "Work only where this image is not 0. It shows the same field, at any size. Or a folder of masks, named as "
+            "the inputs are; or `tissue`, to find that on a slide.",
             INDIRECTLY,
             PATH,
         ),
@@ -383,14 +384,14 @@ class DeviceOptions(TypedDict, total=False):
     engine: Annotated[
         Literal["auto", "sgemm", "fused", "dense", "graph", "onnxruntime"] | None,
         Option(
-            "auto takes the fastest one that is exact for the model. The last two run networks that are no chain.",
+            "auto takes the fastest. sgemm, fused and dense run only plain patch classifiers.",
             NEVER,
             default="auto",
         ),
     ]
     precision: Annotated[
         Literal["auto", "fp16", "fp32"] | None,
-        Option("auto takes fp16 operands where the engine and the model allow.", ALWAYS, default="auto"),
+        Option("auto takes fp16 on a GPU, if it is accurate enough for the model.", ALWAYS, default="auto"),
     ]
     driver: Annotated[
         Literal["auto", "pycuda", "cupy"] | None, Option("The library that talks to the GPU.", NEVER, default="auto")
@@ -409,7 +410,7 @@ class SharingOptions(TypedDict, total=False):
     memory: Annotated[
         float | None,
         Option(
-            "The host's memory for all workers of a device together.",
+            "The RAM for all workers of a device together.",
             NEVER,
             click.FloatRange(0.5, 1e6),
             metavar="GB",

@@ -116,7 +116,7 @@ def test_a_record_without_a_placement(measure):
     assert "corner" not in measure("--objects=1", "--planes", *ALL).stderr
     assert [(row["position"], row["x"], row["y"]) for row in rows()] == [(f"z={z}", "24.0", "12.0") for z in (7, 8)]
     write_result(labels[0], {"settings": {"border": "valid"}})
-    assert "run classify again" in measure("--objects=1", "--overwrite").stderr
+    assert "`classify --overwrite`" in measure("--objects=1", "--overwrite").stderr
     assert "cannot be laid on" in measure("--objects=1", "--overwrite", "--mask=a.tif", status=1).stderr
 
 

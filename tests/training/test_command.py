@@ -225,3 +225,13 @@ def test_more_time_and_a_gpu_get_a_larger_network():
 def test_without_pytorch_training_says_what_to_install(train, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     assert install_command("train") in train(*NAMES).stderr
+
+
+def test_advice_names_only_options_of_train(train, save, section):
+    pixels, classes = section
+    marked = pixels.astype(np.uint16)
+    marked[:5] = 65535
+    save("marked", marked, classes)
+    told = train(*NAMES, "--steps", 1).stderr
+    assert "a marker seems to decide the normalisation\n" in told
+    assert set(re.findall("--[a-z-]+", told)) <= {flag for param in command.params for flag in param.opts}

@@ -65,7 +65,7 @@ class Placement:
             if is_valid or (is_strided and grid.stack):
                 self.doubt = (
                     "its record does not say which of its input's pixels it covers, so positions may count from "
-                    "its own corner: to place it, run classify again with --overwrite"
+                    "its own corner: to place it, make it again with `classify --overwrite`"
                 )
         else:
             sides = zip(grid.axes + "YX", grid.shape, strict=True)

@@ -60,10 +60,8 @@ def totals(account: dict[str, Any]) -> str:
     if estimate:
         sample = amount(estimate["sample_pixels"], "px")
         rate = amount(estimate["pixels_per_second"], "px/s")
-        device = printable(estimate["device"])
-        workers = f"{estimate['workers']} workers, " if estimate["workers"] > 1 else ""
-        engine = f"{workers}{estimate['engine']}, {estimate['precision']}"
-        lines.append(f"Sample: {sample} at {rate} on {device} ({engine}).")
+        workers = f", with {estimate['workers']} workers" if estimate["workers"] > 1 else ""
+        lines.append(f"Sample: {sample} at {rate} on {printable(estimate['device'])}{workers}.")
 
         duration = timedelta(seconds=round(estimate["seconds"]))
         size = amount(estimate["bytes"], "B")

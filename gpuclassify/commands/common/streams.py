@@ -82,16 +82,20 @@ def harmless(message: str) -> str:
 
 
 class _ToStandardError(logging.Handler):
+    def __init__(self, reword: Callable[[str], str]) -> None:
+        super().__init__()
+        self._reword = reword
+
     def emit(self, record: logging.LogRecord) -> None:
         prefix = {logging.WARNING: "Notice: ", logging.ERROR: "Error: "}.get(record.levelno, "")
-        click.echo(prefix + printable(record.getMessage()), err=True)
+        click.echo(prefix + printable(self._reword(record.getMessage())), err=True)
 
 
 @contextmanager
-def show_messages() -> Iterator[None]:
+def show_messages(reword: Callable[[str], str]) -> Iterator[None]:
     """Print choices (info), notices (warning) and failures (error) while a command runs."""
     logger = logging.getLogger("gpuclassify")
-    handler = _ToStandardError()
+    handler = _ToStandardError(reword)
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
@@ -100,3 +104,13 @@ def show_messages() -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+
+
+def _show_details(_context: click.Context, _option: click.Parameter, is_verbose: bool) -> None:
+    """Print the debug messages too, until `show_messages` ends."""
+    if is_verbose:
+        logging.getLogger("gpuclassify").setLevel(logging.DEBUG)
+
+
+def verbose_option(help: str) -> Callable[[Any], Any]:
+    return click.option("-v", "--verbose", is_flag=True, expose_value=False, callback=_show_details, help=help)

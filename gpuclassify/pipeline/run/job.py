@@ -171,17 +171,19 @@ class Run:
                 self._write(report, self._report_path)
         return report
 
+    def _folders(self) -> set[Location]:
+        return {unit.item.outputs[0].parent for unit in self._units}
+
     def _own_folders(self) -> set[Path]:
         """The local folders of the results, unless other shards may be about to write there."""
         if self._shard.total > 1:
             return set()
-        folders = {unit.item.outputs[0].parent for unit in self._units}
-        return {folder for folder in folders if isinstance(folder, Path)}
+        return {folder for folder in self._folders() if isinstance(folder, Path)}
 
     def _work(self, tally: Tally, show: Callable[[Progress], None], check: Callable[[], None]) -> None:
         check()
         pool = self._open_pool()
-        folders = {unit.item.outputs[0].parent for unit in self._units}
+        folders = self._folders()
         try:
             self._prepare(folders)
             for units in self._divide(pool, tally):
@@ -225,11 +227,18 @@ class Run:
                     probe(report.parent)
                     clear_leftovers(report.parent)
         if self._units:
-            now = probe(self._units[0].item.outputs[0].parent)
+            now = probe(self._trial_folder())
             if self._settings.overwrite:
                 self._units = [replace(unit, began=now) for unit in self._units]
         for folder in folders:
             clear_leftovers(folder)
+
+    def _trial_folder(self) -> Location:
+        """Where to try writing. A shard may not remove a folder, so it makes none until it has something to write."""
+        folder = self._units[0].item.outputs[0].parent
+        if self._shard.total == 1 or isinstance(folder, Url):
+            return folder
+        return next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
 
     def _divide(self, pool: WorkerPool, tally: Tally) -> tuple[list[Unit], ...]:
         """The units in three rounds: those that measure a shared store's input, most, and those that complete one."""

@@ -162,11 +162,12 @@ def _summed_stages(images: Sequence[Report]) -> dict[str, float]:
 
 
 def limiting_stage(report: Report) -> tuple[str, float | None]:
-    """What held a run up (`card`, `cpu`, `reading` or `writing`), and the share of the time that cards worked."""
+    """What held a run up (`card`, `cpu`, `reading`, `deriving` or `writing`), and how busy the GPUs were."""
     stages = Counter[str](report["stages"])
     spent = {
         "reading": stages["open"] + stages["read"] + stages["normalise"],
-        "writing": stages["derive"] + stages["write"],
+        "deriving": stages["derive"],
+        "writing": stages["write"],
     }
 
     cards = set()

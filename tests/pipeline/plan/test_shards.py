@@ -154,5 +154,5 @@ def test_a_report_of_version_1_is_read_and_others_refused(cli, tmp_path, change,
 def test_the_summary_lists_stages_in_the_order_of_the_work(cli, tmp_path):
     report = json.loads((STORED / "report_version1.json").read_text())
     (tmp_path / "sorted.json").write_text(json.dumps(report, sort_keys=True))
-    summary = cli("merge-reports", tmp_path / "sorted.json").stdout
+    summary = cli("merge-reports", tmp_path / "sorted.json", "--verbose").stderr
     assert "open 0.06, read 0.00, normalise 0.00, classify 0.01, write 0.00." in summary

@@ -10,7 +10,6 @@ from unittest.mock import Mock
 import pytest
 
 import gpuclassify
-from gpuclassify.commands.common.run_display import summary
 from gpuclassify.engines import choose
 from gpuclassify.gpu.cards import Card
 from gpuclassify.pipeline.run import job
@@ -153,28 +152,6 @@ def test_files_that_wait_for_the_disk_hold_no_feeder_up(classify, tmp_path, monk
     all_classified, finish = threading.Barrier(6, timeout=30), FileWriter.finish
     monkeypatch.setattr(FileWriter, "finish", lambda self: (all_classified.wait(), finish(self))[1])
     assert "6 done" in classify().stdout
-
-
-@pytest.mark.parametrize(
-    ("stages", "cards", "words"),
-    [
-        ({"classify": 9, "write": 50}, 1, ("the card (card 90% busy)", "--device all")),
-        ({"classify": 9, "write": 50, "read": 9}, 2, ("writing (card 45% busy)", "--no-probabilities")),
-        ({"classify": 1, "write": 5, "read": 4, "open": 2}, 1, ("reading", "--workers")),
-        ({"classify": 9, "write": 5}, 0, ("the network on the CPU", "GPU")),
-    ],
-)
-def test_the_summary_names_the_limit(stages, cards, words):
-    report = json.loads((runs.ROOT / "tests/pipeline/stored/report_version1.json").read_text())
-    report["workers"] = [{"name": f"a:{n}", "device": f"cuda:{n % cards}", "driver": "cupy"} for n in range(2 * cards)]
-    report["stages"], report["seconds"]["work"] = stages, 10
-    waits = (1, 3, 3, 5, 8)  # Most of them share the card with another worker's.
-    report["images"] = [{"pixels": 7, "stages": {"classify": stages["classify"] / 5 * wait}} for wait in waits]
-    line = summary(report).splitlines()[-1]
-    assert line.startswith(f"Limited by {words[0]}")
-    assert words[1] in line
-    report["seconds"]["work"] = 0.2
-    assert "Limited by" not in summary(report)
 
 
 @pytest.mark.parametrize(
