@@ -105,11 +105,14 @@ def open_channels(path: Location, options: ReadOptions) -> tuple[Source, list[st
         return Planes(path, stored, axes, brightness, opened), names
 
 
-def open_labels(path: Location, options: ReadOptions, image: Grid | None = None, is_mask: bool = False) -> Source:
+def open_labels(
+    path: Location, options: ReadOptions, image: Grid | None = None, is_mask: bool = False, is_input: bool = False
+) -> Source:
     """Open a label image, or a mask, which reads as 1 inside and 0 outside. Raises `ImageError`.
 
     If it is stored in the shape of the `image` that it belongs to, it has that one's stack. Without an image, a
     mask is opened only to be checked, and its axes are not guessed.
+    If it `is_input`, as for `measure`, the options that choose an image apply to it, and advice may name them.
     """
     try:
         with as_image_error(path), ExitStack() as opened:
@@ -132,6 +135,8 @@ def open_labels(path: Location, options: ReadOptions, image: Grid | None = None,
                 opened.pop_all()
             return source
     except ImageError as error:
+        if is_input:
+            raise
         raise ImageError(path, _advise(error.cause, is_mask)) from error.__cause__
 
 
