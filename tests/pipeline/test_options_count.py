@@ -1,5 +1,7 @@
 """No option is passed over: with every kind of model it changes the result, is refused, or has nothing to act on."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 import tifffile
@@ -8,6 +10,7 @@ import gpuclassify
 from gpuclassify.model.formats import native
 from gpuclassify.model.normalization import Normalization
 from gpuclassify.options.table import COVERING, PRODUCTS
+from gpuclassify.pipeline.run import job
 from tests.graphs import draw
 from tests.model.nnunet import folders
 from tests.networks import noise, small_model
@@ -86,6 +89,7 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_option_changes_the_result_or_is_refused(kind, folder, monkeypatch):
     monkeypatch.chdir(folder)
+    monkeypatch.setattr(job, "load_model", cache(job.load_model))  # Reading a graph takes longer than a run.
     model, needed = KINDS[kind]
 
     def result(**options):
