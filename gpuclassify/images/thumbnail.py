@@ -12,6 +12,8 @@ from gpuclassify.images.read import open_channels
 from gpuclassify.storage.location import Location
 
 MAX_SIDE = 2048
+MIN_SIDE = 1024
+"""A level that is at least this long serves, since the next finer one may have 16 times the pixels."""
 PART_SIDE = 2048
 WHITE = 255
 
@@ -23,7 +25,7 @@ class Thumbnail:
         """The `grid` may be that of any level."""
         pyramid = grid.in_pyramid
         wanted_cell = max(math.ceil(max(pyramid.finest) / MAX_SIDE), min_cell)
-        level = pyramid.coarsest_level(wanted_cell)
+        level = pyramid.coarsest_level(max(max(pyramid.finest) / MIN_SIDE, min_cell))
         self.path = path
         self._options = replace(options, dataset=str(level)) if len(pyramid.levels) > 1 else options
         self._level_cell = math.ceil(wanted_cell / pyramid.levels[level])
@@ -44,21 +46,22 @@ class Thumbnail:
         # A level's sides are rounded, so it may end a cell sooner or later than the finest.
         rows = np.arange(self.grid.height).clip(max=means.shape[1] - 1)
         cols = np.arange(self.grid.width).clip(max=means.shape[2] - 1)
-        colours = np.moveaxis(np.rint(means).astype(np.uint8).take(rows, 1).take(cols, 2), 0, -1)
+        colours = np.moveaxis(means.take(rows, 1).take(cols, 2), 0, -1)
         return np.broadcast_to(colours, (*self.grid.shape, 3)), is_photograph
 
     def _means(self, source: Source, is_photograph: bool) -> np.ndarray:
         """(channel, y, x). In a photograph, what was not scanned is white."""
         cell = self._level_cell
         height, width = source.grid.shape
-        means = np.empty((source.channels, math.ceil(height / cell), math.ceil(width / cell)), np.float32)
+        dtype = np.uint8 if is_photograph else np.float32
+        means = np.empty((source.channels, math.ceil(height / cell), math.ceil(width / cell)), dtype)
         side = cell * math.ceil(PART_SIDE / cell)
         for top, left in product(range(0, height, side), range(0, width, side)):
             part = slice(top, min(top + side, height)), slice(left, min(left + side, width))
             pixels = source.read((), *part)
             if is_photograph and source.specimen:
                 pixels = np.where(source.specimen.read((), *part), pixels, WHITE)
-            reduced = np.array([Image.fromarray(plane.astype(np.float32)).reduce(cell) for plane in pixels])
+            reduced = np.array([Image.fromarray(plane.astype(dtype)).reduce(cell) for plane in pixels])
             means[:, top // cell : (top + side) // cell, left // cell : (left + side) // cell] = reduced
         return means
 
@@ -66,4 +69,4 @@ class Thumbnail:
 def _stretched(values: np.ndarray) -> np.ndarray:
     finite = np.nan_to_num(values, posinf=0, neginf=0)
     low, high = np.percentile(finite, (0.5, 99.5))
-    return np.interp(finite, (low, high), (0, WHITE))
+    return np.rint(np.interp(finite, (low, high), (0, WHITE))).astype(np.uint8)

@@ -9,7 +9,7 @@ from gpuclassify.images.base.source import Grid, ReadOptions, Source
 from gpuclassify.images.thumbnail import Thumbnail
 from gpuclassify.storage.location import Location
 
-VERSION = 1
+VERSION = 2
 """It goes into a result's record. Raise it with any change to what is found."""
 MIN_CELL = 8
 """The smallest side of the thumbnail's cells, in pixels, so that noise averages out."""
@@ -27,14 +27,20 @@ MAX_SPECK_CELLS = 32
 
 def find_tissue(colours: np.ndarray) -> np.ndarray:
     """Whether each pixel of an 8-bit (y, x, RGB) thumbnail is tissue. Small holes count, and specks do not."""
-    from skimage.morphology import closing, disk
-
     darkest_colour = colours.min(-1)
     glass = max(np.percentile(darkest_colour, GLASS_PERCENTILE), DARKEST_GLASS)
     stained = (darkest_colour < glass - MIN_CONTRAST) & ~_is_black(colours)
-    joined = closing(stained, disk(MAX_GAP_CELLS))
-    filled = ~_without_small_parts(~joined, MAX_HOLE_CELLS)
+    gaps = _grown(~_grown(stained))
+    filled = ~_without_small_parts(gaps, MAX_HOLE_CELLS)
     return _without_small_parts(filled, MAX_SPECK_CELLS)
+
+
+def _grown(inside: np.ndarray) -> np.ndarray:
+    """Dilated by `MAX_GAP_CELLS`. The device waits for this, and SciPy's dilation takes twenty times as long."""
+    for _ in range(MAX_GAP_CELLS):
+        padded = np.pad(inside, 1)
+        inside = inside | padded[:-2, 1:-1] | padded[2:, 1:-1] | padded[1:-1, :-2] | padded[1:-1, 2:]
+    return inside
 
 
 def _is_black(colours: np.ndarray) -> np.ndarray:
@@ -46,8 +52,11 @@ def _without_small_parts(inside: np.ndarray, max_cells: int) -> np.ndarray:
     from scipy.ndimage import label
 
     parts, _ = label(inside)
-    is_large = np.bincount(parts.ravel()) > min(max_cells, inside.size // 10)
-    return inside & is_large[parts]
+    numbers = parts[inside]
+    is_large = np.bincount(numbers) > min(max_cells, inside.size // 10)
+    kept = inside.copy()
+    kept[inside] = is_large[numbers]
+    return kept
 
 
 class Tissue(Source):

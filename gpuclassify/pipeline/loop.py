@@ -27,6 +27,7 @@ from gpuclassify.pipeline.products.product import ClassifiedTile, TilePlace
 from gpuclassify.pipeline.products.wanted import Products
 from gpuclassify.pipeline.tiles.layout import lay_out
 from gpuclassify.pipeline.tiles.mask import Mask
+from gpuclassify.pipeline.tiles.packed import CARD_MULTIPLE, can_pack, read_packed, unpack
 from gpuclassify.pipeline.tiles.reader import TileReader
 from gpuclassify.pipeline.tiles.sizing import (
     TileLimits,
@@ -56,6 +57,9 @@ class TileLoop:
         if self._footprint.tiling == "blended":
             whole = self._geometry.scale.shape(self._geometry.input.extent.shape)
             _check_window(engine, self._footprint.window or whole, self._footprint)
+
+        if mask:
+            mask.prepare()
 
         shares_windows = wants_large_tiles(self._footprint, engine.info.on_card) and self._footprint.window
         self._image_key = object() if shares_windows else None
@@ -93,7 +97,7 @@ class TileLoop:
         start = time.perf_counter()
         covered = geometry.locate(box)
         answered = covered
-        outside = geometry.pick(self._mask.outside(covered)) if self._mask else np.zeros((), bool)
+        outside = self._mask.outside(covered, geometry.steps) if self._mask else np.zeros((), bool)
         if outside.all():
             return None, Counter()
         if self._mask and self._footprint.tiling != "windows":
@@ -108,6 +112,8 @@ class TileLoop:
         objects = FoundObjects.none(covered) if self._margins and not place.answered.pixels else None
         if place.answered.pixels and self._margins:
             tile, result, objects = self._find_objects(self._margins, place, seen, seconds)
+        elif place.answered == covered and can_pack(geometry):
+            result = self._run_packed(place, np.broadcast_to(~outside, box.shape), seconds)
         elif place.answered.pixels:
             tile = self._read(place.answered, seen, seconds)
             is_whole = place.answered == covered and not is_masked
@@ -171,6 +177,18 @@ class TileLoop:
             result = self._engine.run(tile, replace(request, keep=keep, search=engine_search))
         self.reader.examine(tile.results, tile.pixels, result.scaling)
         return result
+
+    def _run_packed(self, place: TilePlace, wanted: np.ndarray, seconds: Counter[str]) -> Result:
+        """Run the engine on the `wanted` of a tile's patches alone."""
+        start = time.perf_counter()
+        multiple = CARD_MULTIPLE if self._engine.info.on_card else 1
+        tile = read_packed(self.reader, place.results, wanted, multiple)
+        seconds.update(Counter({"read": time.perf_counter() - start}))
+
+        result = self._engine.run(tile, Request(tuple(range(self._model.classes))))
+        self.reader.examine(place.results, tile.pixels, result.scaling)
+        arrays = encode(unpack(result.probabilities, wanted), self._products.request(place), self._model)
+        return replace(result, arrays=arrays)
 
     def _pad_with_background(self, result: Result | None, place: TilePlace, covered: Box) -> Result:
         """A result for all that a tile covers, with background around the part that the network has answered for."""

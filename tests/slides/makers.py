@@ -4,7 +4,7 @@ import io
 import struct
 
 import numpy as np
-import pydicom
+import pytest
 import tifffile
 from PIL import Image
 
@@ -40,6 +40,7 @@ def svs(path, *levels, mpp=0.5, compression="zlib"):
 
 def dicom(path, pixels, series, mpp=0.5, flavour="VOLUME", side=80):
     """One picture of a DICOM slide. The sides must be multiples of the tiles'."""
+    pydicom = pytest.importorskip("pydicom")
     height, width, _ = pixels.shape
     tiles = pixels.reshape(height // side, side, width // side, side, 3).swapaxes(1, 2)
     measures, shared, image = (pydicom.Dataset() for _ in range(3))

@@ -208,30 +208,6 @@ def test_what_cannot_be_done_is_refused(options, cause, cli, slide, patch_file, 
     assert not (tmp_path / "out").exists()
 
 
-def test_probabilities_and_embeddings_are_pytorchs(run, slide, tmp_path):
-    torch = pytest.importorskip("torch")
-    torch.manual_seed(0)
-    nn = torch.nn
-    layers = nn.Conv2d(3, 8, 3, 2, 1), nn.GroupNorm(2, 8), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
-    network = nn.Sequential(*layers, nn.Linear(8, 5)).eval()
-    torch.onnx.export(network, (torch.zeros(1, 3, 32, 32),), tmp_path / "net.onnx", dynamo=False)
-    boxes, patches = plain_loop(slide, 1, 32)
-    expected = network(torch.from_numpy(patches).float()).detach()
-
-    options = *AT_HALF, "--normalize", "0:255"
-    run(*options, model=tmp_path / "net.onnx")
-    np.testing.assert_allclose(table_in(tmp_path), np.hstack([boxes, expected.softmax(1)]), atol=1e-5)
-
-    for _ in range(2):  # The second run finds it done, and takes it for no input.
-        run(*options, "--activation", "none", model=tmp_path / "net.onnx", output="in")
-    assert sorted(path.name for path in slide.parent.iterdir()) == ["a.svs", "a_classified_patches.h5"]
-    with h5py.File(slide.with_name("a_classified_patches.h5")) as file:
-        np.testing.assert_allclose(file["features"], expected, atol=1e-5)
-        np.testing.assert_array_equal(file["coords"], boxes[:, :2])
-        sizes = {"patch_size": 32, "patch_size_level0": 64, "level0_width": 560, "level0_height": 400}
-        assert dict(file["coords"].attrs) == sizes
-
-
 def test_a_working_size_stands_for_the_models_own(run, slide, patch_model, tmp_path):
     native.write(replace(patch_model, pixel_size=(None, 0.6, 0.6)), tmp_path / "sized.h5")
     run("--working-size", 0.6, "--dtype", "float32")

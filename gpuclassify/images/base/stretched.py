@@ -10,7 +10,10 @@ PART_PIXELS = 2**22
 
 
 class StretchedMask(Source):
-    """A mask on another grid of the same field. Each pixel takes the value that lies under its centre."""
+    """A mask on another grid of the same field. Each pixel takes the value that lies under its centre.
+
+    Unlike other sources, it reads slices that have a step.
+    """
 
     def __init__(self, mask: Source, grid: Grid, steps: tuple[float, float]) -> None:
         """`steps` are the mask's pixels for each of the grid's, along Y and X."""

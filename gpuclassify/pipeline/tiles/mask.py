@@ -6,16 +6,19 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuclassify.box import Box
+from gpuclassify.box import Box, Triple
 from gpuclassify.errors import ImageError
 from gpuclassify.images.base.source import Grid, ReadOptions, Source
 from gpuclassify.images.base.stored import format_shape
+from gpuclassify.images.base.stretched import StretchedMask
 from gpuclassify.images.masks import laid_on, open_tissue
 from gpuclassify.images.read import open_labels
 from gpuclassify.pipeline.tiles.frame import Frame
 from gpuclassify.storage.location import Location
 
 log = logging.getLogger(__name__)
+
+EVERY_PIXEL = (1, 1, 1)
 
 
 class Mask:
@@ -30,14 +33,21 @@ class Mask:
             image_form, mask_form = misfit
             raise ImageError(image, f"the image is {image_form}, but the mask {path} is {mask_form}")
 
-    def outside(self, place: Box) -> np.ndarray:
-        """Whether each of these input pixels is left out."""
+    def prepare(self) -> None:
+        """Do now what would hold up the first tile."""
+
+    def outside(self, place: Box, steps: Triple = EVERY_PIXEL) -> np.ndarray:
+        """Whether each of these input pixels is left out, or each of those that are `steps` apart."""
+        depth_step, row_step, col_step = steps
         if self.source.grid.stack:
-            return self._frame.read(self.source, place)[0] == 0
+            return self._frame.read(self.source, place)[0, ::depth_step, ::row_step, ::col_step] == 0
 
         _, rows, cols = place.within(self._frame.extent)
-        plane = self.source.read((), rows, cols)
-        return np.broadcast_to(plane == 0, place.shape)
+        if isinstance(self.source, StretchedMask):  # It need not make the pixels in between.
+            plane = self.source.read((), slice(rows.start, rows.stop, row_step), slice(cols.start, cols.stop, col_step))
+        else:
+            plane = self.source.read((), rows, cols)[:, ::row_step, ::col_step]
+        return np.broadcast_to(plane == 0, (place.shape[0], *plane.shape[1:]))[::depth_step]
 
 
 class TissueMask(Mask):
@@ -46,6 +56,9 @@ class TissueMask(Mask):
     def __init__(self, image: Location, options: ReadOptions, frame: Frame) -> None:
         self._frame = frame
         self.source = open_tissue(image, options, frame.grid)
+
+    def prepare(self) -> None:
+        self.source.read((), slice(0, 1), slice(0, 1))
 
 
 class _Specimen(Mask):
@@ -56,11 +69,17 @@ class _Specimen(Mask):
         self._frame = frame
         self._other = other
 
-    def outside(self, place: Box) -> np.ndarray:
+    def prepare(self) -> None:
+        if self._other:
+            self._other.prepare()
+
+    def outside(self, place: Box, steps: Triple = EVERY_PIXEL) -> np.ndarray:
         if self._other is None:
-            return super().outside(place)
-        outside = self._other.outside(place)
-        return outside if outside.all() else outside | super().outside(place)  # The marks may have to be decoded.
+            return super().outside(place, steps)
+        outside = self._other.outside(place, steps)
+        if outside.all():  # The marks may have to be decoded.
+            return outside
+        return outside | super().outside(place, steps)
 
 
 def within_specimen(image: Source, frame: Frame, mask: Mask | None) -> Mask | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuclassify.box import Box, triple
+from gpuclassify.box import Box, Triple, triple
 from gpuclassify.images.base.source import Source
 from gpuclassify.images.write import suffix_of
 from gpuclassify.images.writers import zarr
@@ -24,7 +24,7 @@ from gpuclassify.pipeline.run.plan.work import Unit, UnitKind
 from gpuclassify.pipeline.run.pools.worker_count import BYTES_PER_SECOND
 from gpuclassify.pipeline.settings import Settings
 from gpuclassify.pipeline.tiles.geometry import Geometry, Region
-from gpuclassify.pipeline.tiles.mask import Mask
+from gpuclassify.pipeline.tiles.mask import EVERY_PIXEL, Mask
 from gpuclassify.pipeline.tiles.sizing import TileLimits
 
 
@@ -82,10 +82,10 @@ class _MaskFrom(Mask):
         self._whole = whole
         self._corner = corner
 
-    def outside(self, place: Box) -> np.ndarray:
+    def outside(self, place: Box, steps: Triple = EVERY_PIXEL) -> np.ndarray:
         index = tuple(map(_moved, place.index, self._corner.index))
         start = triple(map(_moved, place.start, self._corner.start))
-        return self._whole.outside(Box(start, place.shape, index))
+        return self._whole.outside(Box(start, place.shape, index), steps)
 
 
 GOLDEN_STEP = (math.sqrt(5) - 1) / 2

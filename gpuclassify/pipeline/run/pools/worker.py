@@ -34,6 +34,9 @@ LARGE_TILE_BYTES = 1400 * 10**6
 STORING_BYTES = 2**29
 """Once several blocks that wait for the disk take this much, the feeders wait too."""
 
+OPEN_SLIDES = 3
+"""So many slides are open at once, so that the next ones' tissue is found while the device works on the first."""
+
 STOP_SECONDS = 2.0
 """How long closing waits for the threads."""
 
@@ -158,6 +161,9 @@ class Worker:
         is_disk_behind = len(self._storing_bytes) > 1 and sum(self._storing_bytes) > STORING_BYTES
         may_feed = self._feeding < self._feeders and not is_disk_behind
 
+        if may_feed and self._should_open_ahead():
+            return self._take_unit()
+
         for task, waiting_job in self._open.items():
             if not self._admit(task):
                 return None
@@ -178,6 +184,12 @@ class Worker:
         if self._waiting and may_feed and not self._closed:
             return self._take_unit()
         return None
+
+    def _should_open_ahead(self) -> bool:
+        if self._closed or not self._waiting or len(self._started) >= OPEN_SLIDES:
+            return False
+        unit, _ = self._waiting[0]
+        return unit.settings.finds_tissue
 
     def _take_unit(self) -> Callable[[], None]:
         unit, emit = self._waiting.popleft()
