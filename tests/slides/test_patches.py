@@ -57,6 +57,17 @@ def test_a_table_is_that_of_a_plain_loop(size, level, stride, run, slide, patch_
     np.testing.assert_array_equal(image.reshape(3, -1).T, table[:, 4:].astype("f4"))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("driver", ["cupy", "pycuda"])
+@pytest.mark.parametrize("engine", ["dense", "sgemm"])
+def test_a_chains_table_on_a_card(engine, driver, run, slide, patch_model, tmp_path):
+    options = "--device", "cuda", "--driver", driver, "--engine", engine, "--precision", "fp32"
+    run("--patches", *options, "--report", tmp_path / "report.json")
+    assert json.loads((tmp_path / "report.json").read_text())["engine"] == engine
+    boxes, patches = plain_loop(slide, 0, 16)
+    np.testing.assert_allclose(table_in(tmp_path), np.hstack([boxes, patch_model.body.reference(patches)]), 0, 1e-5)
+
+
 @pytest.mark.parametrize("make", [lambda path, pixels: makers.dicom(path, pixels, "1.2", 0.25), makers.mrxs])
 def test_openslides_own_formats_and_what_they_have_not_scanned(make, run, patch_model, tmp_path):
     is_mrxs = make is makers.mrxs

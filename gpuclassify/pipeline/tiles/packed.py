@@ -14,10 +14,8 @@ CARD_MULTIPLE = 8
 
 
 def can_pack(geometry: Geometry) -> bool:
-    """Whether patches share neither pixels nor work, so that each may as well lie anywhere."""
-    model = geometry.model
-    are_apart = geometry.covering.stride >= max(model.footprint.least)
-    return geometry.covering.patches and are_apart and model.body.window_sharing == "none"
+    """Whether patches share no pixels, so that each may as well lie anywhere."""
+    return geometry.covering.patches and geometry.covering.stride >= max(geometry.model.footprint.least)
 
 
 def read_packed(reader: TileReader, results: Box, wanted: np.ndarray, multiple: int) -> Tile:
