@@ -6,7 +6,7 @@ enum { LIKELIEST, THRESHOLD, EACH, REGIONS };  // Labels.
 
 struct Output {
   ScoreLayout layout;
-  float* totals;  // [class][pixel] of the pass groups so far.
+  float* totals;  // [class][pixel] of the pass groups so far, and at last their mean. One group may have none.
   const int *wanted, *regions;
   const u64* keys;                                                           // For each plane's random numbers.
   void *probabilities, *labels, *top_classes, *top_probabilities, *sampled;  // [band][pixel], or null.
@@ -144,14 +144,15 @@ INLINE void store(const Output& out, int pixel, const int* at, Probability proba
 }
 
 // The activation, rounding, labels, ranks and samples.
-// If there are several pass groups, each adds to the totals, and the last stores their mean.
+// If there are totals, each pass group adds to them, and the last stores their mean.
 extern "C" __global__ void __launch_bounds__(256) encode(const Output out) {
   const SiteScores site_scores(out);
   if (!site_scores.is_result) return;
-  if (out.pass_groups == 1) return store(out, site_scores.pixel, site_scores.at, site_scores);
+  if (!out.totals) return store(out, site_scores.pixel, site_scores.at, site_scores);
   const int pixels = pixels_of(out);
   float* totals = out.totals + site_scores.pixel;
   for (int c = 0; c < out.classes; c++) totals[c * pixels] = (out.pass_group ? totals[c * pixels] : 0) + site_scores(c);
-  if (out.pass_group == out.pass_groups - 1)
-    store(out, site_scores.pixel, site_scores.at, [&](int c) { return totals[c * pixels] / out.pass_groups; });
+  if (out.pass_group < out.pass_groups - 1) return;
+  for (int c = 0; c < out.classes; c++) totals[c * pixels] /= out.pass_groups;
+  store(out, site_scores.pixel, site_scores.at, [&](int c) { return totals[c * pixels]; });
 }

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from gpuclassify.model.errors import InvalidModel
 
@@ -24,6 +24,8 @@ class Decoder:
     """The settings that all decoders have. A field with an option's name is that option's default."""
 
     name: ClassVar[str]
+    reads: ClassVar[Literal["network maps", "resampled maps", "probabilities"]]
+    """The network's outputs as it gives them, those on the input's pixels, or the finished probabilities."""
 
     threshold: float = 0.5
     """The probability over which a pixel is inside an object."""
@@ -55,6 +57,7 @@ class Flows(Decoder):
     """Cellpose's maps: a logit, and then 5 dy and 5 dx of a unit vector that leads to the object's middle."""
 
     name: ClassVar = "flows"
+    reads: ClassVar = "resampled maps"
 
     min_size: int = 15
     flow_threshold: float = 0.4
@@ -74,6 +77,7 @@ class Polygons(Decoder):
     """StarDist's maps: a logit, and then the distance to the object's edge along each of some evenly spread rays."""
 
     name: ClassVar = "polygons"
+    reads: ClassVar = "network maps"
 
     nms_threshold: float = 0.4
     """The share of the smaller one's area that two polygons may have in common."""
@@ -93,6 +97,7 @@ class Watershed(Decoder):
     """For a model of classes: seeds grow through the boundary class or, without one, through the objects' class."""
 
     name: ClassVar = "watershed"
+    reads: ClassVar = "probabilities"
 
     min_size: int = 16
     objects: int = 1

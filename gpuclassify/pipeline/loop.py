@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from gpuclassify.box import Box, Triple
-from gpuclassify.engines.base.decoders.decode import decode
 from gpuclassify.engines.base.decoders.search import ObjectCut, Search
 from gpuclassify.engines.base.interface import Engine, Request, Result, Tile
 from gpuclassify.engines.base.pixels import encode
@@ -137,7 +136,7 @@ class TileLoop:
         for box in margins.boxes(place.answered, image, self._engine.fits):
             tile = self._read(box, seen, seconds)
             with suppress(ObjectCut):
-                search = margins.search(place.answered, box, image)
+                search = margins.search(place.answered, tile, image)
                 result = self._run(tile, place._replace(answered=box), False, np.copy, search)
                 break
 
@@ -163,18 +162,14 @@ class TileLoop:
         if not (is_whole and has_all_pixels):
             request = replace(request, overlay=None)
 
-        # An engine decodes maps of shapes, which only it sees. A watershed needs no more than the probabilities.
-        engine_search = search if search and search.decoder.shape_maps else None
-        if request.unrounded or search != engine_search:
+        if request.unrounded:
             all_classes = tuple(range(self._model.classes))
-            result = self._engine.run(tile, Request(all_classes, search=engine_search))
+            result = self._engine.run(tile, Request(all_classes, search=search))
             start = time.perf_counter()
             arrays = result.arrays | encode(result.probabilities, request, self._model)
-            if search and not engine_search:
-                arrays["seeds"] = decode(result.probabilities, search)
             result = replace(result, arrays=arrays, seconds=result.seconds | {"derive": time.perf_counter() - start})
         else:
-            result = self._engine.run(tile, replace(request, keep=keep, search=engine_search))
+            result = self._engine.run(tile, replace(request, keep=keep, search=search))
         self.reader.examine(tile.results, tile.pixels, result.scaling)
         return result
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuclassify.box import Box, Halo, Triple, triple
 from gpuclassify.engines.base.decoders.search import Search
+from gpuclassify.engines.base.interface import Tile
 from gpuclassify.errors import GpuClassifyError
 from gpuclassify.model.decoders import Decoder
 from gpuclassify.pipeline.products.objects import ONE_PIXEL
@@ -65,22 +66,37 @@ class Margins:
                     "beyond a tile. If neighbours have run together, raise --threshold"
                 )
 
-    def search(self, answered: Box, box: Box, image: Box) -> Search:
-        """The search in a box, for the objects of some of its pixels."""
+    def search(self, answered: Box, tile: Tile, image: Box) -> Search:
+        """The search in a tile's results, for the objects of some of those pixels."""
+        geometry = self._geometry
+        wanted = answered.grow(ONE_PIXEL).intersect(tile.results)
+        search = replace(
+            self._search_in(tile.results, wanted, image),
+            spacing=self._spacing(),
+            classes_overlap=geometry.model.is_multilabel,
+        )
+        if not tile.resampling:
+            return search
 
+        zoom = geometry.scale.factors
+        start, stop = np.subtract([wanted.start, wanted.stop], image.start) * zoom
+        network_wanted = wanted.between(np.floor(start), np.ceil(stop))
+        network_image = Box((0, 0, 0), geometry.scale.shape(image.shape))
+        resampled = self._search_in(tile.resampling.scores, network_wanted, network_image)
+        return replace(search, zoom=zoom, resampled=resampled)
+
+    def _search_in(self, box: Box, wanted: Box, image: Box) -> Search:
         def in_box(other: Box) -> Box:
             return Box(triple(np.subtract(other.start, box.start)), other.shape)
 
-        geometry = self._geometry
-        zoom = np.divide(geometry.scale.shape(image.shape), image.shape)
-        wanted = answered.grow(ONE_PIXEL).intersect(box)
-        search = Search(self._decoder, box.shape, in_box(wanted), in_box(image), tuple(zoom.tolist()))
+        return Search(self._decoder, box.shape, in_box(wanted), in_box(image))
 
-        sizes = [geometry.input.grid.spacing.get(axis, 0.0) for axis in "ZYX"]
-        if geometry.model.footprint.axes == 2:
+    def _spacing(self) -> tuple[float, ...]:
+        """The proportions of the input's pixels, which are equal unless it states all."""
+        sizes = [self._geometry.input.grid.spacing.get(axis, 0.0) for axis in "ZYX"]
+        if self._geometry.model.footprint.axes == 2:
             sizes[0] = sizes[1]
-        spacing = tuple(sizes) if all(sizes) else search.spacing
-        return replace(search, spacing=spacing, classes_overlap=geometry.model.is_multilabel)
+        return tuple(sizes) if all(sizes) else (1.0, 1.0, 1.0)
 
     def _spell(self, place: Box) -> str:
         axes = self._geometry.model.footprint.axes

@@ -1,5 +1,7 @@
 """The decoders on the CPU: against known objects, against plain versions of their steps, and on noise."""
 
+import heapq
+
 import numpy as np
 import pytest
 from scipy import ndimage
@@ -10,6 +12,7 @@ from gpuclassify.engines.base.decoders import polygons
 from gpuclassify.engines.base.decoders.decode import decode
 from gpuclassify.engines.base.decoders.search import ObjectCut, Search
 from gpuclassify.errors import GpuClassifyError
+from gpuclassify.model.decoders import Watershed
 from tests.instances.scenes import DECODERS, RAYS, balls, decoded, f1, maps_of, numbered, whole_search
 
 
@@ -30,6 +33,31 @@ def test_the_watershed_splits_volumes(kind):
     assert np.count_nonzero(found) == pytest.approx(np.count_nonzero(truth), rel=0.02)
 
 
+@pytest.mark.parametrize("shape", [(1, 40, 44), (9, 12, 14)])
+def test_each_pixel_gets_the_seed_that_a_flood_from_it_meets_first(shape):
+    random = np.random.default_rng(0)
+    inside = np.float32(random.permutation(np.prod(shape)).reshape(shape) / np.prod(shape))
+    foreground = (random.random(shape) < 0.7) | (inside > 0.95)
+    decoder = Watershed(threshold=0.95, min_size=0, objects=1, boundary=2)
+    probabilities = np.stack([0 * inside, inside, np.where(foreground, 1, -1) - inside], dtype="f4")
+    seeds, count = ndimage.label(inside > np.float32(0.95))
+
+    def first_seed(start):
+        edges, reached = [((), start)], set()
+        while edges and not seeds[edges[0][1]]:
+            pixel = heapq.heappop(edges)[1]
+            reached.add(pixel)
+            for other in map(tuple, np.clip(pixel + np.r_[np.eye(3), -np.eye(3)], 0, np.add(shape, -1)).astype(int)):
+                if foreground[other] and other not in reached:
+                    heapq.heappush(edges, (sorted([-inside[pixel], -inside[other]], reverse=True), other))
+        return seeds[edges[0][1]] if edges else 0
+
+    found = numbered(decode(probabilities, whole_search(decoder, shape))[0])
+    pixels = [tuple(pixel) for pixel in np.argwhere(foreground)[::7]]
+    assert [found[pixel] for pixel in pixels] == list(map(first_seed, pixels))
+    assert count == found.max() > 20 and not found[~foreground].any()
+
+
 def test_flows_that_do_not_fit_their_shape_are_dropped_and_holes_are_filled():
     y, x = np.indices((40, 80))
     ids = 1 * (np.hypot(y - 18, x - 20) < 12) + 2 * (np.hypot(y - 22, x - 60) < 12)
@@ -44,7 +72,7 @@ def test_flows_that_do_not_fit_their_shape_are_dropped_and_holes_are_filled():
 
 def test_shared_areas_are_those_of_fine_rasters():
     random = np.random.default_rng(0)
-    units = polygons.directions(DECODERS["polygons"], whole_search(None, (1, 1)))
+    units = polygons.directions(DECODERS["polygons"])
     first, *others = np.float32(random.uniform(2, 9, (7, RAYS, 1)) * units + random.uniform(-5, 5, (7, 1, 2)))
     points = np.mgrid[-14:14:0.1, -14:14:0.1].reshape(2, -1).T
     in_first = points[measure.points_in_poly(points, first)]
@@ -57,7 +85,7 @@ def test_suppression_is_that_of_a_plain_greedy_loop(limit):
     random = np.random.default_rng(1)
     maps = np.float32(random.uniform(2, 7, (1, 30, 34)) * random.uniform(0.8, 1.2, (1 + RAYS, 30, 34)))
     maps[0] = random.normal(0, 1, (30, 34))
-    units = polygons.directions(DECODERS["polygons"], whole_search(None, (1, 1)))
+    units = polygons.directions(DECODERS["polygons"])
 
     def shared(a, b):
         return polygons.shared_areas(a, b[None])[0]

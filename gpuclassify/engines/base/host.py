@@ -36,23 +36,31 @@ class HostEngine(Engine):
                 np.clip(image, low, high, out=image)
         prepared = time.perf_counter()
 
+        search = request.search
+        reads = search.decoder.reads if search else None
         maps = self._maps(image, tile, tile.pass_groups[0])
-        found = {"seeds": decode(maps, request.search)} if request.search else {}
-        total = self._probabilities(maps)
+        if reads == "resampled maps":
+            maps = _at_results(maps, tile)
+        arrays = {"seeds": decode(maps, search)} if search and reads != "probabilities" else {}
+
+        total = self._probabilities(maps, tile, is_resampled=reads == "resampled maps")
         for pass_group in tile.pass_groups[1:]:
-            total += self._probabilities(self._maps(image, tile, pass_group))
+            total += self._probabilities(self._maps(image, tile, pass_group), tile)
         if len(tile.pass_groups) > 1:
             total /= len(tile.pass_groups)
-        arrays = encode(total, request, self.model) | found
+        if search and reads == "probabilities":
+            arrays["seeds"] = decode(total, search)
+        arrays |= encode(total, request, self.model)
 
         seconds = {"normalise": prepared - start, "classify": time.perf_counter() - prepared}
         return Result(arrays, scaling, seconds)
 
-    def _probabilities(self, maps: np.ndarray) -> np.ndarray:
-        return activate(maps[: self.model.head.scores], self.model.activation)
+    def _probabilities(self, maps: np.ndarray, tile: Tile, is_resampled: bool = False) -> np.ndarray:
+        scores = maps[: self.model.head.scores]
+        return activate(scores if is_resampled else _at_results(scores, tile), self.model.activation)
 
     def _maps(self, image: np.ndarray, tile: Tile, pass_group: PassGroup) -> np.ndarray:
-        """What the network gives in one pass group, at the tile's results."""
+        """What the network gives in one pass group, on its own pixels."""
         resampling = tile.resampling
         image_box = resampling.image if resampling else tile.box
         scores_box = resampling.scores if resampling else tile.results
@@ -63,11 +71,15 @@ class HostEngine(Engine):
 
         with np.errstate(over="ignore", invalid="ignore", under="ignore"):
             scores = _blend(map(run_pass, pass_group), pass_group, tile.weights, scores_box)
-            if resampling:
-                scores = resample(scores, resampling.outward)
         if not np.isfinite(scores).all():
             raise GpuClassifyError(NOT_FINITE)
         return scores
+
+
+def _at_results(maps: np.ndarray, tile: Tile) -> np.ndarray:
+    """The network's maps, resampled to the tile's results."""
+    with np.errstate(under="ignore"):
+        return resample(maps, tile.resampling.outward) if tile.resampling else maps
 
 
 def _blend(

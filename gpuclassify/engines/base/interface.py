@@ -155,7 +155,7 @@ class Request:
     keep: Callable[[np.ndarray], np.ndarray] = field(default=np.copy, compare=False)
     """Copies the probabilities out of memory that the engine reuses, and returns the copy."""
     search: Search | None = None
-    """Also the objects in the network's maps of shapes, under `seeds`. The engine may raise `ObjectCut`."""
+    """Also the objects, under `seeds`. The engine may raise `ObjectCut`."""
 
 
 @dataclass(frozen=True)

@@ -9,20 +9,20 @@ from typing import ClassVar
 
 import numpy as np
 
-from gpuclassify.engines.base.decoders import flows, polygons
+from gpuclassify.engines.base.decoders import flows, polygons, watershed
 from gpuclassify.engines.base.decoders.search import Search
 from gpuclassify.gpu.cache import compile_all
 from gpuclassify.gpu.driver import Driver, Stream
 from gpuclassify.kernels.decoders import structs
 from gpuclassify.kernels.operands import ceil_div, round_up, struct
 from gpuclassify.kernels.source import assemble
-from gpuclassify.model.decoders import Decoder, Flows, Polygons
+from gpuclassify.model.decoders import Decoder, Flows, Polygons, Watershed
 
 THREADS = 128
 BLOCKS_PER_MULTIPROCESSOR = 16
-"""For the kernels whose blocks each take one object after another."""
+"""For the kernels whose blocks take one object, or one row of pixels, after another."""
 ROUNDS = 24
-"""The rounds of suppression. What is still open after these is left to the host."""
+"""The rounds of suppression or of merging. What is still open after these is left to the host."""
 MAX_WORK_FACTOR = 4
 """A card may do so many times the work that the host may."""
 
@@ -33,12 +33,25 @@ def _constants(module: ModuleType, names: str) -> str:
     return "".join(f"constexpr {type(value).__name__} {name} = {value};\n" for name, value in values.items())
 
 
+def scratch_pixels(search: Search) -> int:
+    """The pixels that a search needs scratch for: those of the maps, or of the result."""
+    return max(math.prod(search.shape), math.prod(search.in_maps.shape))
+
+
+def _swap(argument: np.ndarray, field: str) -> None:
+    """Exchange the array that a kernel has read with the other, which it has written."""
+    written = int(argument[f"other_{field}"])
+    argument[f"other_{field}"] = argument[field]
+    argument[field] = written
+
+
 class CardDecoder(ABC):
     """One decoder's kernels, loaded on a card."""
 
     kernel_names: ClassVar[str]
 
-    def __init__(self, driver: Driver, stream: Stream, decoder: Decoder) -> None:
+    def __init__(self, driver: Driver, stream: Stream, decoder: Decoder, classes: int) -> None:
+        self._classes = classes
         self._driver = driver
         self._stream = stream
         self._shared_bytes = structs.EDGE_BYTES * (decoder.shape_maps + 1)
@@ -65,20 +78,23 @@ class CardDecoder(ABC):
 
     def launch(self, search: Search, maps: int, addresses: Mapping[str, int]) -> None:
         """Queue the kernels. `addresses` has those of `inputs`, and of `scratch`, `seeds` and `outcome`."""
-        _, rows, cols = search.shape
+        decoder = search.decoder
+        in_maps = search.in_maps
+        planes, rows, cols = in_maps.shape
         shared = struct(
             structs.SEARCH,
             maps=maps,
             seeds=addresses["seeds"],
             outcome=addresses["outcome"],
-            wanted=[search.wanted.start[1:], search.wanted.stop[1:]],
-            rim=search.rim[:, 1:],
+            wanted=[in_maps.wanted.start[1:], in_maps.wanted.stop[1:]],
+            rim=in_maps.rim[:, 1:],
+            planes=planes,
             rows=rows,
             cols=cols,
-            min_size=min(search.decoder.min_size, rows * cols + 1),
-            threshold=search.decoder.threshold_logit,
+            min_size=min(decoder.min_size, planes * rows * cols + 1),
+            threshold=decoder.threshold if decoder.reads == "probabilities" else decoder.threshold_logit,
         )
-        sizes = self._scratch(rows * cols)
+        sizes = self._scratch(scratch_pixels(search))
         starts = accumulate((round_up(size, 256) for size in sizes.values()), initial=addresses["scratch"])
         arrays = dict(zip(sizes, starts, strict=False)) | {name: addresses[name] for name in self.inputs(search)}
         self._launch(search, {"search": shared, **arrays})
@@ -92,7 +108,8 @@ class CardDecoder(ABC):
         shape = max(ceil_div(count, THREADS), 1), THREADS, self._shared_bytes
         self._driver.launch(self._kernels[name], shape, argument, self._stream)
 
-    def _for_objects(self, name: str, argument: np.ndarray) -> None:
+    def _fill_card(self, name: str, argument: np.ndarray) -> None:
+        """Launch a kernel that shares its work out among any number of blocks."""
         self._for_each(name, self._driver.card.multiprocessors * BLOCKS_PER_MULTIPROCESSOR * THREADS, argument)
 
 
@@ -124,15 +141,13 @@ class CardFlows(CardDecoder):
             self._for_each(name, pixels, argument)
         for name in ("grow",) * flows.GROWTH_STEPS + ("assign",):
             self._for_each(name, pixels, argument)
-            written = int(argument["other_labels"])
-            argument["other_labels"] = argument["labels"]
-            argument["labels"] = written
+            _swap(argument, "labels")
         if search.decoder.flow_threshold:
             self._for_each("find_middles", pixels, argument)
-            self._for_objects("diffuse", argument)
+            self._fill_card("diffuse", argument)
             self._for_each("compare", pixels, argument)
         self._for_each("drop", pixels, argument)
-        self._for_objects("fill_holes", argument)
+        self._fill_card("fill_holes", argument)
         self._for_each("name_pixels", pixels, argument)
 
 
@@ -141,13 +156,18 @@ class CardPolygons(CardDecoder):
 
     @staticmethod
     def source(decoder: Decoder) -> str:
-        constants = _constants(polygons, "MIN_RAY FAINT_LOGIT INTERSECTING_WORK SLACK")
+        constants = _constants(polygons, "MIN_RAY MAX_RAY FAINT_LOGIT INTERSECTING_WORK SLACK")
         return assemble("decoders/polygons.cu", {"THREADS": THREADS, "RAYS": decoder.shape_maps}, constants)
 
     @staticmethod
     def inputs(search: Search) -> dict[str, np.ndarray]:
         assert isinstance(search.decoder, Polygons)
-        return {"directions": polygons.directions(search.decoder, search)}
+        rows, cols = polygons.sites(search.decoder, search)
+        return {
+            "directions": polygons.directions(search.decoder),
+            "drawn_rows": polygons.drawn_at(rows, 1, search),
+            "drawn_cols": polygons.drawn_at(cols, 2, search),
+        }
 
     @staticmethod
     def _scratch(pixels: int) -> dict[str, int]:
@@ -161,21 +181,73 @@ class CardPolygons(CardDecoder):
         argument = struct(
             structs.POLYGONS,
             **fields,
-            max_work=MAX_WORK_FACTOR * polygons.max_work(search),
+            max_work=MAX_WORK_FACTOR * polygons.max_work(search.in_maps),
             first=(rows.start, cols.start),
             steps=(rows.step, cols.step),
             sites=(len(rows), len(cols)),
+            drawn_shape=search.shape[1:],
+            zoom=search.zoom[1:],
             nms_threshold=search.decoder.nms_threshold,
-            max_ray=polygons.max_ray(search),
-            zoom=min(search.zoom[1:]),
+            min_area=polygons.min_area(search),
         )
         self._for_each("reset", pixels, argument)
         self._for_each("open_sites", sites, argument)
         for number in range(ROUNDS):
             argument["round"] = number
             self._for_each("nominate", sites, argument)
-            self._for_objects("settle", argument)
-        self._for_each("name_pixels", pixels, argument)
+            self._fill_card("settle", argument)
+        self._for_each("name_pixels", max(pixels, sites), argument)
 
 
-CARD_DECODERS: dict[type[Decoder], type[CardDecoder]] = {Flows: CardFlows, Polygons: CardPolygons}
+class CardWatershed(CardDecoder):
+    kernel_names = (
+        "reset connect name_patches drop_specks spread open_pixels choose join rename_regions measure spread_doubt "
+        "name_pixels"
+    )
+
+    @staticmethod
+    def source(decoder: Decoder) -> str:
+        names = "MIN_SEED_SIZE MAX_GROWTH MAX_LEVEL PIXEL_LEVELS NECK_PERCENT NECK_LEVELS"
+        return assemble("decoders/watershed.cu", {"THREADS": THREADS}, _constants(watershed, names))
+
+    @staticmethod
+    def _scratch(pixels: int) -> dict[str, int]:
+        arrays = "parents", "sizes", "states", "levels", "distances", "other_distances"
+        return {"active_rounds": 4, "best": 8 * (pixels + 1)} | dict.fromkeys(arrays, 4 * (pixels + 1))
+
+    def _launch(self, search: Search, fields: dict[str, object]) -> None:
+        decoder = search.decoder
+        assert isinstance(decoder, Watershed)
+        has_background = watershed.has_background(self._classes, search)
+        argument = struct(
+            structs.WATERSHED,
+            **fields,
+            weights=watershed.axis_weights(search),
+            wanted_planes=(search.wanted.start[0], search.wanted.stop[0]),
+            rim_planes=search.rim[:, 0],
+            objects=decoder.objects,
+            boundary=-1 if decoder.boundary is None else decoder.boundary,
+            classes_overlap=search.classes_overlap,
+            has_background=has_background,
+        )
+        for name in ("reset", "connect", "name_patches", "drop_specks"):
+            self._fill_card(name, argument)
+        if decoder.boundary is None or not has_background:
+            for axis in range(3):
+                argument["axis"] = axis
+                self._fill_card("spread", argument)
+                _swap(argument, "distances")
+        self._fill_card("open_pixels", argument)
+        for _ in range(ROUNDS):
+            for name in ("choose", "join", "rename_regions"):
+                self._fill_card(name, argument)
+            argument["round"] += 1
+        for name in ("measure", "spread_doubt", "name_pixels"):
+            self._fill_card(name, argument)
+
+
+CARD_DECODERS: dict[type[Decoder], type[CardDecoder]] = {
+    Flows: CardFlows,
+    Polygons: CardPolygons,
+    Watershed: CardWatershed,
+}

@@ -116,8 +116,7 @@ class GpuEngine(Engine):
             self._pixels: PixelKernels | None = PixelKernels(driver, self._stream)
             self._programs = {plan: plan.load(driver, self._stream)}
             decoder = self.model.decoder
-            kind = CARD_DECODERS.get(type(decoder)) if decoder else None
-            self._decoder = kind(driver, self._stream, decoder) if decoder and kind else None
+            self._decoder = decoder and CARD_DECODERS[type(decoder)](driver, self._stream, decoder, self.model.classes)
             self._replays = Replays(driver, self._stream)
             self._edges = EdgeWindows(driver)
             for _ in range(LANES):
@@ -167,7 +166,7 @@ class GpuEngine(Engine):
         if footprint.tiling != "windows":  # A redo in fp32 takes twice the maps, and there are sums and totals.
             buffer_bytes = 2 * buffer_bytes + 4 * (2 * model.classes + 1) * results
         if self._decoder:
-            buffer_bytes += 4 * model.maps * results + self._decoder.scratch_bytes(results)
+            buffer_bytes += 4 * max(model.maps, model.classes) * results + self._decoder.scratch_bytes(results)
             lane_bytes += 4 * results
             if (model.maps + 1) * results >= 2**31:  # The kernels count in 32 bits.
                 return False

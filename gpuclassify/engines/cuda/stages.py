@@ -11,7 +11,7 @@ from gpuclassify.box import Box, Triple
 from gpuclassify.engines.base.drawing import DEVIATIONS, first_result, shown_scaling
 from gpuclassify.engines.base.interface import Drawing, Pass, Request, Taps, Tile
 from gpuclassify.engines.base.ranks import label_type
-from gpuclassify.engines.cuda.decoders import CARD_DECODERS
+from gpuclassify.engines.cuda.decoders import CARD_DECODERS, scratch_pixels
 from gpuclassify.engines.cuda.passes import Launcher, Passes
 from gpuclassify.engines.cuda.plan import Plan, Scores
 from gpuclassify.images.writers.tint import OPACITY, palette
@@ -33,7 +33,7 @@ class Stages:
     """What one tile sends to the card, launches there and brings back. Making one needs no lock."""
 
     def __init__(self, plan: Plan, tile: Tile, request: Request, gives_maps: bool = False) -> None:
-        """`gives_maps` brings the network's own maps back in place of objects, for the host to decode."""
+        """`gives_maps` brings back what the decoder reads in place of objects, for the host to decode."""
         self._plan = plan
         self._tile = tile
         self._request = request
@@ -47,6 +47,8 @@ class Stages:
         has_overlaps = any(len(pass_group) > 1 for pass_group in tile.pass_groups)
         has_shape_maps = plan.model.maps > plan.model.head.scores  # The decoder reads them from the sums.
         self._blends = bool(resampling) or plan.folds > 1 or has_overlaps or has_shape_maps
+        self._decoder_reads = request.search.decoder.reads if request.search else None
+        self._has_totals = len(tile.pass_groups) > 1 or self._decoder_reads == "probabilities"
         self._passes = Passes(plan, tile, self._scored)
 
     @cached_property
@@ -136,8 +138,9 @@ class Stages:
         if self._search:
             outputs["seeds"] = (1, *shape), np.dtype(np.uint32)
             outputs["outcome"] = (), OUTCOME
-        if self._gives_maps:
-            outputs["maps"] = (model.maps, *shape), np.dtype(np.float32)
+        if self._gives_maps and request.search:
+            count = model.classes if self._decoder_reads == "probabilities" else model.maps
+            outputs["maps"] = (count, *request.search.in_maps.shape), np.dtype(np.float32)
         if overlay := request.overlay:
             outputs["tints"] = overlay.cells.shape(*shape[1:]), overlay.cells.dtype
             outputs["counts"] = (overlay.classes,), np.dtype(np.uint32)
@@ -176,7 +179,7 @@ class Stages:
         """The bytes of `OWN_BUFFERS`, then of the plan's."""
         tile = self._tile
         model = self._plan.model
-        totals = model.classes * tile.results.pixels if len(tile.pass_groups) > 1 else 0
+        totals = model.classes * tile.results.pixels if self._has_totals else 0
         sums = (model.maps + 1) * self._scored.pixels if self._blends else 0
         resampled = spare = 0
         if tile.resampling:
@@ -186,7 +189,7 @@ class Stages:
             spare = max(inward_floats, outward_floats)
         stage_sizes = [4 * floats for floats in (totals, sums, resampled, spare, spare)]
         search = self._search
-        stage_sizes.append(CARD_DECODERS[type(search.decoder)].scratch_bytes(tile.results.pixels) if search else 0)
+        stage_sizes.append(CARD_DECODERS[type(search.decoder)].scratch_bytes(scratch_pixels(search)) if search else 0)
 
         schedule_sizes = [schedule.sizes for schedule in self._passes.schedules]
         plan_sizes = [max(sizes) for sizes in zip(*schedule_sizes, strict=True)]
@@ -221,6 +224,8 @@ class Stages:
                 for number, scores in self._passes.scores(pass_group, "softmax"):
                     self._encode(output, scores, self._passes.all[number])
 
+        if self._decoder_reads == "probabilities":
+            self._decode(self._addresses["totals"])
         if self._request.overlay:
             self._tint(self._request.overlay)
 
@@ -308,10 +313,11 @@ class Stages:
         request = self._request
         addresses = self._addresses
         outputs = self.outputs
-        arrays = "totals", "wanted", "regions", "keys", "state", *RESULTS
+        arrays = "wanted", "regions", "keys", "state", *RESULTS
         return struct(
             pixels.OUTPUT,
             **{name: addresses.get(name, 0) for name in arrays},
+            totals=addresses["totals"] if self._has_totals else 0,
             shape=self._tile.results.shape,
             channels=model.head.scores,
             activation=pixels.ACTIVATIONS.index(model.activation),
@@ -362,10 +368,14 @@ class Stages:
         """Turn a pass group's blended scores into its share of the results."""
         results = self._tile.results
         address = self._addresses["sums"]
+        if self._decoder_reads == "network maps":
+            self._decode(address)
         if resampling := self._tile.resampling:
-            address = self._resample("outward", resampling.outward, address, self._plan.model.maps, self._scored.shape)
-
-        self._decode(address)
+            model = self._plan.model
+            channels = model.maps if self._decoder_reads == "resampled maps" else model.head.scores
+            address = self._resample("outward", resampling.outward, address, channels, self._scored.shape)
+        if self._decoder_reads == "resampled maps":
+            self._decode(address)
 
         _, rows, cols = results.shape
         scores = Scores(address, first=0, sites=results.pixels, across=cols, rows=rows, score_step=results.pixels)

@@ -13,22 +13,34 @@ struct Counters {
 };
 
 struct Polygons {
-  Search search;
-  const float2* directions;  // [ray]: y, then x.
+  Search search;                          // In the maps, but for its `seeds`, which are drawn on the input's pixels.
+  const float2* directions;               // [ray]: y, then x.
+  const double *drawn_rows, *drawn_cols;  // Where the grid's rows and columns lie among those.
   Counters* counters;
   u32 *states, *nominees;  // [site].
-  u64* painted;            // [pixel]: the rank of the likeliest kept polygon over it.
+  u64* painted;            // [drawn pixel]: the rank of the likeliest kept polygon over it.
   u64 max_work;
+  double zoom[2];
   int first[2], steps[2], sites[2];  // The grid of centres.
+  int drawn_shape[2];
   int round;
-  float nms_threshold, max_ray, zoom;
+  float nms_threshold, min_area;
 
   METHOD int site_count() const { return sites[0] * sites[1]; }
   METHOD int row_of(int site) const { return first[0] + site / sites[1] * steps[0]; }
   METHOD int col_of(int site) const { return first[1] + site % sites[1] * steps[1]; }
   METHOD int pixel_of(int site) const { return row_of(site) * search.cols + col_of(site); }
-  METHOD float ray(int number, int pixel) const { return fminf(fmaxf(search.map(1 + number, pixel), MIN_RAY), max_ray); }
-  METHOD float reach() const { return __int_as_float(counters->longest_ray) / zoom; }
+  METHOD float ray(int number, int pixel) const { return fminf(fmaxf(search.map(1 + number, pixel), MIN_RAY), MAX_RAY); }
+  METHOD float reach() const { return __int_as_float(counters->longest_ray); }
+
+  METHOD int drawn_pixels() const { return drawn_shape[0] * drawn_shape[1]; }
+  METHOD double drawn_row(int site) const { return drawn_rows[site / sites[1]]; }
+  METHOD double drawn_col(int site) const { return drawn_cols[site % sites[1]]; }
+  METHOD u32 name(int site) const {
+    const int row = min(max((int)drawn_row(site), 0), drawn_shape[0] - 1);
+    const int col = min(max((int)drawn_col(site), 0), drawn_shape[1] - 1);
+    return 1 + row * drawn_shape[1] + col;
+  }
 
   // Counted from the polygon's centre. As in `directions`, the field x holds y.
   METHOD float2 vertex(int number, int pixel) const {
@@ -38,9 +50,8 @@ struct Polygons {
 
   // Likelier polygons have higher ranks, and of equals the later one.
   METHOD u64 rank(int site) const {
-    const int pixel = pixel_of(site);
-    const u32 bits = __float_as_uint(search.map(0, pixel) + 0.f);
-    return (u64)(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | pixel;
+    const u32 bits = __float_as_uint(search.map(0, pixel_of(site)) + 0.f);
+    return (u64)(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | site;
   }
 };
 
@@ -85,7 +96,7 @@ INLINE float area_under(const Edge& a, const Edge& b) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) reset(const Polygons polygons) {
   const int pixel = thread_number();
-  if (pixel < polygons.search.pixels()) polygons.painted[pixel] = 0;
+  if (pixel < polygons.drawn_pixels()) polygons.painted[pixel] = 0;
   if (pixel == 0) {
     *polygons.counters = {0, 0, {0, 0}};
     *polygons.search.outcome = {0, 0};
@@ -178,20 +189,25 @@ struct Nominee {
   }
 
   // A pixel is inside if an odd number of edges cross its row to the right of it.
-  METHOD void paint(u64 rank) const {
-    const Search& search = polygons.search;
-    const int top = max(row - (int)-extent.top, 0), bottom = min(row + (int)extent.bottom + 1, search.rows);
-    const int left = max(col - (int)-extent.left, 0), right = min(col + (int)extent.right + 1, search.cols);
+  METHOD void paint(int site) const {
+    const double* zoom = polygons.zoom;
+    const double centre_y = polygons.drawn_row(site), centre_x = polygons.drawn_col(site);
+    const int top = max((int)(centre_y + extent.top / zoom[0]), 0);
+    const int left = max((int)(centre_x + extent.left / zoom[1]), 0);
+    const int bottom = min((int)(centre_y + extent.bottom / zoom[0]) + 1, polygons.drawn_shape[0]);
+    const int right = min((int)(centre_x + extent.right / zoom[1]) + 1, polygons.drawn_shape[1]);
+    if (bottom <= top) return;
+    const u64 rank = polygons.rank(site);
     for (int i = threadIdx.x; i < (bottom - top) * (right - left); i += THREADS) {
       const int y = top + i / (right - left), x = left + i % (right - left);
-      const float down = y - row, across = x - col;
+      const float down = (y - centre_y) * zoom[0], across = (x - centre_x) * zoom[1];
       bool is_inside = false;
       for (int ray = 0; ray < RAYS; ray++) {
         const Edge &from = edges[ray], &to = edges[(ray + 1) % RAYS];
         if ((from.y > down) != (to.y > down))
           is_inside ^= across < from.x + (down - from.y) * (to.x - from.x) / (to.y - from.y);
       }
-      if (is_inside) atomicMax(polygons.painted + y * search.cols + x, rank);
+      if (is_inside) atomicMax(polygons.painted + y * polygons.drawn_shape[1] + x, rank);
     }
   }
 };
@@ -234,7 +250,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) settle(const Polygons poly
         states[other] = in_doubt ? DROPPED_IN_DOUBT : DROPPED;
         if (in_doubt && nominee.holds_wanted(other)) search.outcome->is_cut = 1;
       });
-      if (nominee.extent.area >= search.min_size) nominee.paint(rank);
+      if (nominee.extent.area >= polygons.min_area) nominee.paint(site);
     }
     if (threadIdx.x % 32 == 0) atomicAdd(&polygons.counters->work, 32 * nominee.work);  // A sample will do.
   }
@@ -243,9 +259,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) settle(const Polygons poly
 extern "C" __global__ void __launch_bounds__(THREADS) name_pixels(const Polygons polygons) {
   const Search& search = polygons.search;
   const int pixel = thread_number();
-  if (pixel >= search.pixels()) return;
-  const u64 rank = polygons.painted[pixel];
-  search.seeds[pixel] = rank ? (u32)rank + 1 : 0;
+  if (pixel < polygons.drawn_pixels()) {
+    const u64 rank = polygons.painted[pixel];
+    search.seeds[pixel] = rank ? polygons.name((u32)rank) : 0;
+  }
   if (pixel < polygons.site_count() && polygons.states[pixel] == OPEN) search.outcome->is_unfinished = 1;
 
   const Bounds& wanted = search.wanted;

@@ -13,14 +13,14 @@ struct Bounds {
 };
 
 struct Search {
-  const float* maps;  // [map][pixel]. The first is a logit.
+  const float* maps;  // [map][pixel].
   u32* seeds;         // The result: 1 + the index of each pixel's seed, or 0.
   Outcome* outcome;
   Bounds wanted, rim;
-  int rows, cols, min_size;
-  float threshold;  // Of the logit.
+  int planes, rows, cols, min_size;
+  float threshold;  // Of a logit or of a probability, as the maps are.
 
-  METHOD int pixels() const { return rows * cols; }
+  METHOD int pixels() const { return planes * rows * cols; }
   METHOD float map(int number, int pixel) const { return maps[(u64)number * pixels() + pixel]; }
 
   template <class T> METHOD bool is_wanted(T top, T left, T bottom, T right) const {

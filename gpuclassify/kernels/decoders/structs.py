@@ -1,4 +1,4 @@
-"""The twins of the structs in search.cuh, flows.cu and polygons.cu."""
+"""The twins of the structs in this folder's CUDA sources."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ OUTCOME = np.dtype(fields("u4", "is_cut is_unfinished"))
 SEARCH = np.dtype(
     fields("u8", "maps seeds outcome")
     + fields("i4", "wanted rim", (2, 2))
-    + fields("i4", "rows cols min_size")
+    + fields("i4", "planes rows cols min_size")
     + fields("f4", "threshold"),
     align=True,
 )
@@ -21,10 +21,19 @@ FLOWS = np.dtype(
 )
 POLYGONS = np.dtype(
     fields(SEARCH, "search")
-    + fields("u8", "directions counters states nominees painted max_work")
-    + fields("i4", "first steps sites", (2,))
+    + fields("u8", "directions drawn_rows drawn_cols counters states nominees painted max_work")
+    + fields("f8", "zoom", (2,))
+    + fields("i4", "first steps sites drawn_shape", (2,))
     + fields("i4", "round")
-    + fields("f4", "nms_threshold max_ray zoom"),
+    + fields("f4", "nms_threshold min_area"),
+    align=True,
+)
+WATERSHED = np.dtype(
+    fields(SEARCH, "search")
+    + fields("u8", "active_rounds parents sizes states best levels distances other_distances")
+    + fields("u4", "weights", (3,))
+    + fields("i4", "wanted_planes rim_planes", (2,))
+    + fields("i4", "objects boundary classes_overlap has_background axis round"),
     align=True,
 )
 OBJECT_BYTES = 56

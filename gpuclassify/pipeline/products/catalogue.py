@@ -14,7 +14,7 @@ from gpuclassify.errors import UsageError, printable
 from gpuclassify.images.base.sink import Values
 from gpuclassify.images.writers.overlay import cells_at, shown_plane
 from gpuclassify.images.writers.tint import Tinted
-from gpuclassify.model.decoders import Watershed, describe_decoder
+from gpuclassify.model.decoders import describe_decoder
 from gpuclassify.model.network import THRESHOLDS, Model
 from gpuclassify.pipeline.products.classes import choose_classes
 from gpuclassify.pipeline.products.objects import OUTLINE_CLASSES, ObjectRuns
@@ -147,8 +147,7 @@ class Instances(Product):
         return tile.objects.runs(geometry.locate(tile.place.results), geometry.input, tile.outside)
 
     def host_bytes(self, on_card: bool) -> int:
-        is_decoded_on_card = on_card and self.settings["decoder"] != Watershed.name
-        return 12 if is_decoded_on_card else 64
+        return 12 if on_card else 64
 
 
 class Patches(Product):

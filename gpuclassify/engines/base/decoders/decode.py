@@ -10,7 +10,7 @@ from gpuclassify.model.decoders import Flows, Polygons, Watershed
 def decode(maps: np.ndarray, search: Search) -> np.ndarray:
     """Uint32 (1, z, y, x): 1 + the flat index of each pixel's seed, or 0. Raises `ObjectCut`.
 
-    `maps` is float32 (map, z, y, x): the network's own outputs, or for a watershed the classes' probabilities.
+    `maps` is float32 (map, z, y, x): what the decoder `reads`.
     """
     match search.decoder:
         case Flows() as decoder:

@@ -1,5 +1,6 @@
 """Objects from star-shaped polygons, as StarDist defines them: the likeliest, less those that overlap a likelier one.
 
+Polygons are chosen among the network's own pixels, and drawn on the input's.
 A polygon is *in doubt* if what lies beyond the rim might change whether it is kept.
 """
 
@@ -17,7 +18,7 @@ BORDER_SITES = 2
 """So many rows and columns of the grid, at the image's edge, have no polygons."""
 MIN_RAY = 1e-3
 MAX_RAY = 1024
-"""Rays are cut to this many pixels."""
+"""Rays are cut to this many of the network's pixels."""
 FAINT_LOGIT = -2.0
 """Sites over this score tell how large objects are, even where only the fringe of one lies in the box."""
 FREE_WORK = 2**24
@@ -33,28 +34,33 @@ SLACK = 1e-4
 
 
 def sites(decoder: Polygons, search: Search) -> list[range]:
-    """The rows and the columns of the box at which polygons may have their centres."""
+    """The rows and the columns of the maps at which polygons may have their centres."""
+    image = search.in_maps.image
     ranges = []
-    for axis, grid, alignment in zip((1, 2), decoder.grid, decoder.alignment, strict=True):
-        zoom = search.zoom[axis]
-        step = max(round(grid / zoom), 1)
-        padded_length = math.ceil(round(search.image.shape[axis] * zoom) / alignment) * alignment / zoom
-        origin = search.image.start[axis]
+    for axis, step, alignment in zip((1, 2), decoder.grid, decoder.alignment, strict=True):
+        padded_length = math.ceil(image.shape[axis] / alignment) * alignment
+        origin = image.start[axis]
         first = max(origin + BORDER_SITES * step, origin % step)
-        stop = min(origin + round(padded_length) - BORDER_SITES * step, search.shape[axis])
+        stop = min(origin + padded_length - BORDER_SITES * step, search.in_maps.shape[axis])
         ranges.append(range(first, stop, step))
     return ranges
 
 
-def directions(decoder: Polygons, search: Search) -> np.ndarray:
-    """Float32 (ray, 2): the maps' pixels along y and x that one unit of each ray stands for."""
+def drawn_at(positions: np.ndarray | range, axis: int, search: Search) -> np.ndarray:
+    """Where some rows or columns of the maps lie in the box. As in StarDist, the images' first pixels coincide."""
+    in_image = np.subtract(positions, search.in_maps.image.start[axis]) / search.zoom[axis]
+    return in_image + search.image.start[axis]
+
+
+def directions(decoder: Polygons) -> np.ndarray:
+    """Float32 (ray, 2): the unit vector of each ray, along y and x."""
     angles = np.arange(decoder.rays) * (2 * np.pi / decoder.rays)
-    return (np.stack([np.sin(angles), np.cos(angles)], 1) / search.zoom[1:]).astype(np.float32)
+    return np.stack([np.sin(angles), np.cos(angles)], 1).astype(np.float32)
 
 
-def max_ray(search: Search) -> np.float32:
-    """`MAX_RAY` in the network's pixels."""
-    return np.float32(MAX_RAY * min(search.zoom[1:]))
+def min_area(search: Search) -> np.float32:
+    """The least size of an object, in the maps' pixels."""
+    return np.float32(search.decoder.min_size * math.prod(search.zoom))
 
 
 def max_work(search: Search) -> int:
@@ -89,25 +95,33 @@ def decode(maps: np.ndarray, decoder: Polygons, search: Search) -> np.ndarray:
     rows, cols = sites(decoder, search)
     on_grid = maps[:, np.array(rows, int)[:, None], np.array(cols, int)]
     logits = on_grid[0]
-    rays = on_grid[1:].clip(np.float32(MIN_RAY), max_ray(search))
+    rays = on_grid[1:].clip(np.float32(MIN_RAY), np.float32(MAX_RAY))
     threshold = np.float32(decoder.threshold_logit)
 
-    reach = float(rays.max(0)[logits > min(threshold, FAINT_LOGIT)].max(initial=0)) / min(search.zoom[1:])
-    if search.is_near_rim(np.array(search.wanted.start), np.array(search.wanted.stop), reach):
+    in_maps = search.in_maps
+    reach = float(rays.max(0)[logits > min(threshold, FAINT_LOGIT)].max(initial=0))
+    if in_maps.is_near_rim(np.array(in_maps.wanted.start), np.array(in_maps.wanted.stop), reach):
         raise ObjectCut
 
     is_candidate = logits > threshold
     centres = np.argwhere(is_candidate) * (rows.step, cols.step) + (rows.start, cols.start)
-    candidates = Candidates.of(centres, rays[:, is_candidate].T[..., None] * directions(decoder, search))
-    suppression = _Suppression(candidates, is_candidate, (rows.step, cols.step), decoder, search, reach)
-    kept = suppression.run(np.argsort(logits[is_candidate], kind="stable")[::-1])
+    candidates = Candidates.of(centres, rays[:, is_candidate].T[..., None] * directions(decoder))
+    suppression = _Suppression(candidates, is_candidate, decoder, in_maps, reach)
+    kept = np.array(suppression.run(np.argsort(logits[is_candidate], kind="stable")[::-1]), int)
+    kept = kept[candidates.areas[kept] >= min_area(search)]
+    return _draw(centres[kept], candidates.vertices[kept], search)
 
-    seeds: np.ndarray = np.zeros(maps.shape[1:], np.uint32)
-    for number in reversed(kept):
-        if candidates.areas[number] >= decoder.min_size:
-            y, x = centres[number]
-            vertices = candidates.vertices[number] + centres[number]
-            seeds[skimage.draw.polygon(vertices[:, 0], vertices[:, 1], seeds.shape)] = 1 + y * seeds.shape[1] + x
+
+def _draw(centres: np.ndarray, vertices: np.ndarray, search: Search) -> np.ndarray:
+    """The seeds of some polygons, of which the earlier lie on top."""
+    shape = search.shape[1:]
+    places = np.stack([drawn_at(centres[:, 0], 1, search), drawn_at(centres[:, 1], 2, search)], 1)
+    names = 1 + np.ravel_multi_index(tuple(places.astype(int).T), shape, mode="clip")
+    outlines = vertices / search.zoom[1:] + places[:, None]
+
+    seeds = np.zeros(shape, np.uint32)
+    for name, outline in zip(names[::-1], outlines[::-1], strict=True):
+        seeds[skimage.draw.polygon(outline[:, 0], outline[:, 1], shape)] = name
     return seeds
 
 
@@ -115,14 +129,9 @@ class _Suppression:
     """Greedy non-maximum suppression. `reach` is the longest ray, in the maps' pixels."""
 
     def __init__(
-        self,
-        candidates: Candidates,
-        is_candidate: np.ndarray,
-        steps: tuple[int, int],
-        decoder: Polygons,
-        search: Search,
-        reach: float,
+        self, candidates: Candidates, is_candidate: np.ndarray, decoder: Polygons, search: Search, reach: float
     ) -> None:
+        steps = decoder.grid
         self._candidates = candidates
         self._threshold = decoder.nms_threshold
         self._search = search

@@ -27,11 +27,22 @@ class Search:
     image: Box
     """The whole plane or volume."""
     zoom: tuple[float, ...] = (1.0, 1.0, 1.0)
-    """The network's pixels for each of the maps', along z, y and x."""
+    """The factors by which the image is resampled for the network, along z, y and x."""
+    resampled: "Search | None" = None
+    """If it is resampled, the same search in the box of the network's own maps."""
     spacing: tuple[float, ...] = (1.0, 1.0, 1.0)
     """The proportions of a pixel."""
     classes_overlap: bool = False
     """Whether the classes are independent sigmoids, so that an object's class includes its boundary."""
+
+    @property
+    def wanted_slices(self) -> tuple[slice, ...]:
+        return tuple(map(slice, self.wanted.start, self.wanted.stop))
+
+    @property
+    def in_maps(self) -> "Search":
+        """The search in the box of the maps that its decoder reads."""
+        return self.resampled if self.resampled and self.decoder.reads == "network maps" else self
 
     @property
     def rim(self) -> np.ndarray:

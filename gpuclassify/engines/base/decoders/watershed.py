@@ -1,8 +1,18 @@
-"""Objects from the probabilities of classes, in 2-D or 3-D: seeds are flooded out over the foreground."""
+"""Objects from the probabilities of classes, in 2-D or 3-D.
+
+Pixels merge into *regions*, each named by 1 + the flat index of one of its pixels. An *edge* lies between two pixels
+that share a face, and is as high as the lower of them. In each round, every region joins the neighbour across the
+highest edge that it may cross. No two edges rank alike, so no order of work changes the result.
+
+With a boundary class, seeds join nothing, and any other region may join any. That is a watershed: the maximum spanning
+forest that is rooted in the seeds. Without one, a pixel's height is its distance from the background, and a region may
+join one with a higher top, unless a neck parts them.
+"""
+
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import scipy
-import skimage
 
 from gpuclassify.engines.base.decoders.search import FAR, ObjectCut, Search
 from gpuclassify.model.decoders import Watershed
@@ -11,95 +21,180 @@ MIN_SEED_SIZE = 4
 """A smaller speck of the objects' class is no seed, unless `min_size` is smaller still."""
 MAX_GROWTH = 8
 """If a model has no class for the background, objects grow so many pixels into the boundary class."""
-NECK_SHARE = 0.85
-NECK_PIXELS = 0.5
-"""A plain foreground is split at a neck whose radius is under this share of the smaller part's, less these pixels."""
-LEVELS = 2**16
-"""The flood tells so many heights apart."""
+MAX_LEVEL = 2**16 - 1
+"""Heights are whole levels, from 0 to this."""
+PIXEL_LEVELS = 16
+"""The levels for each pixel of a distance."""
+NECK_PERCENT = 85
+NECK_LEVELS = 8
+"""An edge is a neck if it is lower than this share of a region's top, less these levels."""
+
+MayJoin = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+"""Whether some regions may join others, across edges of these levels."""
+
+
+def axis_weights(search: Search) -> np.ndarray:
+    """The square of the levels that a step along z, y and x is long."""
+    steps = PIXEL_LEVELS * np.divide(search.spacing, min(search.spacing))
+    return np.rint(steps.clip(max=MAX_LEVEL) ** 2)
+
+
+def has_background(classes: int, search: Search) -> bool:
+    """Whether a pixel can be of neither the objects' class nor the boundary's."""
+    return classes > 2 or search.classes_overlap
 
 
 def decode(probabilities: np.ndarray, decoder: Watershed, search: Search) -> np.ndarray:
-    """Uint32 (z, y, x): 1 + the flat index of the first pixel of each pixel's seed, or 0. Raises `ObjectCut`."""
-    axes = 3 if search.image.shape[0] > 1 else 2
-    maps = probabilities if axes == 3 else probabilities[:, 0]
-    inside = maps[decoder.objects]
-    if decoder.boundary is not None and search.classes_overlap:
-        inside = inside - maps[decoder.boundary]
-    is_inside = inside > np.float32(decoder.threshold)
-
+    """Uint32 (z, y, x): the name of each pixel's object, or 0. Raises `ObjectCut`."""
     if decoder.boundary is None:
-        foreground = is_inside
-        patches, _ = scipy.ndimage.label(foreground)
-        unknown = foreground & np.isin(patches, patches[_rim(search, 1, axes)])
-        height, is_seed = _by_shape(foreground, search.spacing[-axes:])
-        markers, count = scipy.ndimage.label(is_seed)
+        regions = _split_by_shape(probabilities[decoder.objects] > np.float32(decoder.threshold), search)
     else:
-        height = inside
-        markers, count = scipy.ndimage.label(is_inside)
-        is_speck = np.bincount(markers.ravel()) < min(MIN_SEED_SIZE, decoder.min_size)
-        markers[is_speck[markers]] = 0
-        if len(maps) > 2 or search.classes_overlap:
-            foreground = is_inside | (inside + maps[decoder.boundary] > 0.5)
-            unknown = foreground & _rim(search, MIN_SEED_SIZE, axes)
-        else:
-            foreground = scipy.ndimage.maximum_filter(markers > 0, 2 * MAX_GROWTH + 1, mode="constant")
-            unknown = _rim(search, MIN_SEED_SIZE + MAX_GROWTH, axes)
+        regions = _grow_seeds(probabilities, decoder, search)
+    return np.where(_is_small(regions, decoder.min_size), 0, regions).astype(np.uint32)
 
-    # One more marker stands for all that may come from beyond the rim.
-    beyond = count + 1
-    names = _first_pixels(markers, beyond)
-    in_doubt = np.zeros(beyond + 1, bool)
-    in_doubt[markers[unknown]] = True
-    in_doubt[0] = False
-    in_doubt[beyond] = True
-    markers[unknown] = beyond
-    objects = _flood(markers, np.where(unknown, np.inf, height), foreground | unknown)
 
-    # A small object beside the flood from beyond might be large enough without it.
-    is_small = np.bincount(objects.ravel(), minlength=beyond + 1) < decoder.min_size
-    if unknown.any():
-        beside = np.unique(objects[scipy.ndimage.binary_dilation(objects == beyond) & (objects > 0)])
-        in_doubt[beside] |= is_small[beside]
-        if in_doubt[objects[tuple(map(slice, search.wanted.start, search.wanted.stop))[-axes:]]].any():
+def _split_by_shape(foreground: np.ndarray, search: Search) -> np.ndarray:
+    """Regions that are named by their tops."""
+    patches = _patches(foreground)
+    at_rim = patches[foreground & _near_rim(search, 1)]
+    if np.isin(patches[search.wanted_slices], at_rim).any():
+        raise ObjectCut
+
+    levels = np.sqrt(_squared_distances(~foreground, search)).astype(np.int32)
+    tops = np.append(0, levels)
+
+    def may_join(own: np.ndarray, other: np.ndarray, edge_levels: np.ndarray) -> np.ndarray:
+        is_lower = (tops[own] < tops[other]) | ((tops[own] == tops[other]) & (own < other))
+        return is_lower & (100 * (edge_levels + NECK_LEVELS) >= NECK_PERCENT * tops[own])
+
+    return _merge(_own_names(foreground), foreground, levels, may_join)
+
+
+def _grow_seeds(probabilities: np.ndarray, decoder: Watershed, search: Search) -> np.ndarray:
+    """Regions that are named by the first pixels of their seeds."""
+    boundary = probabilities[decoder.boundary]
+    inside = probabilities[decoder.objects] - boundary if search.classes_overlap else probabilities[decoder.objects]
+    is_inside = inside > np.float32(decoder.threshold)
+    seeds = _patches(is_inside)
+    seeds[_is_small(seeds, min(MIN_SEED_SIZE, decoder.min_size))] = 0
+
+    if has_background(len(probabilities), search):
+        foreground = is_inside | (inside + boundary > 0.5)
+        is_unknown = foreground & _near_rim(search, MIN_SEED_SIZE)
+    else:
+        foreground = _squared_distances(seeds > 0, search) <= (MAX_GROWTH * PIXEL_LEVELS) ** 2
+        is_unknown = _near_rim(search, MIN_SEED_SIZE + MAX_GROWTH)
+
+    # Each pixel near the rim is a seed too, which stands for all that may come from beyond.
+    is_open = foreground & ~is_unknown & (seeds == 0)
+    regions = np.where(seeds, seeds, _own_names(is_open | is_unknown))
+    is_seed = _is_among(regions[~is_open], regions.size)
+    in_doubt = _is_among(regions[is_unknown], regions.size)
+
+    levels = ((inside.clip(-1, 1) + 1) * (MAX_LEVEL // 2)).astype(np.int32)
+    regions = _merge(regions, is_open, levels, lambda own, *_: ~is_seed[own])
+    regions *= is_seed[regions]
+
+    if is_unknown.any():
+        # A small object beside one in doubt might be large enough without that.
+        is_beside = scipy.ndimage.binary_dilation(in_doubt[regions]) & (regions > 0)
+        in_doubt[regions[is_beside & _is_small(regions, decoder.min_size)]] = True
+        if in_doubt[regions[search.wanted_slices]].any():
             raise ObjectCut
-    names[is_small] = 0
-    return names[objects].reshape(search.shape)
+    return regions
 
 
-def _rim(search: Search, width: int, axes: int) -> np.ndarray:
+def _merge(regions: np.ndarray, is_open: np.ndarray, levels: np.ndarray, may_join: MayJoin) -> np.ndarray:
+    """The regions after all rounds. Only open pixels can change their region."""
+    pixels, neighbours, numbers = map(np.concatenate, zip(*_edges(is_open, regions > 0), strict=True))
+    lower = np.minimum(levels.take(pixels), levels.take(neighbours)).astype(np.uint64)
+    higher = np.maximum(levels.take(pixels), levels.take(neighbours)).astype(np.uint64)
+    ranks = lower << 48 | higher << 32 | numbers.astype(np.uint64)
+
+    own = regions.take(pixels)
+    other = regions.take(neighbours)
+    parents = np.arange(regions.size + 1, dtype=np.int32)
+    best = np.zeros(len(parents), np.uint64)
+    while (allowed := np.flatnonzero(may_join(own, other, (ranks >> 48).astype(np.int32)))).size:
+        best[own] = 0
+        np.maximum.at(best, own[allowed], ranks[allowed])
+        chosen = allowed[ranks[allowed] == best[own[allowed]]]
+        parents[own[chosen]] = other[chosen]
+
+        # Of two regions that choose each other, the first stays.
+        joining = own[chosen]
+        staying = joining[(parents[other[chosen]] == joining) & (joining < other[chosen])]
+        parents[staying] = staying
+        _point_to_roots(parents, joining)
+
+        is_between = parents[own] != parents[other]
+        own = parents[own[is_between]]
+        other = parents[other[is_between]]
+        ranks = ranks[is_between]
+
+    _point_to_roots(parents, regions[is_open])
+    return parents[regions]
+
+
+def _edges(is_open: np.ndarray, foreground: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """For each direction: the open pixels that have a neighbour there, those neighbours, and the edges' numbers."""
+    pixels = np.flatnonzero(is_open)
+    _, rows, cols = is_open.shape
+    for axis, (length, pitch) in enumerate(zip(is_open.shape, (rows * cols, cols, 1), strict=True)):
+        positions = pixels // pitch % length
+        for step, last in ((-pitch, 0), (pitch, length - 1)):
+            own = pixels[positions != last]
+            own = own[foreground.take(own + step)]
+            yield own, own + step, 1 + 3 * (own + min(step, 0)) + axis
+
+
+def _point_to_roots(parents: np.ndarray, names: np.ndarray) -> None:
+    while names.size:
+        grandparents = parents[parents[names]]
+        parents[names] = grandparents
+        names = names[parents[grandparents] != grandparents]
+
+
+def _own_names(is_named: np.ndarray) -> np.ndarray:
+    """Each true pixel as a region of its own."""
+    return np.arange(1, is_named.size + 1, dtype=np.int32).reshape(is_named.shape) * is_named
+
+
+def _patches(is_inside: np.ndarray) -> np.ndarray:
+    """The connected parts, as regions that are named by their first pixels."""
+    numbers, count = scipy.ndimage.label(is_inside)
+    pixels = np.flatnonzero(is_inside)
+    names = np.full(count + 1, is_inside.size)
+    np.minimum.at(names, numbers.take(pixels), pixels + 1)
+    names[0] = 0
+    return names.astype(np.int32)[numbers]
+
+
+def _is_small(regions: np.ndarray, min_size: int) -> np.ndarray:
+    """Whether each pixel's region has fewer pixels than this."""
+    return (np.bincount(regions.ravel()) < min_size)[regions]
+
+
+def _is_among(names: np.ndarray, last_name: int) -> np.ndarray:
+    """Whether each name, from 0 to the last, is one of these."""
+    is_among = np.zeros(last_name + 1, bool)
+    is_among[names] = True
+    return is_among
+
+
+def _near_rim(search: Search, width: int) -> np.ndarray:
     """Whether each pixel is within so many of the rim."""
-    starts, stops = search.rim[:, -axes:]
-    is_near = np.ones(search.shape[-axes:], bool)
+    starts, stops = search.rim
+    is_near = np.ones(search.shape, bool)
     is_near[tuple(map(slice, (starts + width).clip(0), (stops - width).clip(0, FAR)))] = False
     return is_near
 
 
-def _by_shape(foreground: np.ndarray, spacing: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """A height from 0 to 1 that rises with the distance from the background, and the tops that necks set apart."""
-    if foreground.all() or not foreground.any():
-        return foreground.astype(np.float32), foreground
-    distance = scipy.ndimage.distance_transform_edt(foreground, np.divide(spacing, min(spacing))).astype(np.float32)
-    faces = scipy.ndimage.generate_binary_structure(foreground.ndim, 1)
-    lowered = np.maximum(NECK_SHARE * distance - NECK_PIXELS, 0)
-    levelled = skimage.morphology.reconstruction(lowered, distance, footprint=faces)
-    return distance / (distance + 16), skimage.morphology.local_maxima(levelled, footprint=faces) & foreground
-
-
-def _first_pixels(markers: np.ndarray, last: int) -> np.ndarray:
-    """For each marker up to the last, 1 + the flat index of its first pixel."""
-    places = np.flatnonzero(markers)
-    names = np.full(last + 1, np.iinfo(np.uint32).max, np.uint32)
-    np.minimum.at(names, markers.ravel()[places], (places + 1).astype(np.uint32))
-    names[[0, last]] = 0
-    return names
-
-
-def _flood(markers: np.ndarray, height: np.ndarray, foreground: np.ndarray) -> np.ndarray:
-    """The markers, grown downhill over the foreground. Of equal heights the earlier pixel goes first, in any box."""
-    is_open = foreground & (markers == 0)
-    involved = scipy.ndimage.binary_dilation(is_open) & foreground  # The markers' insides would only slow the flood.
-    places = np.flatnonzero(involved)
-    order = np.zeros(markers.shape)
-    order.ravel()[places] = places - np.rint(height.ravel()[places].clip(-1, 2) * LEVELS).astype(float) * 2**32
-    flooded = skimage.segmentation.watershed(order, markers * involved, mask=involved)
-    return np.where(is_open, flooded, markers)
+def _squared_distances(is_target: np.ndarray, search: Search) -> np.ndarray:
+    """The square of the levels from each pixel to the nearest target. It is a whole number, and so exact."""
+    if not is_target.any():
+        return np.full(search.shape, float(MAX_LEVEL**2))
+    axes = 3 if search.shape[0] > 1 else 2
+    steps = np.sqrt(axis_weights(search))[-axes:]
+    distances = scipy.ndimage.distance_transform_edt(~is_target.reshape(search.shape[-axes:]), steps)
+    return np.rint(distances.clip(max=MAX_LEVEL) ** 2).reshape(search.shape)

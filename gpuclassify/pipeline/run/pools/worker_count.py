@@ -52,8 +52,7 @@ MEASURING_SECONDS = 0.002
 OVERLAY_SECONDS = 2e-8
 """The time for each pixel of an overlay."""
 NAMING_SECONDS = 1e-8
-WATERSHED_SECONDS = 1e-7
-"""The time for each pixel of instances, if a card has decoded them, and if the host must."""
+"""The time for each pixel of instances."""
 
 CARD_FLOPS = 5e14
 """The speed of a fast card. With a slower one, some workers are needless."""
@@ -206,7 +205,7 @@ def _workload(units: Sequence[Unit], image: OpenImage, model: Model) -> Workload
     if largest.settings.products.has_picture:
         seconds += len(units) * plane_pixels * OVERLAY_SECONDS
     if model.decoder:
-        seconds += run_pixels * (NAMING_SECONDS if model.decoder.shape_maps else WATERSHED_SECONDS)
+        seconds += run_pixels * NAMING_SECONDS
     if is_store:
         seconds += run_pixels / math.prod(image.chunking.block) * BLOCK_SECONDS
 

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Final, Literal
 
 import numpy as np
 
 from gpuclassify.box import Triple, triple
 from gpuclassify.engines.base.interface import Taps
 from gpuclassify.errors import UsageError
+from gpuclassify.model.decoders import Flows, Polygons
 from gpuclassify.model.network import Model
 
 MAX_FACTOR = 32
@@ -19,7 +20,9 @@ ANISOTROPY = 3
 
 Sizes = tuple[float | None, ...]
 """Micrometres along z, y and x."""
-Orders = tuple[int | None, ...]
+END_TO_END: Final = "end to end"
+Order = int | Literal["end to end"] | None
+Orders = tuple[Order, ...]
 """The orders of interpolation along z, y and x, as `taps` takes them."""
 
 
@@ -35,10 +38,13 @@ class Scale:
     notices: tuple[str, ...] = ()
     is_into_range: bool = False
     """Whether the factors bring the pixels into the range of a model that has no working size."""
+    rounds_down: bool = False
+    """Whether a resampled length is rounded down, as Cellpose does, and not to the nearest."""
 
     def shape(self, shape: Triple) -> Triple:
         """The shape that the network sees, for an input of this shape."""
-        return triple(max(round(factor * side), 1) for factor, side in zip(self.factors, shape, strict=True))
+        whole = math.floor if self.rounds_down else round
+        return triple(max(whole(factor * side), 1) for factor, side in zip(self.factors, shape, strict=True))
 
 
 def choose_scale(image_size: Sizes, model: Model, rescale: str | tuple[float, ...]) -> Scale:
@@ -73,16 +79,19 @@ def choose_scale(image_size: Sizes, model: Model, rescale: str | tuple[float, ..
             "um that it is known to be good for: check --rescale"
         )
 
+    scale = Scale(factors, notices=tuple(notices), is_into_range=is_into_range)
+    if isinstance(model.decoder, Polygons):
+        return replace(scale, inward=(END_TO_END,) * 3, outward=(END_TO_END,) * 3)
     plans = model.resampling
     if not plans:
-        return Scale(factors, notices=tuple(notices), is_into_range=is_into_range)
+        return scale
 
     target_size = model_size
     if rescale != "auto":
         target_size = tuple(size or target for size, target in zip(seen, model_size, strict=True))
     inward = _orders(plans["data"], image_size, target_size)
     outward = _orders(plans["scores"], target_size, image_size)
-    return Scale(factors, inward, outward, tuple(notices), is_into_range)
+    return replace(scale, inward=inward, outward=outward, rounds_down=isinstance(model.decoder, Flows))
 
 
 def _check_factors(image_size: Sizes, model_size: Sizes, factors: tuple[float, ...]) -> None:
@@ -142,14 +151,17 @@ SPLINE_REACH = 12
 """A cubic spline's weights fall by 3.7 with each pixel, so those past this are below float32's rounding."""
 
 
-def taps(positions: np.ndarray, old_length: int, new_length: float, order: int | None) -> Taps:
+def taps(positions: np.ndarray, old_length: int, new_length: float, order: Order) -> Taps:
     """The indices and weights that give some positions of a resampled axis. Both grids' outer edges coincide.
 
     An order of 0, 1 or 3 is a spline through the pixels, of which the last ones repeat for ever, as in scikit-image.
     None is linear, and averages under a wider triangle when it shrinks, as in Pillow.
+    `END_TO_END` is linear too, but the grids' first and last pixels coincide, as in StarDist and SciPy's `zoom`.
     """
     shrinkage = old_length / new_length
     centres = shrinkage * (positions[:, None] + 0.5) - 0.5
+    if order == END_TO_END:
+        centres = positions[:, None] * ((old_length - 1) / max(new_length - 1, 1))
     if order == 0 or old_length == new_length:
         nearest = np.floor(centres + 0.5).astype(np.int64)
         return Taps(nearest.clip(0, old_length - 1), np.ones(centres.shape, np.float32))
