@@ -82,7 +82,7 @@ def command(
         if source_format == Container.BIOIMAGEIO.value:
             from gpuclassify.diagnostics.package_test import run_package_test
 
-            click.echo(run_package_test(model, network))
+            click.echo(run_package_test(model, network, changes.head))
         elif source_format != NATIVE and CHECKED in network.provenance:
             click.echo(network.provenance[CHECKED])
 

@@ -13,10 +13,10 @@ from gpuclassify.model.network import Model
 from gpuclassify.pipeline.api import Classifier
 
 
-def run_package_test(name: str, model: Model, **options: Any) -> str:
+def run_package_test(name: str, model: Model, head: str | None = None, **options: Any) -> str:
     """A sentence on how closely the model passed. The options are a `Classifier`'s, and the CPU is the default."""
     with reading(name):
-        tensors = read_test_tensors(Path(name))
+        tensors = read_test_tensors(Path(name), head)
     if tensors is None:
         return "The package has no test tensors, so the model is unchecked."
     actual = _predict(model, tensors, {"device": "cpu", "normalize": str(model.normalization)} | options)

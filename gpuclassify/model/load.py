@@ -45,7 +45,7 @@ def locate(name: str | os.PathLike[str]) -> Path:
 
 
 def load_model(name: str | os.PathLike[str], head: int | str | None = None) -> Model:
-    """Read a model's file or folder, or a bundled model by name. `head` chooses among an ONNX file's outputs."""
+    """Read a model's file or folder, or a bundled model by name. `head` chooses among several outputs."""
     return read_model(name, Hints(head=None if head is None else str(head)))[0]
 
 
@@ -65,8 +65,8 @@ def _check_hints(hints: Hints, model: Model, source_format: str) -> None:
     is_2d_patch_model = model.footprint.tiling == "windows" and model.footprint.axes == 2
     if is_2d_patch_model and hints.window not in (None, window):
         raise InvalidModel("it stores a window of {} x {}, which --window cannot change".format(*window))
-    if hints.head is not None and source_format != Container.ONNX.value:
-        raise InvalidModel(f"--head chooses among the outputs of an ONNX file, and is not for {source_format}")
+    if hints.head is not None and source_format not in (Container.ONNX.value, Container.BIOIMAGEIO.value):
+        raise InvalidModel(f"--head chooses among several outputs, and the format {source_format} has one")
     if hints.old_flatten and source_format not in (RHOANA, Container.PICKLE.value, Container.ZIP.value):
         raise InvalidModel(f"--old-flatten is for models that pylearn2 trained, not for the format {source_format}")
 
@@ -100,7 +100,7 @@ def _read(path: Path, hints: Hints, run_code: bool) -> tuple[Model, str]:
     if container is Container.BIOIMAGEIO:
         from gpuclassify.model.formats.bioimageio import read as package
 
-        return package.read(path, run_code), container.value
+        return package.read(path, run_code, hints.head), container.value
     if container is Container.CELLPOSE:
         from gpuclassify.model.formats import cellpose
 

@@ -221,15 +221,6 @@ class ReadingOptions(TypedDict, total=False):
     series: Annotated[
         int | None, Option("The image to read in a file with several, from 0.", ALWAYS, click.IntRange(0), metavar="N")
     ]
-    channel: Annotated[
-        Listed | None,
-        Option(
-            "The channel to classify: a number from 0, or a name such as `green`. Several, with commas between, for "
-            "a model that takes several. [default: the one that the model was trained on]",
-            ALWAYS,
-            metavar="LIST",
-        ),
-    ]
     axes: Annotated[
         str | None,
         Option(
@@ -239,6 +230,20 @@ class ReadingOptions(TypedDict, total=False):
         ),
     ]
     invert: Annotated[bool | None, Option("Swap dark and bright before normalising.", ALWAYS)]
+
+
+class ChannelOption(TypedDict, total=False):
+    """What to read, of an array too."""
+
+    channel: Annotated[
+        Listed | None,
+        Option(
+            "The channel to classify: a number from 0, or a name such as `green`. Several, with commas between, for "
+            "a model that takes several. [default: the one that the model was trained on]",
+            ALWAYS,
+            metavar="LIST",
+        ),
+    ]
 
 
 class CoveringOptions(TypedDict, total=False):
@@ -321,7 +326,7 @@ class CoveringOptions(TypedDict, total=False):
     ]
     head: Annotated[
         int | str | None,
-        Option("Which of an ONNX network's outputs to use. [default: the first]", INDIRECTLY, metavar="NAME|N"),
+        Option("Which of a network's outputs to use. [default: the first]", INDIRECTLY, metavar="NAME|N"),
     ]
     window: Annotated[
         Size | None,
@@ -439,7 +444,7 @@ class CleaningOptions(TypedDict, total=False):
     keep_holes: Annotated[bool | None, Option("Do not fill the holes in objects.", BY_OUTPUT)]
 
 
-class ClassifierOptions(DeviceOptions, CoveringOptions, InstanceOptions, ThresholdOption, total=False):
+class ClassifierOptions(DeviceOptions, ChannelOption, CoveringOptions, InstanceOptions, ThresholdOption, total=False):
     """The keywords of `Classifier`."""
 
 
@@ -459,7 +464,7 @@ def declared_in(*groups: Any) -> tuple[Option, ...]:
 
 PRODUCTS = declared_in(ProductOptions, ThresholdOption)
 INSTANCES = declared_in(InstanceOptions)
-READING = declared_in(ReadingOptions)
+READING = declared_in(ReadingOptions, ChannelOption)
 COVERING = declared_in(CoveringOptions, PartOptions)
 ENGINE = declared_in(DeviceOptions)
 CLEANING = declared_in(CleaningOptions)

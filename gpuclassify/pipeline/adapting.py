@@ -10,13 +10,14 @@ from gpuclassify.box import Triple, in_depth
 from gpuclassify.engines.base.interface import Symmetry
 from gpuclassify.errors import UsageError, printable
 from gpuclassify.images.base.source import ReadOptions
+from gpuclassify.model.decoders import Flows
 from gpuclassify.model.errors import InvalidModel
 from gpuclassify.model.footprint import Footprint, with_window
 from gpuclassify.model.network import ADDED_ENDING, UNKNOWN_SCALING, Adaptation, Model
 from gpuclassify.model.normalization import Normalization
 from gpuclassify.options.keywords import Options
 from gpuclassify.options.option import WHOLE
-from gpuclassify.pipeline.decoding import choose_decoder, rescale_for_diameter, used_channels
+from gpuclassify.pipeline.decoding import choose_decoder, rescale_for_diameter
 from gpuclassify.pipeline.tiles import symmetries
 from gpuclassify.pipeline.tiles.cover import cover_class_for
 from gpuclassify.pipeline.tiles.geometry import Covering, parse_region
@@ -32,7 +33,7 @@ def choose_adaptation(options: Options, model: Model) -> Adaptation:
     folds = _folds(options["folds"], model)
     normalization = _normalization(options, model)
     activation = _activation(options["activation"], model)
-    adaptation = Adaptation(normalization, activation, window, folds, channels=used_channels(options, model))
+    adaptation = Adaptation(normalization, activation, window, folds, channels=_used_channels(options, model))
     activated = model.with_head(ending=activation) if activation else model
     return replace(adaptation, decoder=choose_decoder(options, activated), pixel_size=_working_size(options, model))
 
@@ -56,15 +57,31 @@ def _working_size(options: Options, model: Model) -> tuple[float | None, float, 
     return size.get("Z", model.pixel_size[0]), size["Y"], size["X"]
 
 
+def _chosen_channel(options: Options, model: Model) -> Any:
+    return model.channel if options["channel"] is None else options["channel"]
+
+
+def _used_channels(options: Options, model: Model) -> int | None:
+    """Cellpose gets one channel unless `--channel` names more, and zeros for the others."""
+    if not isinstance(model.decoder, Flows):
+        return None
+    count = len(channel_words(_chosen_channel(options, model)))
+    return count if count < model.channels else None
+
+
+def channel_words(chosen: Any) -> list[str]:
+    """The numbers or names in a value of `--channel`."""
+    return list(map(str, chosen)) if isinstance(chosen, tuple | list) else str(chosen).split(",")
+
+
 def choose_reading(options: Options, model: Model, colour_as_grey: bool) -> ReadOptions:
     """Which pixels of a file are read: as the model was trained, unless the options say otherwise."""
     if options["invert"] and options["no_invert"]:
         raise UsageError("give --invert or --no-invert, not both")
-    channel = model.channel if options["channel"] is None else options["channel"]
     invert = (options["invert"] or model.inverts) and not options["no_invert"]
     return options.group(
         ReadOptions,
-        channel=channel,
+        channel=_chosen_channel(options, model),
         invert=invert,
         reader=model.reader,
         model_channels=model.channels,
@@ -82,7 +99,7 @@ def _normalization(options: Options, model: Model) -> Normalization:
         recipe = model.normalization or Normalization()
     else:
         recipe = Normalization.parse(str(text))
-    channels = used_channels(options, model) or model.channels
+    channels = _used_channels(options, model) or model.channels
     return recipe.for_model(channels, model.footprint.axes == 3, options["normalize_over"])
 
 

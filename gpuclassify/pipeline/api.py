@@ -21,7 +21,7 @@ from gpuclassify.model.network import Model
 from gpuclassify.options.keywords import Options, spelt_out
 from gpuclassify.options.option import Name
 from gpuclassify.options.table import ClassifierOptions, ClassifyOptions
-from gpuclassify.pipeline.arrays import ArraySource, as_channels, fill, find_objects, inverted
+from gpuclassify.pipeline.arrays import ArraySource, as_channels, channel_numbers, fill, find_objects, inverted
 from gpuclassify.pipeline.resident import EngineKeeper
 from gpuclassify.pipeline.run.job import Run
 from gpuclassify.pipeline.run.plan.names import format_of
@@ -139,7 +139,8 @@ class Classifier:
     """A model whose weights stay on one device until it is closed. Any number of threads may use it.
 
     The options are those of `gpuclassify classify` that say where the network runs and how it sees the image, but
-    for masks and regions. It can be pickled: all copies in a process share one engine, which the first call opens.
+    for masks and regions. `channel` picks an array's channels by number. It can be pickled: all copies in a process
+    share one engine, which the first call opens.
     """
 
     @spelt_out
@@ -151,6 +152,8 @@ class Classifier:
             raise UsageError("head chooses an output as a file is read: give the model's name")
         if given["threshold"] is not None and not (model.decoder or given["instances"]):
             raise UsageError("threshold is for objects: give instances=True too")
+        if given["normalize_over"] == "mask":
+            raise UsageError("an array has no mask: normalize_over is plane or volume")
         given.update(classes="all", dtype="float32")
         engine_options = given.group(EngineOptions)
         settings = make_settings(given, model)
@@ -158,7 +161,9 @@ class Classifier:
         self._instance_settings = settings.keeping("instances")
         if self._settings.pixel_sizes.table:
             raise UsageError("an array has no name to look up in a table: give pixel_size as a number")
-        self._keeper = EngineKeeper(self._settings.adaptation.apply(model), engine_options)
+        model = self._settings.adaptation.apply(model)
+        self._channels = None if given["channel"] is None else channel_numbers(given["channel"], model)
+        self._keeper = EngineKeeper(model, engine_options)
         self._logged_notices = set[str]()
         self._is_closed = False
         self._keeper.open()
@@ -218,7 +223,7 @@ class Classifier:
             return find_objects(settings.loop(engine, source, geometry), settings.tile, self._check_open)
 
     def _pixels(self, array: Any) -> Any:
-        pixels = as_channels(array, self._keeper.model)
+        pixels = as_channels(array, self._keeper.model, self._channels)
         return inverted(pixels) if self._settings.read.invert else pixels
 
     def _geometry(self, source: ArraySource) -> Geometry:

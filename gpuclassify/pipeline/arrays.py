@@ -1,6 +1,7 @@
 """Arrays as the tile loop's input and output."""
 
 import mmap
+import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
@@ -14,8 +15,9 @@ from gpuclassify.box import Box, Triple
 from gpuclassify.errors import UsageError
 from gpuclassify.images.base.source import Grid, Source
 from gpuclassify.model.network import Model
+from gpuclassify.pipeline.adapting import channel_words
 from gpuclassify.pipeline.loop import TileLoop
-from gpuclassify.pipeline.products.objects import Numbering
+from gpuclassify.pipeline.products.objects import Numbering, Seams
 
 TILE_BYTES = 2**28
 COPY_THREADS = 8
@@ -45,8 +47,18 @@ class ArraySource(Source):
         """It holds nothing open."""
 
 
-def as_channels(array: Any, model: Model) -> Any:
-    """A NumPy or Dask array as (channel, ..., y, x), in a type that the engines take."""
+def channel_numbers(chosen: Any, model: Model) -> list[int]:
+    """The option `channel`, as it applies to arrays."""
+    words = channel_words(chosen)
+    if not all(re.fullmatch(r" *[0-9]{1,9} *", word) for word in words):
+        raise UsageError(f"an array's channels have no names: give channel as numbers from 0, not {chosen!r}")
+    if len(words) != model.channels:
+        raise UsageError(f"channel names {len(words)}, and this model takes {model.channels}")
+    return list(map(int, words))
+
+
+def as_channels(array: Any, model: Model, chosen: list[int] | None = None) -> Any:
+    """A NumPy or Dask array as (channel, ..., y, x), in a type that the engines take. `chosen` picks channels."""
     if array.dtype.kind not in "buif":
         raise UsageError(f"an image holds real numbers, not {array.dtype}")
     if np.isnan(array.shape).any():
@@ -56,6 +68,8 @@ def as_channels(array: Any, model: Model) -> Any:
     channels = model.channels
     axes = model.footprint.axes
     has_extra_axes = array.ndim > axes
+    if chosen:
+        return _chosen_channels(array, axes, chosen)
     if has_extra_axes and array.shape[0] == channels and (channels > 1 or array.ndim == axes + 1):
         return array
     if has_extra_axes and array.shape[-1] == channels:
@@ -71,6 +85,17 @@ def as_channels(array: Any, model: Model) -> Any:
     what = "image" if axes == 2 else "volume"
     wanted = f"({sides})" if channels == 1 else f"({channels}, {sides}) or ({sides}, {channels})"
     raise UsageError(f"this model takes one {what} as {wanted}, or a stack of them, not an array of {array.shape}")
+
+
+def _chosen_channels(array: Any, axes: int, chosen: list[int]) -> Any:
+    """Channels lie along the first axis, unless the last is as short as a picture's colours."""
+    if array.ndim == axes:
+        array = array[None]
+    elif array.ndim > axes and array.shape[-1] <= MAX_COLOURS:
+        array = array.transpose(array.ndim - 1, *range(array.ndim - 1))
+    if array.ndim <= axes or max(chosen) >= len(array):
+        raise UsageError(f"this array has no channel {max(chosen)}")
+    return array[chosen]
 
 
 def inverted(pixels: Any) -> Any:
@@ -137,11 +162,13 @@ def find_objects(loop: TileLoop, tile: Triple | None, check: Callable[[], None])
     frame = loop.reader.geometry.output
     wholes = (replace(frame.extent, index=index) for index in np.ndindex(frame.loops))
     parts = []
+    seams = Seams()
     for box, (runs,) in loop.results(chain.from_iterable(loop.cut(whole, TILE_BYTES, tile) for whole in wholes)):
         check()
         parts.append((box, runs))
+        seams.add(runs.seams)
 
-    numbering = Numbering(runs.names for _, runs in parts)
+    numbering = Numbering((runs.names for _, runs in parts), seams)
     ids = np.empty((*frame.loops, *frame.extent.shape), numbering.dtype)
     for box, runs in parts:
         ids[box.index][box.within(frame.extent)] = numbering.apply(runs)[0]

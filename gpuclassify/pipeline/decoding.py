@@ -86,12 +86,3 @@ def rescale_for_diameter(options: Options, model: Model) -> tuple[float, ...] | 
             f"{model.decoder.network_diameter:g}: correct it with --diameter"
         )
     return 1.0, factor, factor
-
-
-def used_channels(options: Options, model: Model) -> int | None:
-    """Cellpose gets one channel unless `--channel` names more, and zeros for the others."""
-    if not isinstance(model.decoder, Flows):
-        return None
-    chosen = model.channel if options["channel"] is None else options["channel"]
-    words = chosen if isinstance(chosen, tuple | list) else str(chosen).split(",")
-    return len(words) if len(words) < model.channels else None

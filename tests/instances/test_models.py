@@ -13,7 +13,7 @@ import skimage
 import tifffile
 
 from gpuclassify import Classifier
-from gpuclassify.errors import ModelError
+from gpuclassify.errors import ModelError, UsageError
 from gpuclassify.model.decoders import Flows, Polygons, Watershed
 from gpuclassify.model.formats import native
 from gpuclassify.model.load import load_model
@@ -68,6 +68,11 @@ def test_cellpose_sees_one_channel_or_two_in_the_middle_of_zeros(classify, tmp_p
     seen = ((image - low) / (high - low))[::-1] * [[[1]], [[channel == "1,0"]]]
     logits = network(np.pad(seen, ((0, 0), (13, 14), (8, 8))))[2, 13:-14, 8:-8]
     assert_close(tifffile.imread(tmp_path / "out/a_classified.tif"), 1 / (1 + np.exp(-logits)))
+    with Classifier(model, channel=channel, device="cpu") as classifier:
+        for array in (image, np.moveaxis(image, 0, -1)):
+            assert_close(classifier.predict(array)[1], 1 / (1 + np.exp(-logits)))
+        with pytest.raises(UsageError, match="has no channel 1"):
+            classifier.instances(image[0])
 
 
 @pytest.mark.parametrize(
@@ -196,7 +201,7 @@ def test_a_coarse_head_that_is_bound_to_one_size_is_tiled_exactly(tmp_path):
 def test_heads_are_listed_and_converted(cli, tmp_path, model_file):
     path = makers.two_heads(tmp_path / "net.onnx")
     assert "It has 0 'first', 1 'second'" in cli("inspect", path, "--head", "third").output
-    assert "outputs of an ONNX file" in cli("inspect", model_file, "--head", "0").output
+    assert "among several outputs" in cli("inspect", model_file, "--head", "0").output
     assert cli("convert", path, tmp_path / "net.h5", "--head", "1").exit_code == 0
     assert load_model(tmp_path / "net.h5").digest == load_model(path, "second").digest != load_model(path).digest
 

@@ -19,7 +19,9 @@ from gpuclassify.images.read import open_source
 from gpuclassify.images.write import read_document
 from gpuclassify.model.formats import native
 from gpuclassify.pipeline import margins
+from gpuclassify.pipeline.products.objects import Renaming, Seams
 from gpuclassify.pipeline.run.outputs import open_image
+from gpuclassify.pipeline.run.outputs.named import BlockSeams
 from tests.instances import makers
 from tests.instances.scenes import DECODERS, balls, decoded, f1, maps_of, numbered, passing_model
 from tests.networks import noise
@@ -88,23 +90,57 @@ def test_a_region_and_a_mask_show_a_part_of_the_whole_images_objects(run, tmp_pa
     assert not tifffile.imread(tmp_path / "out/a_classified_labels.tif")[mask[31:120, 53:140] == 0].any()
 
 
-@pytest.mark.parametrize("kind", ["flows", "polygons", "boundary"])
-def test_maps_that_differ_between_tiles_split_no_object(run, tmp_path, monkeypatch, kind):
+@pytest.fixture
+def inexact(monkeypatch):
+    """Makes each tile's maps differ from its neighbours'."""
     exact = OnnxRuntime.scores
 
-    def inexact(engine, image, step):
-        scores = exact(engine, image, step)
-        return scores + np.random.default_rng(image.shape).normal(0, 0.3, scores.shape).astype("f4")
+    def scores(engine, image, step):
+        maps = exact(engine, image, step)
+        return maps + np.random.default_rng(image.shape).normal(0, 0.3, maps.shape).astype("f4")
 
-    monkeypatch.setattr(OnnxRuntime, "scores", inexact)
+    monkeypatch.setattr(OnnxRuntime, "scores", scores)
+
+
+def fragile_maps(kind):
+    """Maps whose seeds move with the least change."""
     truth = balls((90, 110), 5, (7, 10))
     maps = maps_of(kind, truth)
     if kind == "boundary":
         maps[1] += 4 * (maps[2] > 2) * (ndimage.minimum_filter(truth, 5) == 0) * (np.arange(110) % 7 == 0)
+    return maps
+
+
+@pytest.mark.parametrize("kind", ["flows", "polygons", "boundary"])
+def test_maps_that_differ_between_tiles_split_no_object(run, tmp_path, inexact, kind):
+    maps = fragile_maps(kind)
     run(kind, maps, "--tile=37")
     ids = tifffile.imread(tmp_path / f"{RESULT}.tif")
     assert f1(ids, decoded(kind, maps), 0.75) > 0.95
     assert len(np.unique(ids)) == ids.max() + 1
+    with Classifier(tmp_path / "model.h5", tile=37, device="cpu") as classifier:
+        np.testing.assert_array_equal(classifier.instances(maps), ids)
+
+
+@pytest.mark.parametrize("kind", ["flows", "polygons"])
+def test_maps_that_differ_between_shards_split_no_object_in_a_store(run, tmp_path, inexact, kind):
+    pytest.importorskip("tensorstore")
+    maps = fragile_maps(kind)
+    options = "--format=zarr", "--chunks=32", "--no-probabilities"
+    run(kind, maps, *options, "--shard=1/2", "--tile=23")
+    run(kind, maps, *options, "--shard=0/2")
+    names = read_store(tmp_path / f"{RESULT}.zarr")
+    assert f1(names, decoded(kind, maps), 0.75) > 0.95
+    assert "1 already done" in run(kind, maps, *options).stdout
+
+
+def test_stored_seams_of_version_1_join_two_blocks():
+    seams = Seams()
+    for name in (7, 9):
+        stored = {"version": 1, "faces": [[0, 64, 0, 1, 1, 64, [0, name, 0], [10, 20, 34]]], "synonyms": []}
+        assert BlockSeams.of_stored(stored, ()).stored() == stored
+        seams.add(BlockSeams.of_stored(stored, ()).faces)
+    assert Renaming(seams.synonyms).apply(np.uint32([0, 7, 8, 9])).tolist() == [0, 7, 8, 7]
 
 
 def test_each_plane_of_a_stack_has_objects_of_its_own(run, tmp_path):
@@ -135,7 +171,7 @@ def test_the_overlay_outlines_the_objects_in_any_tiles(run, tmp_path):
     red, _, blue = np.moveaxis(np.int16(Image.open(tmp_path / "out/a_classified_overlay.png"))[:130, :150], 2, 0)
     padded = np.pad(ids, 1, "edge")
     is_edge = np.any([np.roll(padded, step, axis) != padded for step in (1, -1) for axis in (0, 1)], 0)[1:-1, 1:-1]
-    np.testing.assert_array_equal(np.sign(blue - red), np.where(is_edge, 1, -1) * (ids > 0))
+    np.testing.assert_array_equal(np.sign(red - blue), np.where(is_edge, 1, -1) * (ids > 0))
 
 
 def test_an_object_past_the_limit_is_an_error(run, tmp_path, monkeypatch):
@@ -242,6 +278,9 @@ def test_sigmoids_of_foreground_and_boundary_are_split():
         ("flows", {"diameter": 20, "rescale": 2}, "not both"),
         ("flows", {"diameter": 4000}, "over 32-fold"),
         ("flows", {"flow_threshold": float("nan")}, "needs a number"),
+        ("flows", {"channel": "green"}, "channels have no names"),
+        (None, {"channel": (0, 1)}, "channel names 2, and this model takes 1"),
+        (None, {"normalize_over": "mask"}, "an array has no mask"),
         ("polygons", {"objects": 1}, "--objects does not apply to a StarDist model"),
         ("polygons", {"activation": "none"}, "--activation does not apply"),
     ],

@@ -115,8 +115,9 @@ class GpuEngine(Engine):
             self._stream = driver.stream()
             self._pixels: PixelKernels | None = PixelKernels(driver, self._stream)
             self._programs = {plan: plan.load(driver, self._stream)}
-            decoder = self.model.decoder
-            self._decoder = decoder and CARD_DECODERS[type(decoder)](driver, self._stream, decoder, self.model.classes)
+            self._decoder = None
+            if decoder := self.model.decoder:
+                self._decoder = CARD_DECODERS[type(decoder)](driver, self._stream, decoder, self.model.classes)
             self._replays = Replays(driver, self._stream)
             self._edges = EdgeWindows(driver)
             for _ in range(LANES):

@@ -79,6 +79,11 @@ class ZarrSink:
             with ThreadPoolExecutor(thread_count, "pieces") as threads:
                 return sum(threads.map(self._write_levels, pieces, parts))
 
+    def read(self, box: Box, level: int = 0) -> np.ndarray:
+        """The (band, z, y, x) that are stored in a box of one level."""
+        with self.folder.translating():
+            return self._view(self.folder.keys, level, box).read().result()
+
     def finish(self, confirm: Callable[[], None] = lambda: None) -> None:
         """Make it an image, once every block is in. `confirm` raises if one is not, after the chunks are weighed."""
         self.check_name()
@@ -150,7 +155,5 @@ class ZarrSink:
         z, y, x = box.start
         depth, rows, cols = box.shape
         finer = Box((z, 2 * y, 2 * x), (depth, 2 * rows, 2 * cols), box.index)
-        with self.folder.translating():
-            view = self._view(self.folder.keys, level - 1, finer.intersect(self._chunking.whole(level - 1)))
-            pixels = view.read().result()
+        pixels = self.read(finer.intersect(self._chunking.whole(level - 1)), level - 1)
         self._store([(level, box, halve(pixels, self._layout.holds_classes))])

@@ -4,17 +4,18 @@ An object's *name* is 1 + the flat index of its seed in the whole input, so all 
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import scipy
 
-from gpuclassify.box import Box, Halo, Triple
+from gpuclassify.box import Box, Halo, Triple, triple
 from gpuclassify.pipeline.tiles.frame import Frame
 
-BACKGROUND, INSIDE, OUTLINE = range(3)
-OUTLINE_CLASSES = ("background", "object", "outline")
+BACKGROUND, OUTLINE, INSIDE = range(3)
+OUTLINE_CLASSES = ("background", "outline", "object")
+"""The outline has the brighter colour."""
 ONE_PIXEL = Halo((1, 1, 1), (1, 1, 1))
 """What an outline or a seam depends on."""
 
@@ -28,6 +29,13 @@ class ObjectRuns(NamedTuple):
     shape: Triple
     seams: tuple[tuple[Box, "ObjectRuns"], ...] = ()
     """The tile's first layer along each axis, and the layer past its last, as this tile sees them."""
+
+    @classmethod
+    def of(cls, names: np.ndarray) -> "ObjectRuns":
+        """The runs of an array (z, y, x)."""
+        flat = names.ravel()
+        starts = np.append(0, np.flatnonzero(flat[1:] != flat[:-1]) + 1)
+        return cls(flat[starts].astype(np.uint64), np.diff(starts, append=flat.size), triple(names.shape))
 
     def expand(self, dtype: np.dtype | str = "uint64") -> np.ndarray:
         """(1, z, y, x) of names."""
@@ -45,12 +53,13 @@ class Seams:
         self.synonyms: list[tuple[int, int]] = []
         """Pairs of names of one object."""
 
-    def add(self, runs: ObjectRuns) -> None:
-        for layer, view in runs.seams:
+    def add(self, views: Iterable[tuple[Box, ObjectRuns]]) -> None:
+        """Take one tile's views of some layers."""
+        for layer, view in views:
             other_view = self._waiting.pop(layer, None)
             if other_view is None:
                 self._waiting[layer] = view
-            else:
+            elif not np.array_equal(view.names, other_view.names):
                 self._compare(view.expand().ravel(), other_view.expand().ravel())
 
     def _compare(self, first: np.ndarray, second: np.ndarray) -> None:
@@ -62,23 +71,40 @@ class Seams:
                 self.synonyms.append((int(name), int(other_name)))
 
 
-class Numbering:
-    """Numbers objects from 1 to N, in the order of their names. `synonyms` are pairs of names of one object."""
+class Renaming:
+    """Gives each object the least of its names. `synonyms` are pairs of names of one object."""
 
-    def __init__(self, names: Iterable[np.ndarray], synonyms: Iterable[tuple[int, int]] = ()) -> None:
-        self._names = np.unique(np.concatenate([np.zeros(1, np.uint64), *names]))
-        self._numbers = np.arange(len(self._names))
-        pairs = np.array(list(synonyms), np.uint64).reshape(-1, 2)
-        if pairs.size:
-            ends = self._names.searchsorted(pairs[np.isin(pairs, self._names).all(1)]).T
-            links = scipy.sparse.coo_array((np.ones(ends.shape[1]), tuple(ends)), (len(self._names),) * 2)
-            _, self._numbers = scipy.sparse.csgraph.connected_components(links, directed=False)
-        self.count = int(self._numbers.max())
+    def __init__(self, synonyms: Sequence[tuple[int, int]]) -> None:
+        self._names, ends = np.unique(np.array([(0, 0), *synonyms], np.uint64), return_inverse=True)
+        self._least_names = self._names
+        if synonyms:  # SciPy is slow to import.
+            first, second = ends.reshape(-1, 2).T
+            links = scipy.sparse.coo_array((np.ones(len(first)), (first, second)), (len(self._names),) * 2)
+            _, objects = scipy.sparse.csgraph.connected_components(links, directed=False)
+            _, first_of_each = np.unique(objects, return_index=True)
+            self._least_names = self._names[first_of_each[objects]]
+        self.second_names = self._names[self._names != self._least_names]
+
+    def apply(self, names: np.ndarray) -> np.ndarray:
+        is_second = np.isin(names, self.second_names)
+        renamed = names.copy()
+        renamed[is_second] = self._least_names[self._names.searchsorted(names[is_second])]
+        return renamed
+
+
+class Numbering:
+    """Numbers the objects of some tiles from 1 to N, in the order of their names."""
+
+    def __init__(self, names: Iterable[np.ndarray], seams: Seams) -> None:
+        self._renaming = Renaming(seams.synonyms)
+        self._names = np.unique(self._renaming.apply(np.concatenate([np.zeros(1, np.uint64), *names])))
+        self.count = len(self._names) - 1
         self.dtype = np.promote_types(np.min_scalar_type(self.count), np.uint16)
 
     def apply(self, runs: ObjectRuns) -> np.ndarray:
         """(1, z, y, x) of numbers."""
-        return runs._replace(names=self._numbers[self._names.searchsorted(runs.names)]).expand(self.dtype)
+        numbers = self._names.searchsorted(self._renaming.apply(runs.names))
+        return runs._replace(names=numbers).expand(self.dtype)
 
 
 def name_type(frame: Frame) -> str:
@@ -99,22 +125,20 @@ class FoundObjects(NamedTuple):
 
     def runs(self, place: Box, frame: Frame, outside: np.ndarray | None) -> ObjectRuns:
         """The objects in a part of the input, but for the pixels `outside` a mask."""
-        seams = tuple((layer, self._runs(layer, frame)) for layer in _seam_layers(place, frame.extent))
+        seams = tuple((layer, self._runs(layer, frame)) for layer in seam_layers(place, frame.extent))
         return self._runs(place, frame, outside)._replace(seams=seams)
 
     def _runs(self, place: Box, frame: Frame, outside: np.ndarray | None = None) -> ObjectRuns:
         seeds = self._moved(self.seeds, place)
-        flat = (seeds if outside is None else seeds * ~outside).ravel()
-        starts = np.append(0, np.flatnonzero(flat[1:] != flat[:-1]) + 1)
-        is_object = flat[starts] > 0
+        runs = ObjectRuns.of(seeds if outside is None else seeds * ~outside)
+        is_object = runs.names > 0
 
-        in_box = np.unravel_index(flat[starts][is_object] - 1, self.box.shape)
+        in_box = np.unravel_index(runs.names[is_object].astype(np.int64) - 1, self.box.shape)
         z, y, x = np.add(in_box, np.reshape(self.box.start, (3, 1)))
         depth, height, width = frame.extent.shape
         volume = int(np.ravel_multi_index(place.index, frame.loops)) if frame.loops else 0
-        names = np.zeros(len(starts), np.uint64)
-        names[is_object] = 1 + ((volume * depth + z) * height + y) * width + x
-        return ObjectRuns(names, np.diff(starts, append=flat.size), place.shape)
+        runs.names[is_object] = 1 + ((volume * depth + z) * height + y) * width + x
+        return runs
 
     def outlines(self, place: Box) -> np.ndarray:
         """Uint8 (z, y, x) of `OUTLINE_CLASSES`. An outline is an object's pixels beside anything else in a plane."""
@@ -134,7 +158,7 @@ class FoundObjects(NamedTuple):
         return moved
 
 
-def _seam_layers(place: Box, image: Box) -> Iterator[Box]:
+def seam_layers(place: Box, image: Box) -> Iterator[Box]:
     """The layers of pixels just past each cut between this part of an image and the rest."""
     for axis in range(3):
         for position in (place.start[axis], place.stop[axis]):

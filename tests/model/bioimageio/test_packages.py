@@ -255,6 +255,22 @@ def test_several_inputs_and_other_weights_are_refused_and_several_outputs_get_a_
     assert "several inputs (raw, mask)" in complaint(package.write(tmp_path / "tiny.zip"))
 
 
+def test_head_chooses_an_output_with_its_own_postprocessing_and_test(tmp_path, cli):
+    package = Package()
+    network = onnx.load_from_string(package.files["weights.onnx"])
+    network.graph.node.append(onnx.helper.make_node("Neg", ["result"], ["negative"]))
+    network.graph.output.append(onnx.helper.make_value_info("negative", network.graph.output[0].type))
+    package.files |= {"weights.onnx": network.SerializeToString(), "b.npy": npy(-2 * package.expected, "bcyx")}
+    package.description["weights"]["onnx"] |= package.entry("weights.onnx")
+    doubled = [{"id": "scale_linear", "kwargs": {"gain": 2.0}}]
+    second = {"id": "second", "test_tensor": package.entry("b.npy"), "postprocessing": doubled}
+    package.description["outputs"].append(package.description["outputs"][0] | second)
+    path = package.write(tmp_path / "tiny.zip")
+    assert "own test passes" in cli("convert", path, tmp_path / "a.h5", "--head", "second").output
+    assert load_model(tmp_path / "a.h5").digest == load_model(path, 1).digest != load_model(path).digest
+    assert "It has 0 'result', 1 'second'" in cli("inspect", path, "--head", "2").output
+
+
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 40))
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from gpuclassify.errors import require
 from gpuclassify.model.errors import InvalidModel, quote
 from gpuclassify.model.formats.bioimageio.package import Package, Reference
+from gpuclassify.model.onnx.graph.heads import head_number
 
 MICROMETRES = {
     "angstrom": 1e-4,
@@ -58,7 +59,8 @@ class Tolerance(NamedTuple):
 class Description:
     input: Tensor
     output: Tensor
-    """The first output, which is the one that is used."""
+    """The output that is used."""
+    output_number: int
     outputs: int
     weights: dict[str, dict[str, Any]]
     """The entry of each format in the package, with `architecture` as format 0.5 spells it."""
@@ -67,19 +69,23 @@ class Description:
     """The model's name, licence and authors, and what to cite."""
 
 
-def describe(package: Package) -> Description:
+def describe(package: Package, head: str | None = None) -> Description:
+    """`head` chooses among several outputs."""
     content = _validated(package)
-    if content["format_version"].startswith("0.4"):
+    outputs = content["outputs"]
+    is_0_4 = content["format_version"].startswith("0.4")
+    number = 0 if head is None else head_number(head, [output["name" if is_0_4 else "id"] for output in outputs])
+    if is_0_4:
         image = _tensor_0_4(content["inputs"][0], content["test_inputs"][0])
-        output = _tensor_0_4(content["outputs"][0], content["test_outputs"][0])
+        output = _tensor_0_4(outputs[number], content["test_outputs"][number])
         tolerance = Tolerance()
         if entry := content["weights"].get("pytorch_state_dict"):
             entry["architecture"] = _architecture_0_4(entry)
     else:
         image = _tensor_0_5(content["inputs"][0])
-        output = _tensor_0_5(content["outputs"][0])
-        tolerance = _tolerance(content)
-    return Description(image, output, len(content["outputs"]), content["weights"], tolerance, _credit(content))
+        output = _tensor_0_5(outputs[number])
+        tolerance = _tolerance(content, outputs[number])
+    return Description(image, output, number, len(outputs), content["weights"], tolerance, _credit(content))
 
 
 def reference(entry: dict[str, Any]) -> Reference:
@@ -217,9 +223,8 @@ def weights_in_use(weights: dict[str, Any]) -> str | None:
     return next((kind for kind in WEIGHT_FORMATS if kind in weights), None)
 
 
-def _tolerance(content: dict[str, Any]) -> Tolerance:
+def _tolerance(content: dict[str, Any], output: dict[str, Any]) -> Tolerance:
     """Format 0.5's first tolerance that fits the output and the weights in use."""
-    output = content["outputs"][0]
     data = output["data"][0] if isinstance(output["data"], list) else output["data"]  # A list has each channel's.
     group = "any_continuous_output" if data["type"].startswith("float") else "any_discrete_output"
     weights = weights_in_use(content["weights"])

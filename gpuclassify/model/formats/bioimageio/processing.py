@@ -107,8 +107,7 @@ def split_rounding(tensor: Tensor) -> tuple[list[ProcessingStep], list[Processin
 
 
 def append_postprocessing(model: onnx.ModelProto, tensor: Tensor) -> None:
-    """Make the graph end in the package's first output, after its postprocessing."""
-    del model.graph.output[1:]
+    """Make a graph with one output end in the postprocessing of this tensor."""
     extender = _OutputExtender(model, tensor.axes)
     for operation in split_rounding(tensor)[0]:
         with within(f"the postprocessing {quote(operation.name)}"):

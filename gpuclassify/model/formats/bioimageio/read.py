@@ -28,6 +28,7 @@ from gpuclassify.model.network import UNKNOWN_SCALING, Model
 from gpuclassify.model.normalization import Normalization
 from gpuclassify.model.onnx.file import File
 from gpuclassify.model.onnx.graph.build import graph_model
+from gpuclassify.model.onnx.graph.heads import keep_output
 from gpuclassify.storage.atomic import scratch_folder
 
 log = logging.getLogger(__name__)
@@ -44,22 +45,23 @@ class TestTensors:
     tolerance: Tolerance
 
 
-def read_test_tensors(path: Path) -> TestTensors | None:
+def read_test_tensors(path: Path, head: str | None) -> TestTensors | None:
     """A package's own test, or None if it has no test tensors."""
     with open_package(path) as package:
-        return _test_tensors(package, describe(package))
+        return _test_tensors(package, describe(package, head))
 
 
-def read(path: Path, run_code: bool) -> Model:
+def read(path: Path, run_code: bool, head: str | None = None) -> Model:
     """The model of a package. `run_code` allows exporting PyTorch weights, if it has none in ONNX."""
     with open_package(path) as package:
-        description = describe(package)
+        description = describe(package, head)
         image = description.input
         output = description.output
         scaling = normalization(image)
         window = _window(image, _test_tensors(package, description))
         network = _network(package, description, window, path, run_code)
 
+    keep_output(network, description.output_number)
     append_postprocessing(network, output)
     model = graph_model(
         {"0": network},
@@ -75,8 +77,11 @@ def read(path: Path, run_code: bool) -> Model:
             f"its network takes {model.channels} channels and gives {model.head.scores}, not as described"
         )
 
-    if description.outputs > 1:
-        log.warning("The package has %d outputs. The first, %s, is used.", description.outputs, quote(output.name))
+    if description.outputs > 1 and head is None:
+        advice = "--head chooses another"
+        log.warning(
+            "The package has %d outputs. The first, %s, is used; %s.", description.outputs, quote(output.name), advice
+        )
 
     ending = model.head.ending or "none"
     names = _class_names(output.channel_names, ending, model.head.scores)

@@ -88,6 +88,13 @@ class Journal(ABC):
     def save_range(self, plane: tuple[int, ...], percentiles: tuple[float, float]) -> None:
         self._keep(_range_file(plane), percentiles)
 
+    def load_seams(self, block: int) -> Any:
+        """What a block of objects has left for its neighbours, or None."""
+        return self._recall(f"{block}.seams")
+
+    def save_seams(self, block: int, seams: Any) -> None:
+        self._write(f"{block}.seams", json.dumps(seams).encode())
+
     def _recall(self, name: str) -> Any:
         try:
             return json.loads(self._read(name) or b"null")

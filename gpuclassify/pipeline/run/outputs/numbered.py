@@ -47,10 +47,10 @@ class NumberedWriter(Writer):
             self._spool.write(np.array([runs.names, runs.lengths], np.uint64).tobytes())
             self._tiles.append((box, len(runs.names)))
             self._names.append(names)
-            self._seams.add(runs)
+            self._seams.add(runs.seams)
 
     def finish(self) -> bool:
-        numbering = Numbering(self._names, self._seams.synonyms)
+        numbering = Numbering(self._names, self._seams)
         if numbering.dtype != np.uint16 and (format := FORMATS_OF_16_BITS.get(self._target.format)):
             cause = f"{format} holds ids up to 65,535, and there are {numbering.count:,} objects"
             raise OutputError(self._path, f"{cause}: use --format tif, h5 or zarr")

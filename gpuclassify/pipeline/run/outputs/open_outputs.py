@@ -14,6 +14,7 @@ from gpuclassify.errors import ImageError
 from gpuclassify.images.writers.overlay import shown_plane
 from gpuclassify.pipeline.run.outputs.block_order import BlockOrder
 from gpuclassify.pipeline.run.outputs.journal import Journal
+from gpuclassify.pipeline.run.outputs.named import NamedWriter
 from gpuclassify.pipeline.run.outputs.numbered import NumberedWriter
 from gpuclassify.pipeline.run.outputs.open_image import OpenImage
 from gpuclassify.pipeline.run.outputs.target import Target
@@ -44,7 +45,7 @@ class OpenOutputs:
         for target in unfinished:
             if target.is_store:
                 prepare_store(self._image, target)
-                store = StoreWriter(self._image, target)
+                store = (NamedWriter if target.layout.values == "ids" else StoreWriter)(self._image, target)
                 self._writers[target] = store
                 self.stores.append(store)
                 self.stored_bytes += target.layout.pixel_bytes

@@ -20,7 +20,6 @@ from gpuclassify.images.writers import zarr
 from gpuclassify.images.writers.overlay import OverlaySink
 from gpuclassify.images.writers.tint import Tinted
 from gpuclassify.images.writers.zarr_sink import ZarrSink
-from gpuclassify.pipeline.products.objects import ObjectRuns
 from gpuclassify.pipeline.run.outputs.journal import open_journal
 from gpuclassify.pipeline.run.outputs.open_image import OpenImage
 from gpuclassify.pipeline.run.outputs.target import Target
@@ -145,12 +144,10 @@ class StoreWriter(Writer):
         with self._writing():
             self.journal.open()
 
-    def write(self, block: int, box: Box, array: np.ndarray | ObjectRuns | None) -> None:
+    def write(self, block: int, box: Box, array: np.ndarray | None) -> None:
         if not self.left[block]:
             return
 
-        if isinstance(array, ObjectRuns):
-            array = array.expand(self._target.layout.dtype)
         whole = self._blocks[block]
         if box != whole:
             with self._lock:
@@ -163,10 +160,12 @@ class StoreWriter(Writer):
                 if pending.missing_pixels:
                     return
                 array = self._partial_blocks.pop(block).array
+        self._write_block(block, array)
 
+    def _write_block(self, block: int, array: np.ndarray | None) -> None:
         with self._writing():
             self._image.check_inputs()  # Before the write too, so that no chunk holds what a changed input gave.
-            weight = self._sink.write(whole, array)
+            weight = self._sink.write(self._blocks[block], array)
             if weight is not None:
                 self.journal.add(block, weight)
 
@@ -176,10 +175,14 @@ class StoreWriter(Writer):
         with self._writing():
             listed = self.journal.listed(len(self._blocks))
             if listed.all():
-                self._sink.finish(self._confirm)
+                self._complete()
             elif self._image.unit.item.shard.total == 1 or not listed[self.left].all():
                 raise OutputError(self._path, _LOST)
         return self._is_complete()
+
+    def _complete(self) -> None:
+        """Make it an image, now that every block is in."""
+        self._sink.finish(self._confirm)
 
     def _confirm(self) -> None:
         """Raise `OutputError` unless every block is still as it was written."""
