@@ -1,4 +1,4 @@
-"""Errors that a user can cause and mend. The command line prints them without a traceback."""
+"""Errors that a user can cause and fix. The command line prints them without a traceback."""
 
 import importlib
 import os
@@ -48,6 +48,11 @@ def printable(text: str) -> str:
     """Text with control characters spelled out, and without a URL's user part and query, which may be secret."""
     text = re.sub(r"(?i)(\b(?:https?|s3|gs)://?)(?:[^\s/]*@)?([^\s?]*)\S*", r"\1\2", text)
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def with_file_name(error: GpuClassifyError, path: str | os.PathLike[str]) -> str:
+    """The message of an error that came up in the work on a file. It names that file, unless it names another."""
+    return str(error) if isinstance(error, FileError) else f"{printable(os.fspath(path))}: {error}"
 
 
 def system_cause(error: BaseException) -> str | None:

@@ -4,6 +4,7 @@ import ast
 import json
 import logging
 import re
+import tomllib
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import tifffile
 import gpuclassify
 from gpuclassify.cli import COMMANDS, main
 from gpuclassify.commands.common.run_display import log_details
+from gpuclassify.diagnostics import doctor
 from gpuclassify.engines import choose
 from gpuclassify.engines.base.interface import EngineOptions
 from gpuclassify.model.formats import native
@@ -159,6 +161,19 @@ def test_measure_advises_its_own_options(cli, tmp_path, monkeypatch):
         "one.tif --intensity two.h5": "--intensity-dataset",
     }.items():
         assert named_flags(cli("measure", *arguments.split(), "t.csv", "--ids").stderr) == {advice}
+
+
+def test_a_version_that_is_no_number_is_damage_and_not_a_newer_report(cli, tmp_path):
+    (tmp_path / "r.json").write_text('{"format": "gpuclassify-report", "version": "1"}')
+    assert "damaged report: .version" in cli("merge-reports", tmp_path / "r.json").stderr
+
+
+def test_the_doctor_knows_each_optional_part():
+    extras = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    bundles_and_drivers = {"formats", "instruments", "test", "lint", "benchmarks", "cuda12", "cuda13", "pycuda"}
+    assert set(doctor.EXTRAS) == set(extras) - bundles_and_drivers
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -51,7 +51,7 @@ class Truth:
 
 
 class Comparison(ABC):
-    """A way to score results."""
+    """Scores results against labels."""
 
     names: tuple[str, ...]
     """The classes of the confusion matrix."""
@@ -59,7 +59,7 @@ class Comparison(ABC):
 
     @abstractmethod
     def recorded(self) -> dict[str, Any]:
-        """Its own settings."""
+        """The settings that only this comparison has."""
 
     @abstractmethod
     def check(self, truth: Truth, boxes: list[Box]) -> None:
@@ -71,7 +71,7 @@ class Comparison(ABC):
 
     @abstractmethod
     def scores(self, counts: Counts, matches: Matches) -> dict[str, Any]:
-        """JSON data."""
+        """The scores as JSON data."""
 
     def _true_classes(self, truth: Truth, box: Box, values: np.ndarray) -> np.ndarray:
         return np.where(truth.inside(box), self.label_map.apply(values), IGNORED)

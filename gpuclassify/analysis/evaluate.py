@@ -13,13 +13,12 @@ import numpy as np
 from gpuclassify.analysis.comparisons import ByClass, ByIds, Comparison, Tiles, Truth
 from gpuclassify.analysis.objects.canvas import Space
 from gpuclassify.analysis.objects.matching import Matches
-from gpuclassify.analysis.pairs import ImagePair, check_sizes, label_options, pair_files
+from gpuclassify.analysis.pairs import ImagePair, check_sizes, label_reading, pair_files
 from gpuclassify.analysis.scores import Counts
 from gpuclassify.box import Box
 from gpuclassify.engines.base.interface import Engine, EngineOptions
 from gpuclassify.engines.choose import open_engine
-from gpuclassify.errors import DeviceError, GpuClassifyError, ImageError
-from gpuclassify.images.base.source import ReadOptions
+from gpuclassify.errors import DeviceError, GpuClassifyError, with_file_name
 from gpuclassify.images.read import open_labels, open_source
 from gpuclassify.model.load import load_model
 from gpuclassify.notices import NoticeCounter
@@ -63,8 +62,7 @@ def evaluate(images: Path, labels: Path, model_name: str, **given: Any) -> dict[
     scored = []
     failed = []
     with open_engine(model, engine_options) as engine, NoticeCounter() as notices:
-        label_reading = label_options(settings.read, given.get("label_dataset"))
-        scorer = _Scorer(engine, settings, comparison, label_reading, notices)
+        scorer = _Scorer(engine, settings, comparison, given.get("label_dataset"), notices)
         for number, pair in enumerate(pairing.pairs, 1):
             log.info("Scoring %s (%d of %d)", pair.image, number, len(pairing.pairs))
             files = {"name": pair.name, "image": str(pair.image), "labels": str(pair.labels)}
@@ -73,7 +71,7 @@ def evaluate(images: Path, labels: Path, model_name: str, **given: Any) -> dict[
             except DeviceError:
                 raise
             except GpuClassifyError as error:
-                message = str(error) if isinstance(error, ImageError) else f"{pair.image}: {error}"
+                message = with_file_name(error, pair.image)
                 log.error("%s", message)
                 failed.append(files | {"error": message})
             else:
@@ -110,13 +108,13 @@ class _Scorer:
         engine: Engine,
         settings: Settings,
         comparison: Comparison,
-        label_options: ReadOptions,
+        label_dataset: str | None,
         notices: NoticeCounter,
     ) -> None:
         self._engine = engine
         self._settings = settings
         self._comparison = comparison
-        self._label_options = label_options
+        self._label_reading = label_reading(settings.read, label_dataset)
         self._notices = notices
 
     def recorded(self) -> dict[str, Any]:
@@ -134,7 +132,7 @@ class _Scorer:
         settings = self._settings
         with ExitStack() as opened:
             image = opened.enter_context(open_source(pair.image, settings.read, model.channels))
-            labels = opened.enter_context(open_labels(pair.labels, self._label_options, image.grid))
+            labels = opened.enter_context(open_labels(pair.labels, self._label_reading, image.grid))
             check_sizes(image, labels)
             geometry = settings.geometry(image, model)
             mask = settings.open_mask(image, geometry)

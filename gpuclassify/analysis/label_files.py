@@ -43,23 +43,23 @@ class LabelFile:
             path = path.parent / self.made_from["name"]
         else:
             is_field = not isinstance(self.path, Path) or is_store(self.path)
-        found = _FIELD.fullmatch(path.as_posix())
-        return {"well": found["row"] + found["column"], "field": found["field"]} if found and is_field else {}
+        match = _FIELD.fullmatch(path.as_posix())
+        return {"well": match["row"] + match["column"], "field": match["field"]} if match and is_field else {}
 
 
 def find_label_files(
     paths: Sequence[Path], recursive: bool, suffix: str, options: LabelOptions
 ) -> dict[str, LabelFile]:
     """The inputs by their names in the table: relative to the folders given or, if two clash, their whole paths."""
-    found = find_inputs(paths, recursive=recursive, options=options.read)
-    found = [file for file in found if file.name.endswith(suffix) or file.path in paths]
-    if not found:
+    candidates = find_inputs(paths, recursive=recursive, options=options.read)
+    candidates = [file for file in candidates if file.name.endswith(suffix) or file.path in paths]
+    if not candidates:
         raise GpuClassifyError(f"no image's name ends in {suffix!r}, as --label-suffix says that the labels' do")
 
-    documents = {file: _document(file.path) for file in found}
+    documents = {file: _document(file.path) for file in candidates}
     if not (options.classes or options.ids or any(map(holds_instances, documents.values()))):
         raise UsageError(WHAT_TO_MEASURE)
-    chosen = _choose(documents, paths, options) or found  # If none will do, each fails with its own reason.
+    chosen = _choose(documents, paths, options) or candidates  # If none will do, each fails with its own reason.
 
     files = [LabelFile(*file, documents[file].get("record", {}).get("input", {})) for file in chosen]
     by_name = {file.name + Path(file.path.name).suffix: file for file in files}
@@ -105,13 +105,13 @@ class IntensityImages:
     ) -> None:
         self._images = images
         self._suffix = suffix
-        found = find_inputs([images], recursive=recursive, options=ReadOptions(read.dataset, stack=read.stack))
-        is_lone_pair = len(labels) == 1 and found[0].path == images
+        candidates = find_inputs([images], recursive=recursive, options=ReadOptions(read.dataset, stack=read.stack))
+        is_lone_pair = len(labels) == 1 and candidates[0].path == images
         self._lone_image = images if is_lone_pair else None
 
         label_paths = {Path(file.path).absolute() for file in labels}
         self._by_name: dict[str, list[Location]] = defaultdict(list)
-        for file in found:
+        for file in candidates:
             if Path(file.path).absolute() not in label_paths:
                 self._by_name[normalize("NFC", file.name)].append(file.path)
 

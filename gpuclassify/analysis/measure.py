@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +35,9 @@ from gpuclassify.analysis.objects.masks import Masks, input_options
 from gpuclassify.analysis.objects.outlines import Outlines
 from gpuclassify.analysis.objects.pictures import Numbers, Picture
 from gpuclassify.analysis.objects.shapes import shape_titles, shapes
-from gpuclassify.analysis.objects.table import Census, Columns, Sheaths, Table
-from gpuclassify.analysis.pairs import label_options
-from gpuclassify.errors import FileError, GpuClassifyError, ImageError, OutputError, UsageError
+from gpuclassify.analysis.objects.table import Columns, Measurements, Sheaths, Table
+from gpuclassify.analysis.pairs import label_reading
+from gpuclassify.errors import GpuClassifyError, ImageError, OutputError, UsageError, with_file_name
 from gpuclassify.images.base.sink import writing
 from gpuclassify.images.base.source import ReadOptions
 from gpuclassify.images.read import open_channels
@@ -74,7 +74,7 @@ class MeasureOptions:
     shape: bool
     intensity: Path | None
     intensity_dataset: str | None
-    label_suffix: str
+    label_suffix: str | None
     numbers: bool
     picture: bool
     outlines: bool
@@ -88,7 +88,7 @@ class MeasureOptions:
     def for_labels(self) -> LabelOptions:
         read = ReadOptions(dataset=self.dataset, series=self.series, axes=self.axes, stack=self.stack)
         if self.intensity:
-            read = replace(label_options(read, self.dataset), series=self.series)
+            read = replace(label_reading(read, self.dataset), series=self.series)
         classes = [word for word in (self.objects, self.sheath) if word is not None]
         masks = Masks(self.mask, self.mask_dataset, self.look_in)
         return LabelOptions(classes, self.ids, self.planes, read, PixelSizes.parse(self.pixel_size), masks)
@@ -96,7 +96,7 @@ class MeasureOptions:
     def recorded(self) -> dict[str, Any]:
         """The settings that decide what an object is."""
         keys = "objects", "sheath", "min_size", "keep_holes", "planes", "ids", "min_size_of_ids"
-        return {key: asdict(self)[key] for key in keys} | {"mask": self.mask and str(self.mask)}
+        return {key: getattr(self, key) for key in keys} | {"mask": self.mask and str(self.mask)}
 
 
 def measure(labels: Sequence[Path], output: Path, request: MeasureOptions) -> dict[str, Any]:
@@ -122,14 +122,16 @@ def measure(labels: Sequence[Path], output: Path, request: MeasureOptions) -> di
             table = Table(file, survey.dimensions.values(), survey.has_positions, has_sheath, survey.further_titles)
             for number, name in enumerate(survey.dimensions, 1):
                 label_file = run.inputs[name]
-                census = None
+                measurements = None
                 log.info("Measuring %s (%d of %d)", label_file.path, number, len(survey.dimensions))
                 with run.attempt(name) as opened:
-                    census = run.measure(label_file, opened)
-                if census:
+                    measurements = run.measure(label_file, opened)
+                if measurements:
                     plate_cells = label_file.plate_cells
-                    table.write(name, census, plate_cells)
-                    images.append({"name": name, "labels": str(label_file.path), **plate_cells, **census.summary()})
+                    table.write(name, measurements, plate_cells)
+                    images.append(
+                        {"name": name, "labels": str(label_file.path), **plate_cells, **measurements.summary()}
+                    )
         if not images:
             raise GpuClassifyError("nothing was measured")
         temporary.commit()
@@ -162,7 +164,8 @@ class _Run:
         self._request = request
         self._output = output
         self._options = request.for_labels()
-        self.inputs = find_label_files(labels, request.recursive, request.label_suffix, self._options)
+        suffix = request.label_suffix or ""
+        self.inputs = find_label_files(labels, request.recursive, suffix, self._options)
         self.failed: list[dict[str, str]] = []
         self.notices = NoticeCounter()
 
@@ -170,7 +173,7 @@ class _Run:
         if request.intensity:
             read = ReadOptions(request.intensity_dataset, stack=request.stack)
             files = list(self.inputs.values())
-            self._images = IntensityImages(request.intensity, files, request.label_suffix, request.recursive, read)
+            self._images = IntensityImages(request.intensity, files, suffix, request.recursive, read)
 
     def survey(self) -> _Survey:
         dimensions = {}
@@ -218,7 +221,7 @@ class _Run:
             with ExitStack() as opened:
                 yield opened
         except GpuClassifyError as error:
-            message = str(error) if isinstance(error, FileError) else f"{path}: {error}"
+            message = with_file_name(error, path)
             log.error("%s", message)
             self.failed.append({"name": name, "labels": str(path), "error": message})
 
@@ -241,7 +244,7 @@ class _Run:
         image = LabelImage(label_file.path, self._options, source.grid, opened)
         return image, Intensity(source, channel_names, image.placement)
 
-    def measure(self, label_file: LabelFile, opened: ExitStack) -> Census:
+    def measure(self, label_file: LabelFile, opened: ExitStack) -> Measurements:
         request = self._request
         image, intensity = self._open(label_file, opened)
         record = {"software": f"gpuclassify {__version__}", "settings": request.recorded()}
@@ -253,8 +256,8 @@ class _Run:
         picture = Picture(paths["picture"], image, record, opened) if request.picture else None
         outlines = Outlines(paths["outlines"], image, opened) if request.outlines else None
 
-        census = Census(image.axes, image.pixel_size, image.placement)
-        measurer = _Measurer(request, census, intensity, numbers, picture, outlines)
+        measurements = Measurements(image.axes, image.pixel_size, image.placement)
+        measurer = _Measurer(request, measurements, intensity, numbers, picture, outlines)
         for index in np.ndindex(image.frame.loops):
             with ExitStack() as scratch:
                 measurer.add(image.paint(index, scratch), scratch)
@@ -268,15 +271,15 @@ class _Run:
             self.notices.tell(label_file.path, *picture.finish())
         if outlines:
             outlines.finish()
-        return census
+        return measurements
 
 
 @dataclass(frozen=True)
 class _Measurer:
-    """Adds the planes or volumes of one image to its census and its files."""
+    """Adds the planes or volumes of one image to its measurements and its files."""
 
     request: MeasureOptions
-    census: Census
+    measurements: Measurements
     intensity: Intensity | None
     numbers: Numbers | None
     picture: Picture | None
@@ -284,19 +287,19 @@ class _Measurer:
 
     def add(self, painted: Painted, opened: ExitStack) -> None:
         roles = painted.roles
-        found = self._find(painted, opened)
-        objects = found.objects
+        cleaned = self._find(painted, opened)
+        objects = cleaned.objects
         sheath_owners = SheathOwners(objects, lambda box: roles[box] == SHEATH, opened)
         sheaths = self._share_and_draw(objects, sheath_owners, roles)
 
         features: Columns = {}
         if self.request.shape:
-            features |= shapes(objects, self.census.pixel_sides)
+            features |= shapes(objects, self.measurements.pixel_sides)
         if self.intensity:
             features |= self.intensity.columns(objects)
 
         pixels = sum(int(np.count_nonzero(roles[block] != OUTSIDE)) for block in roles.space.blocks())
-        columns = self.census.add(found, pixels, sheaths, features)
+        columns = self.measurements.add(cleaned, pixels, sheaths, features)
         if self.picture:
             self.picture.mark_cut(roles.space.extent, columns["object"][columns["touches_edge"]])
         if self.outlines:
@@ -305,7 +308,7 @@ class _Measurer:
     def _find(self, painted: Painted, opened: ExitStack) -> FoundObjects:
         roles, ids = painted
         min_size = self.request.min_size_of_ids if ids else self.request.min_size
-        cleaning = Cleaning(min_size, self.request.keep_holes).strided(self.census.placement.steps)
+        cleaning = Cleaning(min_size, self.request.keep_holes).strided(self.measurements.placement.steps)
         if ids:
             return drop_small(Numbered(roles.space, ids.__getitem__, opened), cleaning.min_size)
         return find_objects(roles.space, lambda box: roles[box] == OBJECT, cleaning, opened)
@@ -317,7 +320,7 @@ class _Measurer:
             return None
 
         sheaths = Sheaths(np.zeros(len(objects), np.int64), np.zeros(len(objects), bool))
-        in_table = np.insert(self.census.numbers_of(objects), 0, 0)
+        in_table = np.insert(self.measurements.numbers_of(objects), 0, 0)
         for block in objects.space.blocks():
             owners = sheath_owners[block]
             is_owned = owners > 0

@@ -78,8 +78,8 @@ def pair_files(images: Path, labels: Path, suffix: str, recursive: bool, read: R
     return Pairing(pairs, unpaired_images, unpaired_labels)
 
 
-def label_options(read: ReadOptions, dataset: str | None) -> ReadOptions:
-    """Labels have the axes of their images, but for the channels."""
+def label_reading(read: ReadOptions, dataset: str | None) -> ReadOptions:
+    """How to read labels, which have the axes of their images but for the channels."""
     axes = read.axes
     if axes:
         axes = "".join(axis for axis in axes if axis not in "CS")

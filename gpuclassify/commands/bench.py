@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from gpuclassify.commands.common.bench_display import draw, lines, require_plotting
+from gpuclassify.commands.common.options import json_option
 from gpuclassify.options.command_line import with_options
 from gpuclassify.options.option import SIZE
 from gpuclassify.options.table import ENGINE
@@ -19,7 +20,7 @@ from gpuclassify.options.table import ENGINE
     type=SIZE,
     help="The size of the test image.  [default: the model's window; else 1024, or less on a CPU]",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
+@json_option("the results")
 @click.option("--gemm", is_flag=True, help="Also time the model's matrices as looped, multi-stream and batched cuBLAS.")
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw the results, as PNG, SVG or PDF.")
 @with_options("head", *ENGINE)

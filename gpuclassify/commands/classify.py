@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from gpuclassify.commands.common import plan_display, run_display
+from gpuclassify.commands.common.options import json_option, verbose_option
 from gpuclassify.commands.common.signals import stop_on_signals
-from gpuclassify.commands.common.streams import verbose_option
 from gpuclassify.errors import GpuClassifyError, UsageError, printable
 from gpuclassify.options.command_line import Grouped, with_options
 from gpuclassify.options.table import TABLE
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 @with_options(*TABLE)
 @click.option("--dry-run", is_flag=True, help="Print the plan, with its size and files, and write nothing.")
 @click.option("--estimate", is_flag=True, help="A dry run that classifies a sample, for the time and compressed size.")
-@click.option("--json", "as_json", is_flag=True, help="Print a dry run's plan as JSON.")
+@json_option("a dry run's plan")
 @verbose_option("Also say which engine runs and why, where the time went, and what would be faster.")
 def command(
     inputs: tuple[str, ...], output: str, model: str, dry_run: bool, estimate: bool, as_json: bool, **options: Any

@@ -7,7 +7,15 @@ from typing import Any
 
 import click
 
-from gpuclassify.commands.common.streams import verbose_option
+from gpuclassify.commands.common.options import (
+    ignore_option,
+    is_given,
+    json_option,
+    label_dataset_option,
+    label_map_option,
+    label_suffix_option,
+    verbose_option,
+)
 from gpuclassify.commands.common.table import table
 from gpuclassify.options.command_line import Grouped, with_options
 from gpuclassify.options.option import PATH
@@ -20,16 +28,10 @@ _ONLY_FOR_IDS = [option for option in INSTANCES if option.name not in ("instance
 @click.argument("images", type=PATH)
 @click.argument("labels", type=PATH)
 @click.argument("model", type=click.Path(readable=False))
-@click.option(
-    "--label-map",
-    multiple=True,
-    metavar="VALUE=CLASS,...",
-    help="The class, by name or number, of each label value; `other` stands for all the rest. "
-    "[default: values are class numbers]",
-)
-@click.option("--ignore", multiple=True, metavar="VALUE,...", help="Label values that are not scored, or `other`.")
-@click.option("--label-suffix", metavar="TEXT", help="What the labels' names add to the images', such as _mask.")
-@click.option("--label-dataset", metavar="NAME", help="The labels' array in an HDF5 or Zarr file.")
+@label_map_option
+@ignore_option
+@label_suffix_option
+@label_dataset_option
 @click.option("--ids", is_flag=True, help="The labels hold an id for each object: score the model's objects.")
 @click.option(
     "--objects",
@@ -37,7 +39,7 @@ _ONLY_FOR_IDS = [option for option in INSTANCES if option.name not in ("instance
     help="Also count this class's objects, and score how many match. With --ids, the class to split.",
 )
 @with_options(*CLEANING)
-@click.option("--json", "as_json", is_flag=True, help="Print the scores as JSON.")
+@json_option("the scores")
 @verbose_option("Also say which engine runs, and why.")
 @with_options("threshold", *_ONLY_FOR_IDS, *COVERING, *READING, *ENGINE)
 def command(images: Path, labels: Path, model: str, as_json: bool, **options: Any) -> None:
@@ -52,7 +54,7 @@ def command(images: Path, labels: Path, model: str, as_json: bool, **options: An
     from gpuclassify.analysis.evaluate import evaluate
 
     _check_usage(options)
-    if options["ids"] and not _is_given("min_size"):
+    if options["ids"] and not is_given("min_size"):
         options["min_size"] = None  # The model has its own.
     report = evaluate(images, labels, model, **options)
     click.echo(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))
@@ -60,23 +62,19 @@ def command(images: Path, labels: Path, model: str, as_json: bool, **options: An
         raise click.exceptions.Exit(1)
 
 
-def _is_given(name: str) -> bool:
-    return click.get_current_context().get_parameter_source(name) is not click.core.ParameterSource.DEFAULT
-
-
 def _check_usage(options: dict[str, Any]) -> None:
     """Refuse options that would be passed over."""
     if options["ids"]:
         for name, flag in ("label_map", "--label-map"), ("keep_holes", "--keep-holes"):
-            if _is_given(name):
+            if is_given(name):
                 raise click.UsageError(f"{flag} is for labels of classes, and --ids for numbered objects: give one")
         return
 
     for option in _ONLY_FOR_IDS:
-        if _is_given(option.name):
+        if is_given(option.name):
             raise click.UsageError(f"{option.flag} needs --ids")
     for option in CLEANING:
-        if options["objects"] is None and _is_given(option.name):
+        if options["objects"] is None and is_given(option.name):
             raise click.UsageError(f"{option.flag} needs --objects")
 
 

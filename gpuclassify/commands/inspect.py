@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from gpuclassify.commands.common.options import json_option
 from gpuclassify.commands.common.table import table
 from gpuclassify.options.command_line import with_options
 
@@ -20,7 +21,7 @@ TILINGS = {
 
 @click.command("inspect", short_help="Show a model's layers, and which engine will run it.")
 @click.argument("model", type=click.Path(readable=False))
-@click.option("--json", "as_json", is_flag=True, help="Print the same facts as JSON.")
+@json_option("the same facts")
 @with_options("head")
 def command(model: str, head: str | None, as_json: bool) -> None:
     """Show what MODEL takes and gives, how an image is tiled for it, and which engine will run it and why.

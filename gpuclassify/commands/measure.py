@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from gpuclassify.commands.common.options import is_given, json_option, label_suffix_option
 from gpuclassify.commands.common.table import table
 from gpuclassify.errors import printable
 from gpuclassify.options.command_line import with_options
@@ -44,11 +45,11 @@ _COLUMNS = {
 @click.option("--shape", is_flag=True, help="Add the perimeter, eccentricity, solidity, and major and minor axis.")
 @click.option("--intensity", type=PATH, metavar="IMAGES", help="Add statistics of each channel of these images.")
 @click.option("--intensity-dataset", metavar="NAME", help="The images' array in an HDF5 or Zarr file.")
-@click.option("--label-suffix", default="", metavar="TEXT", help="What the labels' names add, such as _mask.")
+@label_suffix_option
 @click.option("--outlines", is_flag=True, help="Also write the objects' outlines for QuPath, as NAME_objects.geojson.")
 @click.option("--numbers", is_flag=True, help="Also write each pixel's object number, as NAME_objects.tif.")
 @click.option("--picture", is_flag=True, help="Also draw the objects with their numbers, as NAME_objects.png.")
-@click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
+@json_option("the summary")
 @click.option("--overwrite", is_flag=True, help="Replace an existing table, and its images.")
 @with_options("recursive", "stack", "dataset", "series", "axes")
 def command(labels: tuple[Path, ...], output: Path, as_json: bool, **options: Any) -> None:
@@ -69,8 +70,7 @@ def command(labels: tuple[Path, ...], output: Path, as_json: bool, **options: An
         if options[option] is not None and options[needed] is None:
             raise click.UsageError(f"--{option.replace('_', '-')} needs --{needed}")
 
-    source = click.get_current_context().get_parameter_source("min_size")
-    min_size_of_ids = 0 if source is click.core.ParameterSource.DEFAULT else options["min_size"]
+    min_size_of_ids = options["min_size"] if is_given("min_size") else 0
     report = measure(labels, output, MeasureOptions(min_size_of_ids=min_size_of_ids, **options))
     click.echo(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))
     if report["failed"]:

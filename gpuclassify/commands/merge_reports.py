@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from gpuclassify.commands.common import run_display
-from gpuclassify.commands.common.streams import verbose_option
+from gpuclassify.commands.common.options import json_option, verbose_option
 from gpuclassify.errors import printable
 
 log = logging.getLogger(__name__)
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 @click.command("merge-reports", short_help="Merge the reports of a run's shards, and name what is missing.")
 @click.argument("reports", metavar="REPORT...", nargs=-1, required=True, type=click.Path(path_type=Path))
-@click.option("--json", "as_json", is_flag=True, help="Print the merged report instead of its summary.")
+@json_option("the merged report, in place of its summary,")
 @verbose_option("Also say which engine ran, and where the time went.")
 def command(reports: tuple[Path, ...], as_json: bool) -> None:
     """Merge the reports of a run's shards, and name what is missing. The exit status is 1 if anything is.

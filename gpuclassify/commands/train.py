@@ -8,6 +8,12 @@ from typing import Any
 
 import click
 
+from gpuclassify.commands.common.options import (
+    ignore_option,
+    label_dataset_option,
+    label_map_option,
+    label_suffix_option,
+)
 from gpuclassify.commands.common.signals import stop_on_signals
 from gpuclassify.commands.common.table import table
 from gpuclassify.errors import printable, require
@@ -40,20 +46,15 @@ def _widths(ctx: click.Context, param: click.Parameter, text: str | None) -> tup
 @click.argument("labels", type=PATH)
 @click.argument("output", type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--class-names", required=True, metavar="A,B,...", help="The classes, in order.")
-@click.option(
-    "--label-map",
-    multiple=True,
-    metavar="VALUE=CLASS,...",
-    help="The class of each label value, as for evaluate. [default: values are class numbers]",
-)
-@click.option("--ignore", multiple=True, metavar="VALUE,...", help="Label values not to learn from, or `other`.")
+@label_map_option
+@ignore_option
 @click.option(
     "--instances",
     is_flag=True,
     help="Label values are objects' ids. The classes are then background, inside and boundary, or the last two.",
 )
-@click.option("--label-suffix", default="", metavar="TEXT", help="What the labels' names add, such as _mask.")
-@click.option("--label-dataset", metavar="NAME", help="The labels' array in an HDF5 or Zarr file.")
+@label_suffix_option
+@label_dataset_option
 @click.option("--hold-out", multiple=True, metavar="PATTERN", help="Images to validate on, such as 'rat4*'.")
 @click.option(
     "--seconds", type=click.FloatRange(1), metavar="S", help="Train for this long. [default: 120, without --steps]"

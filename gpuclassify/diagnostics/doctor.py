@@ -30,9 +30,12 @@ EXTRAS = {
     "nd2": ("ND2 images", "nd2"),
     "dm": ("DM3 and DM4 images", "ncempy"),
     "nifti": ("NIfTI images", "nibabel"),
+    "itk": ("NRRD and MetaImage images", "SimpleITK"),
+    "slides": ("Slides that need OpenSlide", "openslide-python"),
     "train": ("Training", "torch"),
-    "dask": ("--dask", "distributed"),
-    "plot": ("bench --plot", "matplotlib"),
+    "hub": ("Hugging Face models", "transformers"),
+    "dask": ("Dask clusters", "distributed"),
+    "plot": ("Plots of bench", "matplotlib"),
 }
 
 

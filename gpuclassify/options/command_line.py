@@ -17,7 +17,10 @@ class Grouped(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         options = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
         rows = {option.name: row for option in options if (row := option.get_help_record(ctx))}
-        titled = {title: [rows.pop(o.name) for o in group if o.name in rows] for title, group in GROUPS.items()}
+        titled = {}
+        for title, group in GROUPS.items():
+            titled[title] = [rows.pop(option.name) for option in group if option.name in rows]
+
         for title, section in {"Options": list(rows.values()), **titled}.items():
             if section:
                 with formatter.section(title):
@@ -28,7 +31,8 @@ def with_options(*wanted: str | Option) -> Callable[[T], T]:
     """Adds these options to a command."""
 
     def add(command: Any) -> Any:
-        for option in reversed([TABLE[each] if isinstance(each, str) else each for each in wanted]):
+        for name_or_option in reversed(wanted):
+            option = TABLE[name_or_option] if isinstance(name_or_option, str) else name_or_option
             details: dict[str, Any] = {"is_flag": True}
             if option.kind is not FLAG:
                 details = {

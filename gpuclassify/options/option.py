@@ -111,7 +111,7 @@ class Option:
     def declared(self, name: str, python_type: Any) -> "Option":
         """The option under this name, with what follows from its Python type."""
         alternatives = get_args(python_type)
-        choices = [get_args(each) for each in alternatives if get_origin(each) is Literal]
+        choices = [get_args(type_) for type_ in alternatives if get_origin(type_) is Literal]
         if bool in alternatives:
             return replace(self, name=name, kind=FLAG, default=False)
         return replace(self, name=name, kind=click.Choice(choices[0]) if choices else self.kind)

@@ -53,7 +53,7 @@ FORMATS = {
 
 
 class ThresholdOption(TypedDict, total=False):
-    """It serves both labels and objects."""
+    """The threshold, which serves both labels and objects."""
 
     threshold: Annotated[
         float | None,

@@ -129,7 +129,7 @@ class Settings:
         kept: Any = None,
         is_stopped: Callable[[], bool] = lambda: False,
     ) -> TileLoop:
-        """The loop over one open image. `kept` holds its statistics between runs."""
+        """The loop over one open image. `kept` stores its statistics between runs."""
         source, geometry, mask = self._seen(source, geometry, mask)
         reader = self.reader(source, geometry, mask, kept, is_stopped)
         return TileLoop(engine, reader, self.products, within_specimen(source, geometry.input, mask))

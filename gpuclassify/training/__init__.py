@@ -1,1 +1,1 @@
-"""Trains a model on images and their labels. No other package imports PyTorch."""
+"""Trains a model on images and their labels. It needs PyTorch."""

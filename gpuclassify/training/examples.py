@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy import ndimage
 
 from gpuclassify.analysis.label_map import UNKNOWN, LabelMap
-from gpuclassify.analysis.pairs import ImagePair, check_sizes, label_options
+from gpuclassify.analysis.pairs import ImagePair, check_sizes, label_reading
 from gpuclassify.analysis.scores import IGNORED
 from gpuclassify.box import Triple
 from gpuclassify.engines.base.pixels import resample, stretch
@@ -60,7 +61,7 @@ class ExampleReader:
         read = self.settings.read
         with (
             open_source(pair.image, read, self.model.channels) as image,
-            open_labels(pair.labels, label_options(read, self.label_dataset), image.grid) as labels,
+            open_labels(pair.labels, label_reading(read, self.label_dataset), image.grid) as labels,
         ):
             check_sizes(image, labels)
             try:
@@ -122,8 +123,6 @@ def outline(ids: np.ndarray, is_ignored: np.ndarray, classes: int) -> np.ndarray
 
     The id 0 is background. A boundary is a pixel beside another id, even by a corner, so insides never touch.
     """
-    from scipy import ndimage  # The patch script needs PyTorch alone.
-
     ranks = np.searchsorted(np.unique(ids), ids)
     highest = ndimage.maximum_filter(np.where(is_ignored, -1, ranks), 3)
     lowest = ndimage.minimum_filter(np.where(is_ignored, ranks.size, ranks), 3)

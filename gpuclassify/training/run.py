@@ -41,12 +41,12 @@ from gpuclassify.training.fit import fit
 from gpuclassify.training.network import Network
 from gpuclassify.training.patch import PatchNetwork
 from gpuclassify.training.recipe import Recipe, choose_device
+from gpuclassify.training.unet import UNet
 
 log = logging.getLogger(__name__)
 
-
 MULTICHANNEL_NORMALIZATION = "0.25%:99.75%, clip=0:1"
-"""The percentile stretch, for channels that may differ widely in brightness."""
+"""Percentiles of each channel by itself, since channels may differ widely in brightness."""
 
 
 class TrainingOutcome(NamedTuple):
@@ -78,7 +78,8 @@ class Training:
         wanted_size = parse_working_size(options["working_size"])
         reader = self._reader(untrained)
 
-        pairing = pair_files(images, labels, options["label_suffix"], options["recursive"], reader.settings.read)
+        suffix = options["label_suffix"] or ""
+        pairing = pair_files(images, labels, suffix, options["recursive"], reader.settings.read)
         inputs = [path for pair in pairing.pairs for path in (pair.image, pair.labels)]
         inputs += [*pairing.unpaired_images, *pairing.unpaired_labels]
         if size_table := reader.settings.pixel_sizes.table:
@@ -133,7 +134,6 @@ class Training:
     def _network(self, anisotropy: float, is_scribbled: bool) -> Network:
         if self._options["network"] == "patch":
             return PatchNetwork(self._channels, len(self._names))
-        from gpuclassify.training.unet import UNet
 
         is_3d = self._options["dimensions"] == 3
         return UNet(self._channels, len(self._names), self._recipe.widths, anisotropy if is_3d else None, is_scribbled)
@@ -179,7 +179,7 @@ class Training:
         if any(pixel_size):
             log.info("The model works at %s um a pixel.", spell_size(pixel_size))
         if self._is_scribbled:
-            log.info("The labels are scribbles: every level learns from them, and --augment starts from nothing.")
+            log.info("The labels are scribbles, so the augmentation is brought in gradually.")
 
     def _read_options(self) -> str:
         """The options that changed what the network saw, as they are typed."""

@@ -46,22 +46,22 @@ class Space:
         margins = (margin, margin, margin)
         return box.grow(Halo(margins, margins)).intersect(self.extent)
 
-    def rim(self, box: Box, width: int = 1, at_edge: bool = False) -> np.ndarray:
+    def border(self, box: Box, width: int = 1, at_edge: bool = False) -> np.ndarray:
         """Which of a box's pixels line its sides: those sides that are the image's edge, or else the others."""
-        rim = np.zeros(box.shape, bool)
+        border = np.zeros(box.shape, bool)
         for axis in range(3 - self.axes, 3):
-            layers = np.moveaxis(rim, axis, 0)
+            layers = np.moveaxis(border, axis, 0)
             starts_at_edge = box.start[axis] == self.extent.start[axis]
             stops_at_edge = box.stop[axis] == self.extent.stop[axis]
             if starts_at_edge == at_edge:
                 layers[:width] = True
             if stops_at_edge == at_edge:
                 layers[-width:] = True
-        return rim
+        return border
 
     def edge(self, box: Box) -> np.ndarray:
         """Which of a box's pixels lie at the image's edge, or in or next to what is not measured."""
-        edge = self.rim(box, at_edge=True)
+        edge = self.border(box, at_edge=True)
         if self.outside:
             window = self.around(box, 1)
             edge |= ndimage.maximum_filter(self.outside(window), 3)[box.within(window)]

@@ -1,7 +1,7 @@
 """Shares a sheath out among the objects that it surrounds, by AxonDeepSeg's watershed.
 
-A block is flooded within a window around it. The window's rim floods too, for all that may lie beyond it, and sooner
-than any of that could. What it does not reach is therefore as on the whole image. The rest gets a larger window.
+A block is flooded within a window around it. The window's border floods too, in place of all that may lie beyond it,
+and sooner than any of that could. So what it does not reach is as on the whole image. The rest gets a larger window.
 """
 
 from contextlib import ExitStack
@@ -60,11 +60,11 @@ class SheathOwners:
 
 
 def _flood(objects: Objects, sheath: BinaryMask, window: Box) -> np.ndarray:
-    """The owner of each pixel in a window, or `UNSETTLED` where the flood from its rim arrives first."""
+    """The owner of each pixel in a window, or `UNSETTLED` where the flood from its border arrives first."""
     space = objects.space
     numbers = objects[window]
     is_fibre = (numbers > 0) | sheath(window)
-    is_cut_off = np.isin(numbers, numbers[space.rim(window, 2)]) & (numbers > 0)
+    is_cut_off = np.isin(numbers, numbers[space.border(window, 2)]) & (numbers > 0)
     numbers[is_cut_off] = 0
     whole_objects = np.unique(numbers[numbers > 0])
     count = len(whole_objects)
@@ -78,7 +78,7 @@ def _flood(objects: Objects, sheath: BinaryMask, window: Box) -> np.ndarray:
     heights[seeds] -= TIE_BREAK * np.arange(count, 0, -1)
 
     # One more marker, the lowest of all, stands for whatever lies beyond the window.
-    is_outer = is_cut_off | (space.rim(window) & is_fibre)
+    is_outer = is_cut_off | (space.border(window) & is_fibre)
     markers[is_outer] = count + 1
     heights[is_outer] = heights.min() - 1
 

@@ -53,8 +53,8 @@ class _Statistics:
         self._sums = np.zeros(count)
         self._squares = np.zeros(count)
         """The sums of squared distances from the mean. Plain squares would lose the spread of large values."""
-        self._least = np.full(count, np.inf)
-        self._most = np.full(count, -np.inf)
+        self._minima = np.full(count, np.inf)
+        self._maxima = np.full(count, -np.inf)
 
     def add(self, rows: np.ndarray, groups: np.ndarray, values: np.ndarray) -> None:
         """Add values, each of which belongs to the object at `rows[group]`."""
@@ -69,10 +69,10 @@ class _Statistics:
         self._squares[rows] += squares + np.square(shift) * earlier * pixels / (earlier + pixels)
         self._pixels[rows] += pixels
         self._sums[rows] += sums
-        np.minimum.at(self._least, rows[groups], values)
-        np.maximum.at(self._most, rows[groups], values)
+        np.minimum.at(self._minima, rows[groups], values)
+        np.maximum.at(self._maxima, rows[groups], values)
 
     def columns(self, weight: int) -> list[np.ndarray]:
         """In the order of `STATISTICS`. Under a stride, each pixel stands for `weight` of the input's."""
         deviations = np.sqrt(self._squares / self._pixels)
-        return [self._sums / self._pixels, deviations, self._least, self._most, self._sums * weight]
+        return [self._sums / self._pixels, deviations, self._minima, self._maxima, self._sums * weight]

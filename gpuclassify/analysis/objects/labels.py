@@ -149,13 +149,14 @@ class LabelImage:
         self._masks = options.masks.open(path, record, self.placement.input_grid, opened)
         for mask in self._masks:
             self.placement.check_fit(mask, may_be_flat=True)
-        self.files = [file for each in (source, *self._masks) for file in each.files]
+        images_read = source, *self._masks
+        self.files = [file for image_read in images_read for file in image_read.files]
 
         self._absent = {} if self.has_ids else {OBJECT: "--objects"}
         """The option of each role that no pixel has had so far."""
         if len(classes) > 1:
             self._absent[SHEATH] = "--sheath"
-        self._notices = [notice for each in (source, *self._masks) for notice in each.notices]
+        self._notices = [notice for image_read in images_read for notice in image_read.notices]
         self._seen_values = set[float]()
 
     def _check_content(self, document: dict[str, Any], options: LabelOptions) -> None:

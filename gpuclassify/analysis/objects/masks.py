@@ -19,7 +19,7 @@ Record = Mapping[str, Any]
 
 
 class Masks:
-    """Those that a result was made within, and that of `--mask`.
+    """The masks that a result was made within, and the one of `--mask`.
 
     A record has the names and fingerprints of its files, but not their folders. So they are looked for.
     """
@@ -121,11 +121,11 @@ def _mask_identity(path: Path, dataset: str | None) -> Identity:
         return identify(mask.files)
 
 
-def _is_same(found: Identity, recorded: Record, is_named: bool) -> bool:
+def _is_same(identity: Identity, recorded: Record, is_named: bool) -> bool:
     """The fingerprint of a folder or a large file takes in dates, which copying changes: there the user is believed."""
-    has_dates = bool(found.inner) or found.size > WHOLLY_HASHED_BYTES
-    may_be_copy = has_dates and (found.name, found.size) == (recorded["name"], recorded["bytes"])
-    return found.fingerprint == recorded["fingerprint"] or (is_named and may_be_copy)
+    has_dates = bool(identity.inner) or identity.size > WHOLLY_HASHED_BYTES
+    may_be_copy = has_dates and (identity.name, identity.size) == (recorded["name"], recorded["bytes"])
+    return identity.fingerprint == recorded["fingerprint"] or (is_named and may_be_copy)
 
 
 def _not_found(labels: Path, reason: str) -> ImageError:

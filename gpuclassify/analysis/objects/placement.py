@@ -127,7 +127,7 @@ class Placement:
             raise ImageError(self._path, f"it cannot be laid on {source.path}: {self.doubt}")
 
         grid = source.grid
-        directions = [each.space and each.space.directions for each in (self._frame.grid, grid)]
+        directions = [space and space.directions for space in (self._frame.grid.space, grid.space)]
         if all(directions) and directions[0] != directions[1]:
             raise ImageError(self._path, f"its orientation is {directions[0]}, but {source.path} has {directions[1]}")
 

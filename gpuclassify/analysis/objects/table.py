@@ -33,7 +33,7 @@ class Sheaths(NamedTuple):
 
 
 @dataclass
-class Census:
+class Measurements:
     """The objects of one image, gathered from its planes or volumes."""
 
     axes: int
@@ -143,9 +143,9 @@ class Table:
         self._writer = csv.DictWriter(file, titles, extrasaction="ignore", quoting=csv.QUOTE_NONNUMERIC)
         self._writer.writeheader()
 
-    def write(self, name: str, census: Census, plate_cells: Mapping[str, str]) -> None:
-        image_cells = {"image": as_text(name), "unit": census.unit, **plate_cells}
-        for columns in census.parts:
+    def write(self, name: str, measurements: Measurements, plate_cells: Mapping[str, str]) -> None:
+        image_cells = {"image": as_text(name), "unit": measurements.unit, **plate_cells}
+        for columns in measurements.parts:
             for row in zip(*columns.values(), strict=True):
                 object_cells = {title: cell(value) for title, value in zip(columns, row, strict=True)}
                 self._writer.writerow(image_cells | object_cells)

@@ -104,13 +104,3 @@ def show_messages(reword: Callable[[str], str]) -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
-
-
-def _show_details(_context: click.Context, _option: click.Parameter, is_verbose: bool) -> None:
-    """Print the debug messages too, until `show_messages` ends."""
-    if is_verbose:
-        logging.getLogger("gpuclassify").setLevel(logging.DEBUG)
-
-
-def verbose_option(help: str) -> Callable[[Any], Any]:
-    return click.option("-v", "--verbose", is_flag=True, expose_value=False, callback=_show_details, help=help)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from gpuclassify.engines.base.interface import EngineInfo
-from gpuclassify.errors import DeviceError, GpuClassifyError, OutputError, printable, system_cause
+from gpuclassify.errors import DeviceError, GpuClassifyError, OutputError, printable, system_cause, with_file_name
 from gpuclassify.pipeline.run.plan.work import Unit
 
 TICK_SECONDS = 0.2
@@ -118,7 +118,7 @@ def failure(unit: Unit, error: Exception) -> Outcome:
     """How a unit ends on an error. The message names a file."""
     name = printable(str(unit.item.path))
     if isinstance(error, GpuClassifyError):
-        text = str(error) if hasattr(error, "path") else f"{name}: {error}"
+        text = with_file_name(error, unit.item.path)
     elif isinstance(error, MemoryError):
         text = f"{name}: out of memory; try a smaller --tile"
     else:

@@ -18,11 +18,15 @@ from gpuclassify.pipeline.run.pools.worker_count import BUSY_SHARE
 from gpuclassify.pipeline.run.progress import INTERRUPTED, Tally
 from gpuclassify.storage.atomic import write_whole
 
+FORMAT = "gpuclassify-report"
+VERSION = 1
+IMAGE_KEYS = ("status", "pixels", "seconds", "stages", "notices", "error")
 MAX_NUMBER = 2**63
 MAX_DEPTH = 8
 STATUSES = ("done", "skipped", "failed", "unfinished", "shared")
 """How an input can end. Where shards differ, the first of these holds."""
 
+Report = dict[str, Any]
 Schema = dict[str, "Schema"] | list["Schema"] | Callable[[Any], bool]
 """An object with at least these keys, where `*` stands for all others; a list of one kind; or a test of a value."""
 
@@ -89,13 +93,6 @@ def find_mismatch(value: Any, schema: Schema = REPORT, place: str = "") -> str |
     else:
         return None if callable(schema) and schema(value) else place
     return next(filter(None, mismatches), None)
-
-
-FORMAT = "gpuclassify-report"
-VERSION = 1
-IMAGE_KEYS = ("status", "pixels", "seconds", "stages", "notices", "error")
-
-Report = dict[str, Any]
 
 
 def make_report(tally: Tally, about: Report, interrupted: bool) -> Report:
@@ -223,8 +220,10 @@ def read_report(path: Path) -> Report:
         raise FileError(path, f"is not a report of gpuclassify: it is not JSON ({error})") from None
     if not isinstance(report, dict) or report.get("format") != FORMAT:
         raise FileError(path, "is not a report of gpuclassify")
-    if report.get("version") != VERSION:
-        raise FileError(path, f"is a report of version {report.get('version')!r}, not {VERSION}: update gpuclassify")
+    if not _is_count(report.get("version")):
+        raise FileError(path, "is a damaged report: .version is missing or wrong")
+    if report["version"] != VERSION:
+        raise FileError(path, f"is a report of version {report['version']}, not {VERSION}: update gpuclassify")
     if place := find_mismatch(report):
         raise FileError(path, printable(f"is a damaged report: {place} is missing or wrong"))
     return report
