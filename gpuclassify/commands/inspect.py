@@ -15,7 +15,7 @@ MAX_VALUE_LENGTH = 400
 TILINGS = {
     "windows": "a patch classifier, in a sliding window",
     "tiles": "a fully convolutional network, on tiles with a halo",
-    "blended": "on overlapping windows, which are blended",
+    "blended": "on blended windows, which overlap",
 }
 
 
