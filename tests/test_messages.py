@@ -157,6 +157,7 @@ def test_measure_advises_its_own_options(cli, tmp_path, monkeypatch):
         file["a"] = np.ones((9, 9), np.uint8)
         file["c"] = np.ones((9, 9), np.uint8)
     for arguments, advice in {
+        "two.h5": "--dataset",
         "one.tif --mask two.h5": "--mask-dataset",
         "one.tif --intensity two.h5": "--intensity-dataset",
     }.items():

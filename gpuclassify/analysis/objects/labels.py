@@ -130,7 +130,7 @@ class LabelImage:
         if has_bands:
             self._selections = self._open_bands(read, opened)
         else:
-            labels = opened.enter_context(open_labels(path, read, image))
+            labels = opened.enter_context(open_labels(path, read, image, is_input=True))
             roles = enumerate(self._class_values or [[]], OBJECT)
             self._selections = [_Selection(labels, role, values) for role, values in roles]
 
