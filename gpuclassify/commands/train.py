@@ -78,13 +78,28 @@ def _widths(ctx: click.Context, param: click.Parameter, text: str | None) -> tup
     "--batch", type=click.IntRange(1), metavar="N", help="The batch size. [default: chosen for the device and time]"
 )
 @click.option(
-    "--rate", default=4e-3, show_default=True, type=click.FloatRange(0, 1, min_open=True), help="Peak learning rate."
+    "--rate",
+    metavar="RATE",
+    default=4e-3,
+    show_default=True,
+    type=click.FloatRange(0, 1, min_open=True),
+    help="Peak learning rate.",
 )
 @click.option(
-    "--zoom", default=1.5, show_default=True, type=click.FloatRange(1, 8), help="Scale crops by up to this factor."
+    "--zoom",
+    metavar="FACTOR",
+    default=1.5,
+    show_default=True,
+    type=click.FloatRange(1, 8),
+    help="Scale crops by up to this factor.",
 )
 @click.option(
-    "--augment", default=1.0, show_default=True, type=click.FloatRange(0, 4), help="Strength of the augmentation."
+    "--augment",
+    metavar="STRENGTH",
+    default=1.0,
+    show_default=True,
+    type=click.FloatRange(0, 4),
+    help="Strength of the augmentation.",
 )
 @click.option("--seed", default=0, type=click.IntRange(0, 2**32), metavar="N", help="The random seed.")
 @click.option("--overwrite", is_flag=True, help="Replace OUTPUT if it exists.")
