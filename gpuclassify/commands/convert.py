@@ -20,12 +20,9 @@ def _window(context: click.Context, parameter: click.Parameter, text: str | None
 
 def _pixel_size(text: str) -> tuple[float | None, ...]:
     """The micrometres along z, y and x that `--pixel-size` gives."""
-    from gpuclassify.pipeline.tiles.scale.pixel_sizes import parse_size
+    from gpuclassify.pipeline.tiles.scale.pixel_sizes import size_option
 
-    spacing = parse_size(text)
-    if not spacing:
-        raise UsageError(f"--pixel-size {text!r} is not micrometres, as N, YxX or ZxYxX")
-    return tuple(map(spacing.get, "ZYX"))
+    return size_option("--pixel-size", text)
 
 
 @click.command("convert", short_help="Save a model in gpuclassify's own format.")

@@ -27,7 +27,7 @@ class Thumbnail:
         wanted_cell = max(math.ceil(max(pyramid.finest) / MAX_SIDE), min_cell)
         level = pyramid.coarsest_level(max(max(pyramid.finest) / MIN_SIDE, min_cell))
         self.path = path
-        self._options = replace(options, dataset=str(level)) if len(pyramid.levels) > 1 else options
+        self._options = options.at_level(pyramid, level)
         self._level_cell = math.ceil(wanted_cell / pyramid.levels[level])
         self.cell = self._level_cell * pyramid.levels[level]
         """The side of a cell, in the finest level's pixels."""

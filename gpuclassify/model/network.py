@@ -19,6 +19,8 @@ UNKNOWN_SCALING = "unknown scaling"
 """The key, in a model's provenance, of the reason why its own normalisation cannot be used."""
 ADDED_ENDING = "added activation"
 """The key, in a model's provenance, of an ending that is no part of its network, so that `none` drops it."""
+TAKES_COLOUR = "takes colour"
+"""The key, in a model's provenance, of the tool that gives it colour. A colour image then needs `--channel`."""
 THRESHOLDS = "thresholds"
 """The key, in a model's provenance, of its thresholds where they differ between its classes."""
 

@@ -13,7 +13,7 @@ from gpuclassify.images.base.source import ReadOptions
 from gpuclassify.model.decoders import Flows
 from gpuclassify.model.errors import InvalidModel
 from gpuclassify.model.footprint import Footprint, with_window
-from gpuclassify.model.network import ADDED_ENDING, UNKNOWN_SCALING, Adaptation, Model
+from gpuclassify.model.network import ADDED_ENDING, TAKES_COLOUR, UNKNOWN_SCALING, Adaptation, Model
 from gpuclassify.model.normalization import Normalization
 from gpuclassify.options.keywords import Options
 from gpuclassify.options.option import WHOLE
@@ -22,7 +22,7 @@ from gpuclassify.pipeline.tiles import symmetries
 from gpuclassify.pipeline.tiles.cover import cover_class_for
 from gpuclassify.pipeline.tiles.geometry import Covering, parse_region
 from gpuclassify.pipeline.tiles.scale.factors import MAX_FACTOR
-from gpuclassify.pipeline.tiles.scale.pixel_sizes import parse_size
+from gpuclassify.pipeline.tiles.scale.pixel_sizes import size_option
 
 log = logging.getLogger(__name__)
 
@@ -47,14 +47,10 @@ def _working_size(options: Options, model: Model) -> tuple[float | None, float, 
         raise UsageError("give --working-size or --rescale, not both")
     if options["diameter"] is not None:
         raise UsageError("give --working-size or --diameter, not both")
-    text = "x".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
-    try:
-        size = parse_size(text)
-    except UsageError as error:
-        raise UsageError(f"--working-size {error}") from None
-    if not size or len(size) > model.footprint.axes:
-        raise UsageError(f"--working-size {text!r} is not micrometres, as N, YxX or, for a 3-D model, ZxYxX")
-    return size.get("Z", model.pixel_size[0]), size["Y"], size["X"]
+    depth, height, width = size_option("--working-size", value)
+    if depth and model.footprint.axes == 2:
+        raise UsageError("--working-size has a depth, and this is a 2-D model: give N or YxX")
+    return depth or model.pixel_size[0], height, width
 
 
 def _chosen_channel(options: Options, model: Model) -> Any:
@@ -74,7 +70,7 @@ def channel_words(chosen: Any) -> list[str]:
     return list(map(str, chosen)) if isinstance(chosen, tuple | list) else str(chosen).split(",")
 
 
-def choose_reading(options: Options, model: Model, colour_as_grey: bool) -> ReadOptions:
+def choose_reading(options: Options, model: Model) -> ReadOptions:
     """Which pixels of a file are read: as the model was trained, unless the options say otherwise."""
     if options["invert"] and options["no_invert"]:
         raise UsageError("give --invert or --no-invert, not both")
@@ -85,7 +81,7 @@ def choose_reading(options: Options, model: Model, colour_as_grey: bool) -> Read
         invert=invert,
         reader=model.reader,
         model_channels=model.channels,
-        colour_as_grey=colour_as_grey,
+        colour_as_grey=TAKES_COLOUR not in model.provenance,
     )
 
 

@@ -21,11 +21,11 @@ from gpuclassify.pipeline.adapting import choose_adaptation, choose_covering, ch
 from gpuclassify.pipeline.loop import TileLoop
 from gpuclassify.pipeline.products.wanted import Products
 from gpuclassify.pipeline.tiles import symmetries
-from gpuclassify.pipeline.tiles.geometry import Covering, Geometry, format_region
+from gpuclassify.pipeline.tiles.geometry import Covering, Geometry, Region, format_region
 from gpuclassify.pipeline.tiles.mask import Mask, TissueMask, finds_tissue, within_specimen
 from gpuclassify.pipeline.tiles.reader import TileReader
 from gpuclassify.pipeline.tiles.scale.pixel_sizes import PixelSizes
-from gpuclassify.pipeline.tiles.scale.working_size import TOLERANCE, WorkingImage, settle_step
+from gpuclassify.pipeline.tiles.scale.working_size import WorkingImage, open_working_image
 from gpuclassify.storage.location import Location
 
 
@@ -50,46 +50,25 @@ class Settings:
         """The settings with only these products."""
         return replace(self, products=Products(product for product in self.products if product.name in names))
 
-    @property
-    def wants_working_image(self) -> bool:
-        """Whether inputs are read near the working size, and results lie on that image."""
-        return self.covering.patches or self.adaptation.pixel_size is not None
-
     def open(self, path: Location, model: Model, max_preload_bytes: int = 0) -> Source:
         """Open an input to be classified."""
         with ExitStack() as opened:
             source = opened.enter_context(open_source(path, self.read, model.channels, max_preload_bytes))
-            if self.wants_working_image:
-                source = self._working_image(source, model, opened)
+            if self.covering.patches or self.adaptation.pixel_size:
+                whole = Geometry(self._grid(source), model, Covering(rescale=self.covering.rescale))
+                source = open_working_image(source, whole, self.read, self.covering.patches, opened)
             opened.pop_all()
             return source
-
-    def _working_image(self, source: Source, model: Model, opened: ExitStack) -> Source:
-        """The level of an input that suits the working size. It takes the place of the `source` in `opened`."""
-        whole = Geometry(self._grid(source), model, Covering(rescale=self.covering.rescale))
-        down, across = (1 / factor for factor in whole.scale.factors[1:])
-        pyramid = source.grid.in_pyramid
-        dataset = self.read.dataset
-        level = pyramid.coarsest_level(min(down, across) * (1 + TOLERANCE)) if dataset is None else 0
-        if level:
-            opened.close()
-            dataset = str(level)
-            source = opened.enter_context(open_source(source.path, replace(self.read, dataset=dataset), model.channels))
-            source.notices += (f"level {level} is read, {pyramid.levels[level]:.3g} times coarser than the finest",)
-        if not self.covering.patches:
-            return WorkingImage(source, (1, 1), whole.input.grid, dataset) if level else source
-
-        _, height, width = model.footprint.least
-        reduction = pyramid.levels[level]
-        steps = settle_step(down / reduction, height), settle_step(across / reduction, width)
-        return WorkingImage(source, steps, whole.input.grid, dataset)
 
     def geometry(self, source: Source, model: Model) -> Geometry:
         if not isinstance(source, WorkingImage):
             return Geometry(self._grid(source), model, self.covering)
         rescale = "off" if self.covering.patches else self.covering.rescale
-        covering = replace(self.covering, region=source.locate(self.covering.region), rescale=rescale)
+        covering = replace(self.covering, region=self._region_in(source), rescale=rescale)
         return Geometry(source.grid, model, covering)
+
+    def _region_in(self, source: WorkingImage) -> Region:
+        return source.locate(self.covering.region)
 
     def _grid(self, source: Source) -> Grid:
         """An input's grid, with any pixel size that was given."""
@@ -216,9 +195,8 @@ def make_settings(options: Options, model: Model) -> Settings:
     is_tissue = finds_tissue(options["mask"])
     mask = None if is_tissue else options["mask"]
     adaptation = choose_adaptation(options, model)
-    could_take_colour = adaptation.channels == 1 and model.channels == 3  # As Cellpose-SAM could.
     model = adaptation.apply(model)
-    read = choose_reading(options, model, colour_as_grey=not could_take_colour)
+    read = choose_reading(options, model)
     if mask is None and read.mask_dataset is not None:
         raise UsageError("--mask-dataset needs --mask")
     if options["mask"] is None and adaptation.normalization.over == "mask":

@@ -19,7 +19,7 @@ from gpuclassify.notices import NoticeCounter
 from gpuclassify.pipeline.settings import Settings
 from gpuclassify.pipeline.tiles.reader import TileReader
 from gpuclassify.pipeline.tiles.scale.factors import MAX_FACTOR, Sizes, choose_scale, spell_size, taps
-from gpuclassify.pipeline.tiles.scale.pixel_sizes import parse_size
+from gpuclassify.pipeline.tiles.scale.pixel_sizes import size_option
 
 SQUARE_SIDE = 64
 MAX_SCRIBBLED_SHARE = 0.25
@@ -134,10 +134,7 @@ def outline(ids: np.ndarray, is_ignored: np.ndarray, classes: int) -> np.ndarray
 
 def parse_working_size(text: str) -> Sizes:
     """Parse `--working-size`. An axis for which it gives no size has None."""
-    spacing = {} if text in ("auto", "off") else parse_size(text)
-    if spacing is None:
-        raise UsageError(f"--working-size {text!r} is not auto, off, or micrometres as N, YxX or ZxYxX")
-    return tuple(spacing.get(axis) for axis in "ZYX")
+    return (None, None, None) if text in ("auto", "off") else size_option("--working-size", text)
 
 
 def median_size(examples: list[Example]) -> Sizes:

@@ -1,6 +1,7 @@
 """Small slides in the makers' formats."""
 
 import io
+import json
 import struct
 
 import numpy as np
@@ -35,6 +36,23 @@ def svs(path, *levels, mpp=0.5, compression="zlib"):
         for level in levels[1:]:
             file.write(level, description=head + "level", **tiled)
         file.write(np.zeros((40, 40, 3), "u1"), description=head + "label 40x40", subfiletype=1, **plain)
+    return path
+
+
+def ome_zarr(path, group, *levels, mpp):
+    """A store with an image in a `group`. Each level is half as fine as the one before."""
+    tensorstore = pytest.importorskip("tensorstore")
+    datasets = []
+    for number, level in enumerate(levels):
+        pixels = np.moveaxis(level, -1, 0)
+        spec = {"driver": "zarr", "kvstore": {"driver": "file", "path": f"{path}/{group}/s{number}"}}
+        tensorstore.open(spec, create=True, dtype="uint8", shape=pixels.shape).result().write(pixels).result()
+        scale = {"type": "scale", "scale": [1, mpp * 2**number, mpp * 2**number]}
+        datasets.append({"path": f"s{number}", "coordinateTransformations": [scale]})
+    axes = [{"name": "c", "type": "channel"}, *({"name": name, "type": "space", "unit": "micrometer"} for name in "yx")]
+    (path / group / ".zattrs").write_text(json.dumps({"multiscales": [{"axes": axes, "datasets": datasets}]}))
+    for folder in (path, path / group):
+        (folder / ".zgroup").write_text('{"zarr_format": 2}')
     return path
 
 

@@ -115,6 +115,16 @@ def test_region_dataset_and_pixel_size_keep_the_finest_levels_coordinates(run, s
     np.testing.assert_allclose(table_in(tmp_path, "part"), whole[inside], atol=1e-6)
 
 
+@pytest.mark.parametrize("options", [("--dataset", "A/1"), ("--dataset", "A/1/s1")])
+def test_a_level_of_ome_zarr_is_chosen_as_a_tiffs_is(options, run, slide, tmp_path):
+    levels = [tifffile.imread(slide, level=number) for number in range(3)]
+    levels[0][:] = 0  # Neither the patches nor the thumbnail may come from it.
+    store = makers.ome_zarr(tmp_path / "a.zarr", "A/1", *levels, mpp=0.25)
+    run(*AT_HALF, "--mask", "tissue")
+    run(*AT_HALF, "--mask", "tissue", *options, inputs=[store], output="store")
+    np.testing.assert_array_equal(table_in(tmp_path, "store"), table_in(tmp_path))
+
+
 def test_symmetries_turn_the_same_window(run, slide, patch_model, tmp_path):
     run(*AT_HALF, "--symmetries", 8)
     _, patches = plain_loop(slide, 1, 16)
@@ -207,7 +217,7 @@ def test_bad_slides_fail_by_name_and_the_others_finish(run, slide, tmp_path):
     ("options", "cause"),
     [
         (("--format", "zarr"), "single files"),
-        (("--estimate",), "--estimate cannot"),
+        (("--working-size", "1x1x1"), "2-D model"),
         (("--rescale", "off"), "not both"),
         (("--working-size", "fine"), "not micrometres"),
         (("--working-size", "0"), "above 0"),

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from gpuclassify.images.base.source import ReadOptions
+from gpuclassify.images.base.stored import Pyramid
 from gpuclassify.images.find import find_inputs
 from gpuclassify.images.read import open_source
 from tests.images.readers.reading import load, read_whole, refusal
@@ -31,7 +32,7 @@ def test_the_files_of_a_dicom_slide_are_one_input(tmp_path):
     source, pixels = colours(label, dataset="1")
     np.testing.assert_array_equal(pixels, makers.halved(PIXELS))
     assert source.grid.spacing == {"Y": 1, "X": 1}
-    assert source.grid.pyramid == ((480, 640), (1, 2), (2, 2))
+    assert source.grid.pyramid == Pyramid((480, 640), (1, 2), (2, 2))
 
 
 def test_mrxs_is_the_scan_and_not_its_preview(tmp_path):
@@ -65,7 +66,7 @@ def test_the_pictures_of_a_vms_slide_are_no_inputs(tmp_path):
 
 def test_a_label_is_not_read_even_by_number(tmp_path):
     path = makers.svs(tmp_path / "a.svs", PIXELS, makers.halved(PIXELS))
-    assert colours(path, dataset="1")[0].grid.pyramid == ((480, 640), (1, 2), (2, 2))
+    assert colours(path, dataset="1")[0].grid.pyramid == Pyramid((480, 640), (1, 2), (2, 2))
     assert "may name a patient" in refusal(path, 3, series=2)
 
 

@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -39,7 +39,7 @@ class Grid:
     positions: tuple[range, ...] = ()
     """For a result, the input's positions that it has, along each axis of `shape`. Empty stands for all."""
     pyramid: Pyramid | None = None
-    """For a level of a TIFF's or a slide's pyramid, and for an input that has been resampled."""
+    """For a level of a pyramid in a TIFF, a slide or OME-Zarr, and for an input that has been resampled."""
 
     @property
     def in_pyramid(self) -> Pyramid:
@@ -98,6 +98,12 @@ class ReadOptions:
                 raise UsageError(f"--axes {self.axes!r} needs a different letter for each axis, Y and X among them")
             object.__setattr__(self, "axes", axes)
 
+    def at_level(self, pyramid: Pyramid, level: int) -> Self:
+        """The options that read one level of the image's pyramid. A level's path tells its series too."""
+        if len(pyramid.levels) == 1:
+            return self
+        return replace(self, dataset=pyramid.datasets[level], series=None if pyramid.paths else self.series)
+
 
 class Source(ABC):
     """An open image, with brightness or labels as its values. Thread-safe."""
@@ -144,3 +150,24 @@ class Source(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class DerivedSource(Source):
+    """Another source's pixels on a grid of its own. It has that one's files, channels and chunks."""
+
+    def __init__(self, original: Source, grid: Grid) -> None:
+        self.original = original
+        self.grid = grid
+        self.path = original.path
+        self.files = original.files
+        self.content = original.content
+        self.channels = original.channels
+        self.dtype = original.dtype
+        self.chunk = original.chunk
+        self.chunk_planes = original.chunk_planes
+        self.chunk_cache = original.chunk_cache
+        self.notices = original.notices
+        self.recorded = original.recorded
+
+    def close(self) -> None:
+        self.original.close()

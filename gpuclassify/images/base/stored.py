@@ -63,9 +63,16 @@ class Pyramid(NamedTuple):
     finest: tuple[int, int]
     """That level's rows and columns."""
     levels: tuple[float, ...] = (1.0,)
-    """How many times coarser each level is, in the order that `--dataset` numbers them."""
+    """How many times coarser each level is."""
     reduction: tuple[float, float] = (1.0, 1.0)
     """How many times coarser this image is, along Y and X."""
+    paths: tuple[str, ...] = ()
+    """In a store, where each level lies."""
+
+    @property
+    def datasets(self) -> tuple[str, ...]:
+        """What `--dataset` calls each level: its path, or else its number."""
+        return self.paths or tuple(map(str, range(len(self.levels))))
 
     def coarsest_level(self, max_reduction: float) -> int:
         """The number of the coarsest level that is reduced no more than this, or else of the finest."""

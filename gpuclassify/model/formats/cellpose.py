@@ -12,7 +12,7 @@ from gpuclassify.model.decoders import Flows
 from gpuclassify.model.errors import InvalidModel, quote
 from gpuclassify.model.formats.cellpose_sam import TransformerWriter, is_cellpose_sam
 from gpuclassify.model.formats.containers.torch_file import TorchFile, open_torch_file, state_dict
-from gpuclassify.model.network import Model
+from gpuclassify.model.network import TAKES_COLOUR, Model
 from gpuclassify.model.normalization import Normalization
 from gpuclassify.model.onnx.graph.build import Source, graph_model
 from gpuclassify.model.onnx.writer import GraphWriter, NamedMap
@@ -36,9 +36,11 @@ def read(path: Path) -> Model:
             graph: Source = transformer.build()
             window = transformer.window
             decoder = Flows()  # Cellpose 4 passes over the stored diameters, and resamples only if it is given one.
+            provenance = {TAKES_COLOUR: "Cellpose 4"}
         else:
             graph, decoder = _read_unet(file, path.name)
             window = WINDOW
+            provenance = {}
     model = graph_model(
         {"0": graph},
         axes="bcyx",
@@ -47,6 +49,7 @@ def read(path: Path) -> Model:
         class_names=("background", "object"),
         normalization=Normalization.parse(NORMALIZATION),
         resampling={"data": LINEAR, "scores": LINEAR},
+        provenance=provenance,
     )
     return model.with_decoder(decoder)
 

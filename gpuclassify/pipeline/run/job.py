@@ -129,8 +129,6 @@ class Run:
         """Classify a sample of what is left to do, if anything is. Its results are removed."""
         if self._dask:
             raise UsageError("--estimate times this machine's devices: leave out --dask, and run it on a worker's node")
-        if self._settings.wants_working_image:
-            raise UsageError("--estimate cannot sample with --patches or --working-size: time one slide instead")
 
         left = [preview for preview in previews if preview.pixels_left]
         if not left:

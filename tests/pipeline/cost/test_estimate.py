@@ -20,6 +20,7 @@ from tests.networks import noise, small_model
 from tests.pipeline.runs import expected, write_images, write_stack
 from tests.pipeline.tiles.stand_in import UNet, standing_in
 from tests.reference import worst_error
+from tests.slides import makers
 
 ROOMY = TileLimits(fits=lambda shape: True, patch_side=1024, on_card=False, host_bytes=2**30)
 
@@ -84,6 +85,17 @@ def test_one_stack(classify, tmp_path, clock, format):
     write_stack(tmp_path / "in.tif", half_blank((20, 128, 128)))
     clock.rate = 20_000
     compare(classify, tmp_path, clock, f"--format={format}", "--dtype=uint16", inputs=["in.tif"])
+
+
+@pytest.mark.parametrize(
+    ("options", "rate"), [(("--patches", "--mask=tissue", "--region=100:,60:"), 12), (("--stride=4",), 1000)]
+)
+def test_a_slide_at_a_working_size(classify, tmp_path, clock, options, rate):
+    pixels, _ = makers.stained(800, 1120)
+    slide = makers.svs(tmp_path / "a.svs", pixels, makers.halved(pixels), mpp=0.25)
+    clock.rate = rate
+    native.write(small_model(window=16), tmp_path / "model.h5")
+    compare(classify, tmp_path, clock, "--working-size=0.5", *options, inputs=[slide], model=tmp_path / "model.h5")
 
 
 @pytest.mark.parametrize("options", [(), ("--window=8x16x16",)])

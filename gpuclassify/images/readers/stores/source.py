@@ -8,7 +8,7 @@ from types import ModuleType
 
 from gpuclassify.images.base.raw import RawFile
 from gpuclassify.images.base.source import ReadOptions
-from gpuclassify.images.base.stored import Stored, Unreadable, list_choices
+from gpuclassify.images.base.stored import Pyramid, Stored, Unreadable, list_choices
 from gpuclassify.images.readers.stores import n5, precomputed, zarr
 from gpuclassify.images.readers.stores.node import StoreNode
 from gpuclassify.storage.atomic import scratch_folder
@@ -47,7 +47,17 @@ def open_stored(place: Location | RawFile, options: ReadOptions, opened: ExitSta
     else:
         stored = kind.open_array(_choose_image(kind, root, options))
     opened.callback(stored.release)
+    if stored.header.pyramid:
+        stored.header.pyramid = _seen_from(root, stored.header.pyramid)
     return stored
+
+
+def _seen_from(root: StoreNode, pyramid: Pyramid) -> Pyramid | None:
+    """A pyramid with its paths as `--dataset` gives them. None if the input is one of its levels."""
+    prefix = f"{root.address}/"
+    if not all(path.startswith(prefix) for path in pyramid.paths):
+        return None
+    return pyramid._replace(paths=tuple(path.removeprefix(prefix) for path in pyramid.paths))
 
 
 def _archive(file: RawFile, opened: ExitStack) -> StoreNode:

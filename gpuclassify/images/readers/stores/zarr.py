@@ -1,6 +1,8 @@
 """Zarr 2 and 3, and OME-Zarr, whose attributes say which array is the image and what its axes are."""
 
+import math
 import re
+from contextlib import suppress
 from itertools import count, takewhile
 from typing import Any
 
@@ -10,12 +12,14 @@ from gpuclassify.images.base.axes import name_axes
 from gpuclassify.images.base.formats import ZARR_MARKERS
 from gpuclassify.images.base.record import KEY
 from gpuclassify.images.base.spacing import calibration, placement
-from gpuclassify.images.base.stored import Header, Unreadable, list_choices
+from gpuclassify.images.base.stored import Header, Pyramid, Unreadable, list_choices
 from gpuclassify.images.readers.stores.array import CODECS_ADVICE, Array, has_chunks
 from gpuclassify.images.readers.stores.node import StoreNode
 
 CHUNK_NAMES = {".": r"(c|[0-9]+)(\.[0-9]+)+", "/": "c|[0-9]+"}
 """The pattern of the names that an array's folder holds, by the separator between a chunk's numbers."""
+ROUNDING = 0.01
+"""The share by which a level's stated scale may be off, because its sides were rounded."""
 
 
 def holds(node: StoreNode) -> bool:
@@ -30,8 +34,11 @@ def is_image(node: StoreNode) -> bool:
     if not _is_array(node):
         attributes = _attributes(node)
         return "multiscales" in attributes or KEY in attributes
-    metadata = node.document("zarr.json" if node.has("zarr.json") else ".zarray")
-    return len(metadata["shape"]) >= 2
+    return len(_shape(node)) >= 2
+
+
+def _shape(array: StoreNode) -> list[int]:
+    return array.document("zarr.json" if array.has("zarr.json") else ".zarray")["shape"]
 
 
 def members(node: StoreNode) -> list[StoreNode]:
@@ -147,7 +154,36 @@ def _describe_level(array: StoreNode, header: Header) -> None:
                     describe_axes(multiscale, level, header)
                     channels = attributes.get("omero", {}).get("channels", ())
                     header.channel_names = [str(channel.get("label") or "") for channel in channels]
+                    with suppress(LookupError, TypeError, ValueError, ArithmeticError, OSError):
+                        header.pyramid = _pyramid(group, multiscale["datasets"], level, header)
                     return
+
+
+def _pyramid(group: StoreNode, levels: list[dict[str, Any]], own: dict[str, Any], header: Header) -> Pyramid | None:
+    """The levels that are reduced alike along Y and X, and along no other axis. Raises if they state no scales."""
+    axes = header.axes or ""
+    y = axes.index("Y")
+    x = axes.index("X")
+    shape = header.shape if own is levels[0] else _shape(group / levels[0]["path"])
+    other_axes = [axis for axis, side in enumerate(shape) if side > 1 and axis not in (y, x)]
+
+    reductions = {}
+    for level in levels:
+        factors = [coarse / fine for coarse, fine in zip(_scale(level), _scale(levels[0]), strict=True)]
+        is_flat = all(factors[axis] == 1 for axis in other_axes)
+        if is_flat and factors[x] >= 1 and math.isclose(factors[y], factors[x], rel_tol=ROUNDING):
+            is_whole = math.isclose(factors[x], round(factors[x]), rel_tol=ROUNDING)
+            reductions[level["path"]] = round(factors[x]) if is_whole else factors[x]
+    if len(reductions) == 1 or own["path"] not in reductions:
+        return None
+
+    reduction = reductions[own["path"]]
+    paths = tuple(f"{group.address}/{path}" for path in reductions)
+    return Pyramid((shape[y], shape[x]), tuple(reductions.values()), (reduction, reduction), paths)
+
+
+def _scale(level: dict[str, Any]) -> list[float]:
+    return level["coordinateTransformations"][0]["scale"]
 
 
 def describe_axes(multiscale: dict[str, Any], level: dict[str, Any], header: Header, x_first: bool = False) -> None:

@@ -11,6 +11,7 @@ from gpuclassify.model.network import Model
 from gpuclassify.pipeline.run.outputs.open_image import OpenImage
 from gpuclassify.pipeline.tiles.cover import OneWindow, Patches, cover_class_for
 from gpuclassify.pipeline.tiles.geometry import Region
+from gpuclassify.pipeline.tiles.packed import can_pack
 from gpuclassify.pipeline.tiles.sizing import (
     TileLimits,
     bytes_per_result,
@@ -64,7 +65,7 @@ class Cutter:
         self._whole = frame.grid.shape
         self._spatial = geometry.spatial_axes
         stack = len(frame.grid.stack)
-        self._is_dense = geometry.model.body.window_sharing == "all"
+        self._is_dense = geometry.model.body.window_sharing == "all" and not can_pack(geometry)
         min_sides = _min_input_shape(geometry.model, self._is_dense) / geometry.scale.factors / geometry.steps
         self._min_shape = self._along_axes(triple(np.maximum(min_sides, MIN_SIDE)))
         chunk_planes = source.chunk_planes or (1,) * stack
@@ -72,6 +73,10 @@ class Cutter:
         """The shape below which a piece costs more for each pixel: to decode, or to store."""
         self._tile = _unit_of_work(image, limits)
         self._work_per_pixel = self._work(self._whole, is_cutout=False) / math.prod(self._whole)
+        self._is_tissue = None
+        """For a slide's patches, whether each lies on tissue."""
+        if image.mask and image.unit.settings.finds_tissue and geometry.patch:
+            self._is_tissue = ~image.mask.outside(geometry.locate(frame.extent), geometry.steps)[0]
 
     def _along_axes(self, sides: Triple) -> PieceShape:
         """Put sides along z, y and x on the grid's axes. The other axes get 1."""
@@ -82,7 +87,8 @@ class Cutter:
     @property
     def smallest_shape(self) -> PieceShape:
         """The smallest piece."""
-        return tuple(map(min, self._whole, self._along_axes((MIN_SIDE,) * 3)))
+        side = 1 if self._geometry.patch else MIN_SIDE
+        return tuple(map(min, self._whole, self._along_axes((side, side, side))))
 
     def shape(self, max_worth: float) -> PieceShape:
         """The shape of pieces that are `worth` no more, if there are such. Sides are powers of two, as chunks' are."""
@@ -116,12 +122,27 @@ class Cutter:
         origin = (*self._geometry.input.planes(first)[0], *first.start[1:])
         starts = np.add(origin, starts * steps)
         stops = starts + np.subtract(shape, 1) * steps + 1
+        if patch := self._geometry.patch:
+            starts += patch.top, patch.left
+            stops += patch.bottom - 1, patch.right - 1
 
         z = self._spatial[0]
         if z is not None and shape[z] == 1:  # As under a `--region` of one plane.
             starts[z] = min(starts[z], self._geometry.input.extent.shape[0] - MIN_SIDE)
             stops[z] = starts[z] + MIN_SIDE
         return tuple(map(slice, starts.tolist(), stops.tolist()))
+
+    def density(self, region: Region) -> float:
+        """How much more of a piece is tissue than of its slide. A few pieces would not show the slide's share."""
+        if self._is_tissue is None or not self._is_tissue.any():
+            return 1.0
+        first_patch = self._geometry.corner.grow(self._footprint.halo)
+        stride = self._geometry.covering.stride
+        patches = tuple(
+            slice((span.start - start) // stride, (span.stop - stop) // stride + 1)
+            for span, start, stop in zip(region, first_patch.start[1:], first_patch.stop[1:], strict=True)
+        )
+        return float(self._is_tissue[patches].mean() / self._is_tissue.mean())
 
     def worth(self, shape: PieceShape) -> float:
         """How many of the input's pixels are as much work as a piece."""

@@ -11,6 +11,7 @@ from pathlib import Path
 from gpuclassify.engines.base.interface import EngineInfo
 from gpuclassify.errors import GpuClassifyError
 from gpuclassify.images.base.sink import writing
+from gpuclassify.images.writers.patches import document_beside
 from gpuclassify.model.network import Model
 from gpuclassify.pipeline.run.cost.dry_run import Preview
 from gpuclassify.pipeline.run.cost.sample import SamplePiece, Sampler
@@ -27,6 +28,7 @@ ENOUGH_SECONDS = 4.0
 PATIENCE_SECONDS = 15.0
 """For so long, a sample is drawn again if a worker has joined meanwhile."""
 FIRST_PIXELS = 2**10
+FIRST_PATCHES = 2**4
 MAX_GROWTH = 32
 MIN_PIECES = 8
 PIECES_PER_WORKER = 4
@@ -88,7 +90,7 @@ class Estimator:
         self._header_bytes = self._weigh(warm_up)
         opening_seconds = self._opening_seconds
 
-        worth = float(FIRST_PIXELS)
+        worth = float(FIRST_PATCHES if previews[0].unit.settings.covering.patches else FIRST_PIXELS)
         seconds_left = None
         while True:
             workers = len(self._workers)
@@ -153,7 +155,8 @@ class Estimator:
         written = {}
         with writing(self._folder):
             for content, path in zip(piece.sizes, map(Path, piece.unit.item.outputs), strict=True):
-                written[content] = sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+                files = path, document_beside(path), *path.rglob("*")
+                written[content] = sum(file.stat().st_size for file in files if file.is_file())
                 if path.is_dir():
                     shutil.rmtree(path)
                 else:

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from gpuclassify.box import Box, Triple, triple
-from gpuclassify.images.base.source import Source
+from gpuclassify.images.base.source import DerivedSource, Source
 from gpuclassify.images.write import suffix_of
 from gpuclassify.images.writers import zarr
 from gpuclassify.model.network import Model
+from gpuclassify.pipeline.products.catalogue import HeatMap
 from gpuclassify.pipeline.run.cost.cutter import Cutter, PieceShape
 from gpuclassify.pipeline.run.cost.dry_run import Preview
 from gpuclassify.pipeline.run.cost.sizes import Size, size_of
@@ -25,6 +26,7 @@ from gpuclassify.pipeline.run.pools.worker_count import BYTES_PER_SECOND
 from gpuclassify.pipeline.settings import Settings
 from gpuclassify.pipeline.tiles.geometry import Geometry, Region
 from gpuclassify.pipeline.tiles.mask import EVERY_PIXEL, Mask
+from gpuclassify.pipeline.tiles.scale.working_size import WorkingImage
 from gpuclassify.pipeline.tiles.sizing import TileLimits
 
 
@@ -40,35 +42,28 @@ class CutoutSettings(Settings):
     def of(cls, settings: Settings, region: Region) -> "CutoutSettings":
         return replace(cls(**vars(settings)), covering=replace(settings.covering, region=region))
 
+    def _region_in(self, source: WorkingImage) -> Region:
+        return self.covering.region  # It counts that image's pixels already.
+
     def _seen(self, source: Source, geometry: Geometry, mask: Mask | None) -> tuple[Source, Geometry, Mask | None]:
         cutout = _Cutout(source, self.covering.region)
-        covering = replace(self.covering, region=(), border="mirror")
+        covering = replace(geometry.covering, region=(), border="mirror")
         inner = Geometry(replace(cutout.grid, spacing=geometry.input.grid.spacing), geometry.model, covering)
-        return cutout, inner, _MaskFrom(mask, geometry.corner) if mask else None
+        corner = geometry.corner.grow(geometry.model.footprint.halo) if covering.patches else geometry.corner
+        return cutout, inner, _MaskFrom(mask, corner) if mask else None
 
 
-class _Cutout(Source):
+class _Cutout(DerivedSource):
     """A region of an open image."""
 
     def __init__(self, whole: Source, region: Region) -> None:
-        self._whole = whole
         self._starts = [part.start for part in region]
         *stack, height, width = (part.stop - part.start for part in region)
-        self.grid = replace(whole.grid, height=height, width=width, stack=tuple(stack))
-        self.path = whole.path
-        self.files = whole.files
-        self.channels = whole.channels
-        self.dtype = whole.dtype
-        self.chunk = whole.chunk
-        self.chunk_planes = whole.chunk_planes
-        self.chunk_cache = whole.chunk_cache
+        super().__init__(whole, replace(whole.grid, height=height, width=width, stack=tuple(stack)))
 
     def read(self, plane: tuple[int | slice, ...], rows: slice, cols: slice) -> np.ndarray:
         *stack, rows, cols = map(_moved, (*plane, rows, cols), self._starts)
-        return self._whole.read(tuple(stack), rows, cols)
-
-    def close(self) -> None:
-        """The whole image stays open."""
+        return self.original.read(tuple(stack), rows, cols)
 
 
 def _moved(place: int | slice, by: int) -> Any:
@@ -133,13 +128,14 @@ class Sampler:
             shape = preview.shape if is_whole else self._cutter(preview).shape(max_worth)
             region = () if shape == preview.shape else self._cutter(preview).region(shape, place)
             key = (preview.unit.item.number, *(part.start for part in region))
-            if key in pieces:
+            if key in pieces or (region and not self._cutter(preview).density(region)):
                 continue
 
             name = folder / str(len(pieces))
             if region:
                 is_one_plane = math.prod(preview.shape[:-2]) == 1  # A stack has one picture, of one plane.
-                pieces[key] = self._cutout(preview, shape, region, name, pictures=is_one_plane)
+                has_thumbnail = any(isinstance(product, HeatMap) for product in preview.unit.settings.products)
+                pieces[key] = self._cutout(preview, shape, region, name, pictures=is_one_plane and not has_thumbnail)
             else:
                 share = math.prod(shape) / preview.pixels
                 sizes = {content: size.part(share) for content, size in preview.sizes.items()}
@@ -179,7 +175,11 @@ class Sampler:
                 if target.is_store:
                     zarr.create_store(target.path, target.layout, image.chunking)
             sizes = {target.layout.content: size_of(image, target) for target in image.targets}
-        return SamplePiece(unit, self._cutter(preview).worth(shape), sizes, is_cutout=True)
+
+        cutter = self._cutter(preview)
+        density = cutter.density(region)
+        sizes = {content: size._replace(bytes=round(density * size.bytes)) for content, size in sizes.items()}
+        return SamplePiece(unit, density * cutter.worth(shape), sizes, is_cutout=True)
 
 
 def _redirect(unit: Unit, settings: Settings, name: Path) -> Unit:

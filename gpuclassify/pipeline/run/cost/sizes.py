@@ -16,6 +16,8 @@ from gpuclassify.pipeline.run.outputs.open_image import OpenImage
 from gpuclassify.pipeline.run.outputs.target import Target
 
 PYRAMID_FORMATS = ("zarr", "ome-tiff")
+ROW_BYTES = {"table": (24, 14), "features": (16, 4)}
+"""The most that a row of patches takes for its place and for each value, as text and in HDF5."""
 
 
 class Size(NamedTuple):
@@ -46,6 +48,10 @@ def size_of(image: OpenImage, target: Target) -> Size:
     if target.is_picture:
         factor = cells_at(layout.grid, 0, 0).side
         return Size(3 * math.prod(-(-side // factor) for side in plane.shape), is_compressed=True)
+
+    if layout.values in ROW_BYTES:  # A mask leaves rows out, so this is a bound, as that of a compressed file is.
+        place_bytes, value_bytes = ROW_BYTES[layout.values]
+        return Size((place_bytes + value_bytes * len(layout.bands[1:])) * plane.pixels, is_compressed=True)
 
     pixel_bytes = mrc.stored_type(layout).itemsize if format == "mrc" else layout.pixel_bytes
     levels = count_levels(*plane.shape[1:]) if format in PYRAMID_FORMATS else 1

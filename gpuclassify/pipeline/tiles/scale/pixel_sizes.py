@@ -48,6 +48,26 @@ def parse_size(text: str, unit: str = "um") -> Spacing | None:
     return spacing
 
 
+def size_option(flag: str, value: object) -> tuple[float | None, float, float]:
+    """The micrometres along z, y and x that an option gives. Raises `UsageError`."""
+    spacing = _parse_option(flag, value)
+    if not spacing:
+        raise UsageError(f"{flag} {_as_text(value)!r} is not micrometres, as N, YxX or ZxYxX")
+    return spacing.get("Z"), spacing["Y"], spacing["X"]
+
+
+def _parse_option(flag: str, value: object) -> Spacing | None:
+    try:
+        return parse_size(_as_text(value))
+    except UsageError as error:
+        raise UsageError(f"{flag} {error}") from None
+
+
+def _as_text(value: object) -> str:
+    """Python may also give a size as a number or a sequence."""
+    return "x".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+
+
 def _plain(text: str) -> str:
     return unicodedata.normalize("NFKC", text).strip().lower()
 
@@ -64,14 +84,11 @@ class PixelSizes:
 
     @classmethod
     def parse(cls, value: object) -> "PixelSizes":
-        """Read the option's value, which Python may also give as a number or a sequence."""
-        text = "x".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
-        try:
-            every = {} if value is None else parse_size(text)
-        except UsageError as error:
-            raise UsageError(f"--pixel-size {error}") from None
+        """Read the option's value."""
+        every = {} if value is None else _parse_option("--pixel-size", value)
         if every is not None:
             return cls(every)
+        text = _as_text(value)
         try:
             return cls({}, Path(text), _read_table(Path(text)))
         except (OSError, ValueError) as error:
