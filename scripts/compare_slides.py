@@ -3,8 +3,8 @@
     python scripts/compare_slides.py CMU-1-Small-Region.svs FOLDER [--network resnet50] [OPTIONS OF CLASSIFY]
 
 FOLDER gets the slides and the networks, unless it has them already. The slides repeat the JPEG tiles of the given one.
-Our time runs from the staged weights to the last table, and holds finding the tissue. The peer is told where our patches
-lie, runs under autocast, and is timed from its first batch on. It needs timm and OpenSlide.
+Our time runs from the staged weights to the last table, and holds finding the tissue. The peer is told where our
+patches lie, runs under autocast, and is timed from its first batch on. It needs timm and OpenSlide.
 """
 
 import tempfile
@@ -44,12 +44,12 @@ BATCH = 128
 def make_slide(original: Path, path: Path, number: int) -> None:
     """An Aperio slide with some islands of tissue, from the original's most detailed tiles and one of glass."""
     with tifffile.TiffFile(original) as tiff:
-        page = tiff.pages.first
-        encoded = [data for data, _ in tiff.filehandle.read_segments(page.dataoffsets, page.databytecounts, sort=False)]
-        decoded = [page.decode(data, index, jpegtables=page.jpegtables)[0] for index, data in enumerate(encoded)]
-    tiles = np.concatenate(decoded)
+        page: Any = tiff.pages.first
+        tiles = np.concatenate([pixels for pixels, _, _ in page.segments(maxworkers=1)])
+    content = original.read_bytes()
+    encoded = [content[start : start + size] for start, size in zip(page.dataoffsets, page.databytecounts, strict=True)]
     side = page.tilewidth
-    by_bytes = np.argsort([len(data) for data in encoded])
+    by_bytes = np.argsort(page.databytecounts)
     glass = by_bytes[len(by_bytes) // 4]  # The very smallest lie at the edge, and are mostly padding.
     stained = by_bytes[-STAINED_TILES:]
 
@@ -140,7 +140,9 @@ def compare(name: str, slides: Path, model: Path, options: tuple[str, ...], peer
 
     network = torch_backbones.build(BACKBONES[name], is_unet=False)
     theirs, their_rate = run_peer(network, Patches(tables), peer_seconds)
-    print(f"    PyTorch: {their_rate:,.0f} patches/s, over {len(theirs):,}. Ours is {rate / their_rate:.2f} times that.")
+    print(
+        f"    PyTorch: {their_rate:,.0f} patches/s, over {len(theirs):,}. Ours is {rate / their_rate:.2f} times that."
+    )
     error = abs(probabilities[: len(theirs)] - theirs).max()
     spread = np.ptp(theirs, axis=0).max()
     print(f"    The probabilities differ by at most {error:.1e}, and between patches by {spread:.1e}.", flush=True)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from gpuclassify.errors import UsageError, printable
+from gpuclassify.errors import printable
 from gpuclassify.options.command_line import with_options
 from gpuclassify.options.option import SIZE
 

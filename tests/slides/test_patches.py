@@ -6,7 +6,6 @@ import shutil
 import signal
 from dataclasses import replace
 
-import h5py
 import numpy as np
 import openslide
 import pytest

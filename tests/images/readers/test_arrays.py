@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 
 import h5py
 import numpy as np
@@ -194,7 +195,7 @@ def test_ome_zarr(tmp_path, zarr, version):
     assert "1 ('GFP')" in refusal(path)
     full = check(path, pixels[:, 1], "TZ", channel="GFP")
     half = check(path, pixels[:, 0, :, ::2, ::2], "TZ", channel=0, dataset="half")
-    assert load(path / "half", channel=0)[0].grid == half.grid
+    assert load(path / "half", channel=0)[0].grid == replace(half.grid, pyramid=None)
     for source, step in ((full, 0.004), (half, 0.008)):
         assert source.grid.spacing == ({"T": 0.5, "Z": 0.04, "Y": step, "X": step} if version > "0.3" else {})
 

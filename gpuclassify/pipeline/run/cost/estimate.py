@@ -11,7 +11,6 @@ from pathlib import Path
 from gpuclassify.engines.base.interface import EngineInfo
 from gpuclassify.errors import GpuClassifyError
 from gpuclassify.images.base.sink import writing
-from gpuclassify.images.writers.patches import document_beside
 from gpuclassify.model.network import Model
 from gpuclassify.pipeline.run.cost.dry_run import Preview
 from gpuclassify.pipeline.run.cost.sample import SamplePiece, Sampler
@@ -155,7 +154,7 @@ class Estimator:
         written = {}
         with writing(self._folder):
             for content, path in zip(piece.sizes, map(Path, piece.unit.item.outputs), strict=True):
-                files = path, document_beside(path), *path.rglob("*")
+                files = *path.parent.glob(f"{path.name}*"), *path.rglob("*")  # A table has its record beside it.
                 written[content] = sum(file.stat().st_size for file in files if file.is_file())
                 if path.is_dir():
                     shutil.rmtree(path)
