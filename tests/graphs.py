@@ -109,16 +109,10 @@ class Net:
     def boxes(self, x, size, stride, dilation, pads, fill=0.0):
         """For each tap, the values under it."""
         x = np.pad(x, [(0, 0), *zip(*pads, strict=True)], constant_values=fill)
-        counts = (np.array(x.shape[1:]) - (np.array(size) - 1) * dilation - 1) // stride + 1
+        counts = ((np.array(x.shape[1:]) - (np.array(size) - 1) * dilation - 1) // stride + 1).tolist()
         for tap in itertools.product(*map(range, size)):
-            yield (
-                tap,
-                x[
-                    np.ix_(
-                        range(len(x)), *map(lambda t, d, s, n: t * d + s * np.arange(n), tap, dilation, stride, counts)
-                    )
-                ],
-            )
+            spans = (slice(t * d, t * d + n * s, s) for t, d, s, n in zip(tap, dilation, stride, counts, strict=True))
+            yield tap, x[:, *spans]
 
     def conv(self, x, width, size=3, stride=1, dilation=1, pads=(0, 0), groups=1):
         size, stride, dilation, *pads = map(self.along, (size, stride, dilation, *pads))
@@ -131,8 +125,8 @@ class Net:
         def function(x):
             total = self.each(b)
             for tap, part in self.boxes(x, size, stride, dilation, pads):
-                pairs = zip(np.split(w[:, :, *tap], groups), np.split(part, groups), strict=True)
-                total = total + np.concatenate([np.tensordot(*pair, 1) for pair in pairs])
+                products = w[:, :, *tap].reshape(groups, -1, inputs) @ part.reshape(groups, inputs, -1)
+                total = total + products.reshape(width, *part.shape[1:])
             return total
 
         name = self.node("Conv", x, w, b, strides=stride, dilations=dilation, pads=pads[0] + pads[1], group=groups)

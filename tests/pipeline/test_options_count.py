@@ -7,6 +7,7 @@ import pytest
 import tifffile
 
 import gpuclassify
+from gpuclassify.engines.cpu import runtime
 from gpuclassify.model.formats import native
 from gpuclassify.model.normalization import Normalization
 from gpuclassify.options.table import COVERING, PRODUCTS
@@ -90,6 +91,7 @@ def folder(tmp_path_factory):
 def test_an_option_changes_the_result_or_is_refused(kind, folder, monkeypatch):
     monkeypatch.chdir(folder)
     monkeypatch.setattr(job, "load_model", cache(job.load_model))  # Reading a graph takes longer than a run.
+    monkeypatch.setattr(runtime, "THREADS", 1)  # On windows this small, waking threads is most of the work.
     model, needed = KINDS[kind]
 
     def result(**options):
