@@ -73,6 +73,13 @@ def test_verbose_adds_the_engine_its_reason_and_the_stages(classify, image):
     assert "engine" not in classify("--overwrite").stderr
 
 
+@pytest.mark.parametrize(("engine", "reason"), [("auto", "windows can share all their work"), ("sgemm", None)])
+def test_the_report_has_the_engines_reason(classify, image, tmp_path, engine, reason):
+    classify("--engine", engine, "--report", tmp_path / "report.json")
+    (worker,) = json.loads((tmp_path / "report.json").read_text())["workers"]
+    assert worker["reason"] == reason
+
+
 @pytest.mark.parametrize("options", [[], ["--shard=0/2"], ["--format=zarr"], ["--name={stem}/result"]])
 def test_a_failed_run_leaves_no_empty_folder_and_removes_none_that_was_there(classify, tmp_path, options):
     (tmp_path / "bad.tif").write_text("no image")

@@ -69,6 +69,7 @@ def command(
       gpuclassify convert hf:facebook/dinov2-small dino.h5
       gpuclassify convert package.zip net.h5 --run-code
     """
+    from gpuclassify.engines.base.agreement import gives_embeddings
     from gpuclassify.model.convert import Changes, convert
     from gpuclassify.model.formats.detect import Container
     from gpuclassify.model.formats.hub.export import CHECKED
@@ -97,5 +98,8 @@ def command(
     sides = result.footprint.window
     axes = result.footprint.axes
     takes = f"a window of {' x '.join(map(str, sides[-axes:]))}" if sides else f"{axes}-D images of any size"
-    classes = f"{result.classes} classes" if result.classes > 1 else f"{result.classes} class"
-    click.echo(f"Wrote {printable(str(output))}: {takes}, {classes}.")
+    if gives_embeddings(result):
+        gives = f"an embedding of {result.classes} values"
+    else:
+        gives = f"{result.classes} classes" if result.classes > 1 else "1 class"
+    click.echo(f"Wrote {printable(str(output))}: {takes}, {gives}.")

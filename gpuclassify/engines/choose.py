@@ -167,6 +167,7 @@ def _open_on_cpu(model: Model, options: EngineOptions) -> Engine:
 
 
 def _announce(engine: Engine, reason: str | None) -> Engine:
+    engine.info = replace(engine.info, reason=reason)
     info = engine.info
     log.info("Running on %s", info.device)
     through = f", through {info.driver}" if info.driver else ""

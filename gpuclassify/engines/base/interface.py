@@ -197,6 +197,8 @@ class EngineInfo:
     precision: str
     driver: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
+    reason: str | None = None
+    """Why `--engine auto` took this engine."""
 
     @property
     def on_card(self) -> bool:
@@ -204,8 +206,8 @@ class EngineInfo:
         return self.driver is not None
 
     def recorded(self) -> dict[str, object]:
-        """The fields that are stored with a result."""
-        return {key: getattr(self, key) for key in ("device", "engine", "precision", "driver", "versions")}
+        """The fields that a report holds."""
+        return {key: getattr(self, key) for key in ("device", "engine", "precision", "driver", "versions", "reason")}
 
 
 class Engine(ABC):
