@@ -262,11 +262,8 @@ def _once_for_each_slide(inputs: list[FoundInput]) -> list[FoundInput]:
     """The inputs, without the further files of a slide. The first of a DICOM slide's stands for all."""
     parts = set[Location]()
     for image in inputs:
-        if (
-            isinstance(image.path, Path)
-            and image.path not in parts
-            and _suffix(image.path.name) in formats.SLIDE.suffixes
-        ):
+        is_slide = _suffix(image.path.name) in formats.SLIDE.suffixes
+        if is_slide and isinstance(image.path, Path) and image.path not in parts:
             with suppress(Exception):  # Whatever is wrong with it is told when its turn comes.
                 parts.update(slide.companions(image.path))
     return [image for image in inputs if image.path not in parts]

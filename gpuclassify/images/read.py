@@ -143,12 +143,12 @@ def open_labels(
 def _lying_as_image(stored: Stored, image: Space) -> Stored:
     """Labels with their axes running as the image's do. Those that state no orientation are stored as it is."""
     header = stored.header
-    own = header.space if header.space and header.space.directions else None
-    directions = own.directions if own else image.stored_directions
+    labels = header.space if header.space and header.space.directions else None
+    directions = labels.directions if labels else image.stored_directions
     if directions is None or image.directions is None:
         return stored
 
-    lies_elsewhere = own and image.centre and math.dist(own.centre, image.centre) > max(image.steps)
+    lies_elsewhere = labels and image.centre and math.dist(labels.centre, image.centre) > max(image.steps)
     if lies_elsewhere and directions != image.stored_directions:
         raise Unreadable(
             f"its orientation is {directions} and its image's {image.stored_directions}, and by their headers "
@@ -157,7 +157,7 @@ def _lying_as_image(stored: Stored, image: Space) -> Stored:
     if directions == image.directions:
         return stored
 
-    if own is None and tuple(side for side in header.shape if side > 1) == image.sides:
+    if labels is None and tuple(side for side in header.shape if side > 1) == image.sides:
         header.axes = spread("ZYX", header.shape)
     if "ZYX" not in (header.axes or ""):
         raise Unreadable("the model's reader turns its image, so it must be a whole volume too: save it as NIfTI")
@@ -207,10 +207,8 @@ def _open_stored(file: Location | RawFile, options: ReadOptions, opened: ExitSta
     if isinstance(file, Path) and options.stack and not is_store(file):
         slices = listing.slices(file)
         if slices:
-            open_slice = partial(
-                _open_slice, replace(options, axes=None, reader=None)
-            )  # `--axes` is for the whole stack.
-            return Slices(slices, open_slice, opened)
+            slice_options = replace(options, axes=None, reader=None)  # `--axes` is for the whole stack.
+            return Slices(slices, partial(_open_slice, slice_options), opened)
 
     format = _format_of(file) if isinstance(file, RawFile) else formats.ZARR
     if options.series and not format.has_series:
@@ -234,8 +232,8 @@ def _format_of(file: RawFile) -> formats.Format:
         raise Unreadable("the file is empty")
 
     start = bytes(file.read(0, min(file.size, PEEK_BYTES)))
-    is_plain_mrc = start[208:211] == b"MAP"  # Its first bytes are its width, which may look like gzip's signature.
-    if start.startswith(formats.GZIP) and not is_plain_mrc:
+    # An MRC file's first bytes are its width, which may look like gzip's signature.
+    if start.startswith(formats.GZIP) and not formats.is_mrc(start):
         unpacked_start = zlib.decompressobj(wbits=31).decompress(start, formats.START_BYTES)
         format = formats.identify(file.path, unpacked_start)
         if format is None or format.name not in (formats.MRC.name, formats.NIFTI.name):

@@ -15,7 +15,7 @@ import numpy as np
 
 from gpuclassify.box import Halo
 from gpuclassify.model import limits
-from gpuclassify.model.errors import InvalidModel
+from gpuclassify.model.errors import InvalidModel, in_layer
 from gpuclassify.model.footprint import Footprint
 from gpuclassify.model.layers import (
     NO_PADDING,
@@ -51,10 +51,8 @@ class Chain(Body):
         """The input of each layer, then the last one's output."""
         shapes = [Shape(self.channels, *self.window)]
         for index, layer in enumerate(self.layers):
-            try:
+            with in_layer(index, layer_name(layer)):
                 shapes.append(layer.output(shapes[-1]))
-            except InvalidModel as error:
-                raise InvalidModel(f"layer {index} ({layer_name(layer)}): {error}") from None
         return tuple(shapes)
 
     @property
@@ -142,15 +140,15 @@ class Chain(Body):
         limits.check("the number of layers", len(self.layers), limits.MAX_LAYERS)
         operations = 0
         dilation = 1, 1
-        spread = self.window
+        shared_map = self.window
         for index, (layer, source, result) in enumerate(zip(self.layers, self.shapes, self.shapes[1:], strict=False)):
             name = f"layer {index} ({layer_name(layer)})"
             operations += _checked_operations(name, layer, source, result)
             if isinstance(layer, ConvLayer | PoolLayer):
-                spread = _shrunk(spread, layer.size, dilation)
+                shared_map = _shrunk(shared_map, layer.size, dilation)
                 dilation = dilation[0] * layer.stride[0], dilation[1] * layer.stride[1]
                 limits.check(f"{name}: the product of the strides so far", max(dilation), limits.MAX_TOTAL_STRIDE)
-                shared = result.channels * math.prod(spread)
+                shared = result.channels * math.prod(shared_map)
                 limits.check(f"{name}: the size of its output at stride 1", shared, limits.MAX_GATHERED_VALUES)
         limits.check("the number of operations for one window", operations, limits.MAX_OPERATIONS)
 
@@ -176,13 +174,15 @@ class Chain(Body):
 
 def chain_model(layers: tuple[Layer, ...], window: Pair, channels: int = 1, **description: Any) -> Model:
     """The model of these layers. The description holds fields of `Model`. Raises `InvalidModel`."""
-    if [index for index, layer in enumerate(layers) if isinstance(layer, SoftmaxLayer)] != [len(layers) - 1]:
+    softmaxes = [index for index, layer in enumerate(layers) if isinstance(layer, SoftmaxLayer)]
+    if softmaxes != [len(layers) - 1]:
         raise InvalidModel("a model has one softmax, at its end")
     if min(channels, *window) < 1:
         raise InvalidModel(f"an input of {Shape(channels, *window)} is empty")
     chain = Chain(layers, window, channels)
     classes = chain.shapes[-1].channels
-    if len(names := description.get("class_names", ())) not in (0, classes):
+    names = description.get("class_names", ())
+    if len(names) not in (0, classes):
         raise InvalidModel(f"{len(names)} class names for {classes} classes")
     rows, cols = window
     halo = Halo((0, rows // 2, cols // 2), (0, (rows - 1) // 2, (cols - 1) // 2))
@@ -250,9 +250,9 @@ def _boxes(x: np.ndarray, layer: ConvLayer | PoolLayer, fill: float) -> np.ndarr
     return view[:, :, :: layer.stride[0], :: layer.stride[1]]
 
 
-def _shrunk(spread: Pair, size: Pair, dilation: Pair) -> Pair:
+def _shrunk(sides: Pair, size: Pair, dilation: Pair) -> Pair:
     """The pixels that one window's map covers when windows share work, which strides do not thin out."""
-    rows, cols = (max(spread[axis] - (size[axis] - 1) * dilation[axis], 1) for axis in (0, 1))
+    rows, cols = (max(sides[axis] - (size[axis] - 1) * dilation[axis], 1) for axis in (0, 1))
     return rows, cols
 
 

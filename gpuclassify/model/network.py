@@ -194,7 +194,7 @@ class Model:
 
     @property
     def region_labels(self) -> tuple[int, ...]:
-        """Those of its head, unless another activation has replaced the sigmoids."""
+        """The region labels of its head, unless another activation has replaced the sigmoids."""
         return self.head.region_labels if self.activation == "sigmoid" else ()
 
     @property

@@ -24,7 +24,7 @@ def mended(file: bytes, model: Model) -> tuple[bytes, Weights]:
         return file, weights
 
     if needs_pads:
-        # Every input differs from the least by whole strides, so the same pads serve all.
+        # Every input differs from the smallest by whole strides, so the same pads serve all.
         footprint = model.footprint
         trace = Tracer(proto, weights).trace((1, model.channels, *footprint.least[-footprint.axes :]))
         steps = {step.outputs[0]: step for step in trace.steps}

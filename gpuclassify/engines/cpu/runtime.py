@@ -123,15 +123,18 @@ class OnnxRuntime(HostEngine):
         """The mean of the folds' scores."""
         batch = np.ascontiguousarray(batch)
         with reported(f"run the network on an input of {' x '.join(map(str, batch.shape[2:]))}"):
-            total, *others = (session.run(None, {session.get_inputs()[0].name: batch})[0] for session in self._sessions)
+            outputs = [session.run(None, {session.get_inputs()[0].name: batch}) for session in self._sessions]
+        first_fold, *other_folds = (output[0] for output in outputs)
 
         expected_shape = self._scores_shape(batch.shape)
-        if total.shape != expected_shape:
+        if first_fold.shape != expected_shape:
             raise GpuClassifyError(
-                f"ONNX Runtime gives scores of shape {total.shape} for an input of {batch.shape}, where ONNX's "
+                f"ONNX Runtime gives scores of shape {first_fold.shape} for an input of {batch.shape}, where ONNX's "
                 f"standard gives {expected_shape}; export the network with its padding and sizes spelled out"
             )
-        return (sum(others, total) / np.float32(len(self._sessions))) if others else total
+        if not other_folds:
+            return first_fold
+        return sum(other_folds, first_fold) / np.float32(len(self._sessions))
 
     def _scores_shape(self, batch_shape: tuple[int, ...]) -> tuple[int, ...]:
         footprint = self.model.footprint

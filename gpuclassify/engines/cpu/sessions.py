@@ -90,7 +90,7 @@ def one_arena(first_block: int) -> Iterator[None]:
 
 
 def open_session(graph: bytes, card: Card | None, threads: int, weights: Weights | None = None) -> Any:
-    """`weights` are those that the graph lacks. They must outlive the session."""
+    """A session on a card, or else on the CPU. `weights` are those that the graph lacks, and must outlive it."""
     if card and CUDA not in onnxruntime.get_available_providers():
         raise DeviceError("ONNX Runtime has no CUDA here; install onnxruntime-gpu in place of onnxruntime")
     options = onnxruntime.SessionOptions()

@@ -18,6 +18,8 @@ class Format(NamedTuple):
     has_series: bool = False
 
 
+PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+
 TIFF = Format(
     "TIFF",
     "tiff.source",
@@ -25,12 +27,13 @@ TIFF = Format(
     (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),
     has_series=True,
 )
+PNG = Format("PNG", "png", (".png",), (PNG_SIGNATURE,))
 HDF5 = Format("HDF5", "hdf5.source", (".h5", ".hdf5", ".hdf"), (b"\x89HDF\r\n\x1a\n",), has_series=True)
 MRC = Format("MRC", "mrc", (".mrc", ".mrcs", ".map", ".rec", ".st", ".ali"))
 ZARR = Format("Zarr", "stores.source", (".zarr",), has_series=True)
 PLAIN = (
     TIFF,
-    Format("PNG", "png", (".png",), (b"\x89PNG\r\n\x1a\n",)),
+    PNG,
     Format("JPEG", "jpeg", (".jpg", ".jpeg"), (b"\xff\xd8\xff",)),
     HDF5,
     MRC,
@@ -70,6 +73,9 @@ NAMES = ", ".join(dict.fromkeys(format.name for format in FORMATS))
 GZIP = b"\x1f\x8b\x08"
 START_BYTES = 348
 """How much of a file `identify` looks at. NIfTI 1's signature ends here."""
+# The two parts of a NIfTI header's `xyzt_units`.
+NIFTI_LENGTH_UNIT_BITS = 0b000111
+NIFTI_TIME_UNIT_BITS = 0b111000
 NDTIFF_INDEX = "NDTiff.index"
 ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 
@@ -94,6 +100,11 @@ def is_dicom(start: bytes) -> bool:
     return start[128:132] == b"DICM"
 
 
+def is_mrc(start: bytes) -> bool:
+    """Whether a file has MRC's signature, which old ones lack."""
+    return start[208:211] == b"MAP"
+
+
 def identify(path: Path, start: bytes) -> Format | None:
     """A file's format, by its content. Slides, old MRC files, and HDF5 or MetaImage behind other text go by suffix."""
     _, suffix = split_suffix(path.name)
@@ -104,7 +115,7 @@ def identify(path: Path, start: bytes) -> Format | None:
         if start.startswith(format.signatures):
             return HDF5 if format == MATLAB and by_suffix == HDF5 else format
 
-    if start[208:211] == b"MAP":
+    if is_mrc(start):
         return MRC
     if start[344:348] == b"n+1\0" or start[4:8] == b"n+2\0":
         return NIFTI

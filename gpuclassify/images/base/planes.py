@@ -97,22 +97,17 @@ class Planes(Source):
 
         shape = header.shape
         self._stack_axes = [axis for axis, letter in enumerate(axes) if letter not in "YXCS" and shape[axis] > 1]
-        stack = tuple(shape[axis] for axis in self._stack_axes)
-        letters = "".join(axes[axis] for axis in self._stack_axes)
-        if math.prod(stack) > MAX_PLANES:
-            raise Unreadable(f"the header claims {math.prod(stack):,} planes, past the limit of {MAX_PLANES:,}")
+        planes = math.prod(shape[axis] for axis in self._stack_axes)
+        if planes > MAX_PLANES:
+            raise Unreadable(f"the header claims {planes:,} planes, past the limit of {MAX_PLANES:,}")
 
         self._is_transposed, *self._backwards = ORIENTATIONS.get(header.orientation, (False, False, False))
         if header.orientation in ORIENTATIONS:
             header.notices.append(
                 f"it is turned as its orientation tag ({header.orientation}) says, and so is the result"
             )
-        shown = {"Y": "X", "X": "Y"} if self._is_transposed else {"Y": "Y", "X": "X"}
-        shown |= {letter: letter for letter in letters}
-        y = axes.index(shown["Y"])
-        x = axes.index(shown["X"])
-        spacing = _along_shown_axes(header.spacing, header, axes, shown)
-        origin = {} if header.orientation in ORIENTATIONS else _along_shown_axes(header.origin, header, axes, shown)
+        y, x = map(axes.index, "XY" if self._is_transposed else "YX")
+        self.grid = self._shown_grid(y, x)
 
         chunks = header.chunks or _raw_chunks(stored, axes)
         decodes_chunks = header.chunks and not isinstance(stored, WholePicture)
@@ -123,22 +118,43 @@ class Planes(Source):
         self.path = path
         self.files = (path, *header.other_files)
         self.notices = tuple(header.notices)
-        keeps_plane = all((header.axes or axes).find(letter) == axes.find(letter) for letter in "YX")
-        blank = tuple(map(self._as_shown, header.blank)) if keeps_plane and isinstance(converter, Brightness) else ()
-        model_spacing = _along_shown_axes(header.model_spacing, header, axes, shown)
-        keeps_volume = keeps_plane and ("Z" in letters) == (header.space is not None and header.space.sides[0] > 1)
-        is_turned = header.space is not None and header.space.directions != header.space.stored_directions
-        space = header.space if keeps_volume or is_turned else None
-        self.grid = Grid(shape[y], shape[x], stack, letters, spacing, origin, model_spacing, blank, space)
-        if header.pyramid and keeps_plane:
-            finest = header.pyramid.finest[::-1] if self._is_transposed else header.pyramid.finest
-            self.grid = replace(self.grid, pyramid=header.pyramid._replace(finest=finest))
         self.recorded = header.recorded
         self.channels = converter.channels
         self.dtype = converter.dtype
         self.chunk = min(chunks[y], shape[y]), min(chunks[x], shape[x])
         self.chunk_planes = tuple(min(chunks[axis], shape[axis]) for axis in self._stack_axes)
         self._opened = opened.pop_all()
+
+    def _shown_grid(self, y: int, x: int) -> Grid:
+        """The grid, if these stored axes are shown as Y and X."""
+        header = self._stored.header
+        axes = self._axes
+        stack = tuple(header.shape[axis] for axis in self._stack_axes)
+        letters = "".join(axes[axis] for axis in self._stack_axes)
+        shown = {"Y": axes[y], "X": axes[x]} | {letter: letter for letter in letters}
+        origin = {} if header.orientation in ORIENTATIONS else header.origin
+
+        # What the file says of its planes or its volume holds only while `--axes` leaves them as they are.
+        keeps_plane = all((header.axes or axes).find(letter) == axes.find(letter) for letter in "YX")
+        keeps_volume = keeps_plane and ("Z" in letters) == (header.space is not None and header.space.sides[0] > 1)
+        is_turned = header.space is not None and header.space.directions != header.space.stored_directions
+        blank = header.blank if keeps_plane and isinstance(self._converter, Brightness) else ()
+        pyramid = header.pyramid if keeps_plane else None
+        if pyramid and self._is_transposed:
+            pyramid = pyramid._replace(finest=pyramid.finest[::-1])
+
+        return Grid(
+            header.shape[y],
+            header.shape[x],
+            stack,
+            letters,
+            spacing=_along_shown_axes(header.spacing, header, axes, shown),
+            origin=_along_shown_axes(origin, header, axes, shown),
+            model_spacing=_along_shown_axes(header.model_spacing, header, axes, shown),
+            blank=tuple(map(self._as_shown, blank)),
+            space=header.space if keeps_volume or is_turned else None,
+            pyramid=pyramid,
+        )
 
     def _as_shown(self, stored: Rectangle) -> Rectangle:
         shape = self._stored.header.shape

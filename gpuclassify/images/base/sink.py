@@ -123,6 +123,11 @@ class Layout:
         return self.grid.axes + ("CYX" if len(self.bands) > 1 else "YX")
 
     @property
+    def pages(self) -> int:
+        """The number of grey images in it: one for each band of each plane."""
+        return math.prod(self.shape[:-2])
+
+    @property
     def pixel_bytes(self) -> int:
         return len(self.bands) * np.dtype(self.dtype).itemsize
 
@@ -180,6 +185,12 @@ def stack_roles(grid: Grid) -> dict[str, int] | None:
     other_axes = [axis for axis in reversed(axes) if axis not in roles.values()]
     roles.update(zip(free_roles, other_axes, strict=False))
     return dict(sorted(roles.items()))
+
+
+def stack_sizes(grid: Grid) -> dict[str, int]:
+    """The length of each axis that `stack_roles` gives a role."""
+    roles = stack_roles(grid) or {}
+    return {role: grid.stack[axis] for role, axis in roles.items()}
 
 
 _WINDOWS_ERRORS = {

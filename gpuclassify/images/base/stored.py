@@ -17,6 +17,9 @@ MAX_VALUES = 2**50
 MAX_PIECE_BYTES = 2**31
 """The limit on what can only be decoded whole: a PNG, a JPEG, a compressed strip, tile or chunk."""
 
+MAX_DEFLATE_RATIO = 1032
+"""The most bytes that one byte of a deflate stream can stand for."""
+
 PART_PIXELS = 2**22
 """The size of the parts in which a whole picture is gone through."""
 

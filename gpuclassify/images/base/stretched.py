@@ -5,8 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from gpuclassify.images.base.source import Grid, Source
-
-PART_PIXELS = 2**22
+from gpuclassify.images.base.stored import PART_PIXELS
 
 
 class StretchedMask(Source):

@@ -11,10 +11,9 @@ from gpuclassify.errors import require
 from gpuclassify.images.base import sandbox
 from gpuclassify.images.base.raw import RawFile
 from gpuclassify.images.base.source import ReadOptions
-from gpuclassify.images.base.stored import Header, Space, Stored, Unreadable, check_holds, check_limits
+from gpuclassify.images.base.stored import MAX_DEFLATE_RATIO, Header, Space, Stored, Unreadable, check_holds, check_limits
 from gpuclassify.images.base.whole import WholePicture
 from gpuclassify.images.readers import nifti
-from gpuclassify.images.readers.png import MAX_DEFLATE_RATIO
 
 PURPOSE = "Reading NRRD and MetaImage"
 MAX_HEADER_BYTES = 2**20
@@ -54,13 +53,13 @@ def _read_header(path: str, image_io: str) -> Header:
     reader.ReadImageInformation()
 
     sides = (*reader.GetSize(), 1) if reader.GetDimension() == 2 else reader.GetSize()
-    shape = (*sides[::-1], reader.GetNumberOfComponents())
+    shape = sides[::-1]
+    axes = nifti.AXES[: len(sides)][::-1]
+    if reader.GetNumberOfComponents() > 1:
+        shape = (*shape, reader.GetNumberOfComponents())
+        axes += "C"
     dtype = itk.GetArrayViewFromImage(itk.Image([1, 1], reader.GetPixelID())).dtype
-    header = Header(shape, dtype, nifti.AXES[: len(sides)][::-1] + "C")
-    if reader.GetNumberOfComponents() == 1:
-        header = Header(shape[:-1], dtype, nifti.AXES[: len(sides)][::-1])
-    header.space = _space(reader)
-    return header
+    return Header(shape, dtype, axes, space=_space(reader))
 
 
 def _space(reader: Any) -> Space:

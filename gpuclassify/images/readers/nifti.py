@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuclassify.errors import require
-from gpuclassify.images.base.formats import nifti_header_class
+from gpuclassify.images.base.formats import NIFTI_LENGTH_UNIT_BITS, NIFTI_TIME_UNIT_BITS, nifti_header_class
 from gpuclassify.images.base.raw import RawArray, RawFile
 from gpuclassify.images.base.source import ReadOptions
 from gpuclassify.images.base.spacing import calibration
@@ -15,8 +15,6 @@ from gpuclassify.images.base.stored import Converted, Header, Space, Stored, Unr
 
 AXES = "XYZTCUV"
 """NIfTI's axes, the fastest first."""
-LENGTH_UNIT_BITS = 0b000111
-TIME_UNIT_BITS = 0b111000
 
 
 def open_stored(file: RawFile, options: ReadOptions, opened: ExitStack) -> Stored:
@@ -43,8 +41,8 @@ def open_stored(file: RawFile, options: ReadOptions, opened: ExitStack) -> Store
 
     unit_names = nibabel.nifti1.unit_codes.label
     unit_code = int(stated["xyzt_units"])
-    length_unit = unit_names.get(unit_code & LENGTH_UNIT_BITS)
-    time_unit = unit_names.get(unit_code & TIME_UNIT_BITS)
+    length_unit = unit_names.get(unit_code & NIFTI_LENGTH_UNIT_BITS)
+    time_unit = unit_names.get(unit_code & NIFTI_TIME_UNIT_BITS)
     units = [length_unit, length_unit, length_unit, time_unit]
     header.spacing = calibration(zip(axes, stated["pixdim"][1:], units, strict=False))
 

@@ -42,7 +42,7 @@ def adapt(stored: Stored, file: RawFile, format: formats.Format, options: ReadOp
         return _volume(stored, reader, options)
     if format.name == formats.TIFF.name and reader == "Tiff3DIO":
         _tiff_volume(stored.header, file.path, options)
-    if format.name in (formats.TIFF.name, "PNG", formats.BMP.name) and reader == "NaturalImage2DIO":
+    if format.name in (formats.TIFF.name, formats.PNG.name, formats.BMP.name) and reader == "NaturalImage2DIO":
         return _picture(stored, file, format, options)
     return stored
 

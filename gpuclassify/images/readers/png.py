@@ -10,7 +10,7 @@ from PIL.PngImagePlugin import PngImageFile
 from gpuclassify.images.base.raw import RawFile
 from gpuclassify.images.base.source import ReadOptions
 from gpuclassify.images.base.spacing import from_dpi
-from gpuclassify.images.base.stored import Header, Stored, Unreadable, check_holds, check_limits
+from gpuclassify.images.base.stored import MAX_DEFLATE_RATIO, Header, Stored, Unreadable, check_holds, check_limits
 from gpuclassify.images.base.whole import WholePicture, decode_with_pillow, exif_orientation
 
 # PNG's colour types.
@@ -20,7 +20,6 @@ PALETTE = 3
 GREY_ALPHA = 4
 RGB_ALPHA = 6
 SAMPLES_BY_COLOUR_TYPE = {GREY: 1, RGB: 3, PALETTE: 1, GREY_ALPHA: 2, RGB_ALPHA: 4}
-MAX_DEFLATE_RATIO = 1032
 
 # libpng's warnings are about colour profiles and interlacing, and Python would print them if nobody listened.
 logging.getLogger("imagecodecs").addHandler(logging.NullHandler())
@@ -38,8 +37,9 @@ def _transparent(image: PngImageFile, bits: int, colour_type: int) -> tuple[tupl
     if isinstance(stated, bytes):
         return tuple((index,) for index, opacity in enumerate(stated) if not opacity)
     if isinstance(stated, int):
-        is_scaled = colour_type == GREY and bits < 8
-        return ((min(stated * 255 // (2**bits - 1), 255) if is_scaled else stated,),)
+        if colour_type == GREY and bits < 8:  # Such greys are decoded as 0 to 255.
+            stated = min(stated * 255 // (2**bits - 1), 255)
+        return ((stated,),)
     return (tuple(stated),) if stated else ()
 
 

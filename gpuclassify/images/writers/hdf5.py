@@ -130,7 +130,7 @@ class CompressedHdf5Sink(SpooledSink):
         *planes, height, width = self._layout.shape
         rows, cols = map(min, (height, width), self._layout.packing.plane_chunk(CHUNK))
         starts = product(*map(range, planes), range(0, height, rows), range(0, width, cols))
-        chunks = (chunk for page in range(math.prod(planes)) for _, _, chunk in self._spool.parts(page, rows, cols))
+        chunks = (chunk for page in range(self._layout.pages) for _, _, chunk in self._spool.parts(page, rows, cols))
 
         file = Hdf5Sink(self._path, self._layout)
         try:

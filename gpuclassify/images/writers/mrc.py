@@ -14,7 +14,7 @@ import numpy as np
 
 from gpuclassify.errors import require
 from gpuclassify.images.base.record import KEY, describe
-from gpuclassify.images.base.sink import Layout, Sink, check_one_band, check_two_stack_axes, stack_roles, writing
+from gpuclassify.images.base.sink import Layout, Sink, check_one_band, check_two_stack_axes, stack_sizes, writing
 from gpuclassify.images.writers import hdf5
 from gpuclassify.images.writers.raw_planes import RawPlanes, RawSink
 
@@ -113,9 +113,8 @@ class MrcSink(RawSink):
 def _header(layout: Layout) -> np.ndarray:
     grid = layout.grid
     utils = _library("utils")
-    stack = {role: grid.stack[axis] for role, axis in (stack_roles(grid) or {}).items()}
     sections = math.prod(grid.stack)
-    depth = stack.get("Z", 1)
+    depth = stack_sizes(grid).get("Z", 1)
     # A stack of images has a pixel size but no distance between its planes.
     is_volume = depth > 1 and ("Z" in grid.spacing or "X" not in grid.spacing or depth < sections)
     if is_volume:

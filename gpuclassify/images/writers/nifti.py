@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from gpuclassify.errors import require
-from gpuclassify.images.base.formats import nifti_header_class
+from gpuclassify.images.base.formats import NIFTI_LENGTH_UNIT_BITS, nifti_header_class
 from gpuclassify.images.base.record import describe
-from gpuclassify.images.base.sink import Layout, Sink, check_two_stack_axes, stack_roles
+from gpuclassify.images.base.sink import Layout, Sink, check_two_stack_axes, stack_sizes
 from gpuclassify.images.base.source import Grid
 from gpuclassify.images.writers.raw_planes import DEFLATE_LEVEL, READ_PIXELS, SpooledSink
 
@@ -71,7 +71,7 @@ def _header(layout: Layout) -> Any:
     """A header whose axes are X, Y, Z, T and the band, without those of length 1 at the end."""
     nibabel = _library()
     grid = layout.grid
-    stack = {role: grid.stack[axis] for role, axis in (stack_roles(grid) or {}).items()}
+    stack = stack_sizes(grid)
     shape = [grid.width, grid.height, stack.get("Z", 1), stack.get("T", 1), len(layout.bands)]
     min_axes = len(grid.space.steps) if grid.space else 2
     while len(shape) > min_axes and shape[-1] == 1:
@@ -103,14 +103,14 @@ def _place_as_input(header: Any, grid: Grid) -> int:
     if stated["sform_code"]:
         header.set_sform(stated.get_sform() @ to_input, int(stated["sform_code"]))
     header["pixdim"][1:4] = abs(stated["pixdim"][1:4]) * steps
-    return int(stated["xyzt_units"]) % 8
+    return int(stated["xyzt_units"]) & NIFTI_LENGTH_UNIT_BITS
 
 
 def _place_by_spacing(header: Any, grid: Grid) -> str:
     """State the spacing, with 0 for an unknown depth, and the origin if the spacing is whole. Returns the unit."""
     if "X" not in grid.spacing:
         return "unknown"
-    is_flat = "Z" not in (stack_roles(grid) or {})
+    is_flat = "Z" not in stack_sizes(grid)
     steps = [grid.spacing.get(axis, grid.spacing["X"] if is_flat else 0) for axis in "XYZ"]
     header["pixdim"][1:4] = steps
     if all(steps):

@@ -12,7 +12,7 @@ import tifffile
 
 from gpuclassify.errors import printable
 from gpuclassify.images.base.record import describe
-from gpuclassify.images.base.sink import Layout, Sink, check_two_stack_axes, stack_roles
+from gpuclassify.images.base.sink import Layout, Sink, check_two_stack_axes, stack_sizes
 from gpuclassify.images.writers import tiff as plain_tiff
 from gpuclassify.images.writers.chunking import count_levels, halve
 from gpuclassify.images.writers.ome_zarr import band_colours
@@ -46,7 +46,7 @@ def is_whole(path: Path, layout: Layout) -> bool:
     with tifffile.TiffFile(path) as tiff:
         if tiff.pages.first.software != plain_tiff.SOFTWARE:  # Somebody has edited it.
             return True
-        last_page = tiff.pages[math.prod(layout.shape[:-2]) - 1].aspage()
+        last_page = tiff.pages[layout.pages - 1].aspage()
         reduced_levels = count_levels(layout.grid.height, layout.grid.width) - 1
         coarsest = tifffile.TiffPages(last_page)[reduced_levels - 1] if reduced_levels else last_page
         return plain_tiff.lies_within(coarsest, tiff)
@@ -55,7 +55,6 @@ def is_whole(path: Path, layout: Layout) -> bool:
 class OmeTiffSink(SpooledSink):
     def __init__(self, path: Path, layout: Layout) -> None:
         super().__init__(path, layout)
-        self._pages = math.prod(layout.shape[:-2])
         self._tile = layout.packing.plane_chunk(TILE)
 
     def _complete(self) -> None:
@@ -71,7 +70,7 @@ class OmeTiffSink(SpooledSink):
                 spools.enter_context(closing(coarser))
                 tiff.write(
                     deflated(self._tiles(spool, coarser), self._tile),
-                    shape=(self._pages, spool.height, spool.width),
+                    shape=(layout.pages, spool.height, spool.width),
                     dtype=layout.dtype,
                     tile=self._tile,
                     compression="zlib",
@@ -85,7 +84,7 @@ class OmeTiffSink(SpooledSink):
 
     def _tiles(self, spool: Spool, coarser: Spool) -> Iterator[np.ndarray]:
         """Yield one level's tiles, and meanwhile write them at half size into the next level's spool."""
-        for page in range(self._pages):
+        for page in range(self._layout.pages):
             for top, left, tile in spool.parts(page, *self._tile):
                 coarser.write(page, top // 2, left // 2, halve(tile, self._layout.holds_classes))
                 yield tile
@@ -96,7 +95,7 @@ def _xml(layout: Layout) -> str:
         return ElementTree.SubElement(parent, tag, {name: str(value) for name, value in attributes.items()})
 
     grid = layout.grid
-    stack = {role: grid.stack[axis] for role, axis in (stack_roles(grid) or {}).items()}
+    stack = stack_sizes(grid)
     sizes = {"X": grid.width, "Y": grid.height, "C": len(layout.bands), "Z": 1, "T": 1} | stack
 
     root = ElementTree.Element("OME", xmlns=SCHEMA, Creator=plain_tiff.SOFTWARE)
@@ -116,5 +115,5 @@ def _xml(layout: Layout) -> str:
     for number, (band, colour) in enumerate(zip(layout.bands, band_colours(layout), strict=True)):
         rgba = int.from_bytes([*colour, 255], signed=True)
         add(pixels, "Channel", ID=f"Channel:0:{number}", Name=printable(band), SamplesPerPixel=1, Color=rgba)
-    add(pixels, "TiffData", IFD=0, PlaneCount=math.prod(layout.shape[:-2]))
+    add(pixels, "TiffData", IFD=0, PlaneCount=layout.pages)
     return '<?xml version="1.0" encoding="UTF-8"?>' + ElementTree.tostring(root).decode()

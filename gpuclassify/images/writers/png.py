@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from gpuclassify.errors import OutputError
+from gpuclassify.images.base.formats import PNG_SIGNATURE
 from gpuclassify.images.base.record import KEY, describe
 from gpuclassify.images.base.sink import Layout, Sink, check_one_band
 from gpuclassify.images.writers.raw_planes import SpooledSink
 
-SIGNATURE = b"\x89PNG\r\n\x1a\n"
 PART_BYTES = 2**22
 
 # PNG's filters. A row's first byte names one. The up filter stores each byte as its difference from the one above.
@@ -65,7 +65,7 @@ def first_chunks(layout: Layout, width: int, height: int, bits: int, colour: int
 def write_chunks(path: Path, chunks: Iterable[Chunk]) -> None:
     """A whole file, with its signature and its end."""
     with path.open("wb") as file:
-        file.write(SIGNATURE)
+        file.write(PNG_SIGNATURE)
         for kind, data in chain(chunks, [(b"IEND", b"")]):
             checksum = zlib.crc32(data, zlib.crc32(kind))
             file.writelines([struct.pack(">I4s", len(data), kind), data, struct.pack(">I", checksum)])

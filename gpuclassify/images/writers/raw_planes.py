@@ -17,6 +17,11 @@ import numpy as np
 
 from gpuclassify.images.base.sink import Layout, Sink, stack_roles, writing
 
+READ_PIXELS = 2**21
+"""About how many pixels are read from a spool at once."""
+DEFLATE_THREADS = 4
+DEFLATE_LEVEL = 1
+
 
 def write_at(file: FileIO, position: int, data: bytes | memoryview) -> None:
     while data:  # A write may stop short.
@@ -109,11 +114,6 @@ class RawSink(Sink):
             self._planes.close()
 
 
-READ_PIXELS = 2**21
-THREADS = 4
-DEFLATE_LEVEL = 1
-
-
 class Spool(RawPlanes):
     """A nameless file beside an output, in which tiles gather until they are compressed.
 
@@ -154,10 +154,10 @@ def deflated(parts: Iterable[np.ndarray], shape: tuple[int, int] | None = None) 
             part = np.pad(part, [(0, whole - side) for whole, side in zip(shape, part.shape, strict=True)])
         return bytes(deflate_encode(part.tobytes(), DEFLATE_LEVEL))
 
-    with ThreadPoolExecutor(THREADS) as threads:
+    with ThreadPoolExecutor(DEFLATE_THREADS) as threads:
         pending = deque[Future[bytes]]()
         for part in parts:
             pending.append(threads.submit(deflate, part))
-            if len(pending) > 2 * THREADS:
+            if len(pending) > 2 * DEFLATE_THREADS:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)

@@ -65,7 +65,7 @@ def is_whole(path: Path, layout: Layout) -> bool:
     with tifffile.TiffFile(path) as tiff:
         if tiff.pages.first.software != SOFTWARE:  # Somebody has edited it, and that work must not be undone.
             return True
-        last_page = math.prod(layout.shape[:-2]) - 1
+        last_page = layout.pages - 1
         if layout.packing.compress:
             return lies_within(tiff.pages[last_page], tiff)
         data_end = tiff.pages.first.dataoffsets[0] + _data_bytes(layout)
@@ -82,7 +82,7 @@ def lies_within(page: tifffile.TiffPage | tifffile.TiffFrame, tiff: tifffile.Tif
 
 class CompressedTiffSink(SpooledSink):
     def _complete(self) -> None:
-        pages = range(math.prod(self._layout.shape[:-2]))
+        pages = range(self._layout.pages)
         rows = _strip_rows(self._layout)
         strips = (strip for page in pages for _, _, strip in self._spool.parts(page, rows, self._spool.width))
         _write(self._path, self._layout, describe(self._layout), deflated(strips))
@@ -121,7 +121,6 @@ def _write(path: Path | BytesIO, layout: Layout, info: str, strips: Iterator[byt
     """Write compressed strips, or else leave a hole for the pixels and return its start and size."""
     grid = layout.grid
     roles = stack_roles(layout.grid)
-    pages = math.prod(layout.shape[:-2])
     row_bytes = grid.width * np.dtype(layout.dtype).itemsize
     strip_rows = _strip_rows(layout)
 
@@ -132,13 +131,13 @@ def _write(path: Path | BytesIO, layout: Layout, info: str, strips: Iterator[byt
 
     page_bytes = grid.height * row_bytes + DIRECTORY_BYTES + 8 * (grid.height // strip_rows)
     extras_bytes = tags[0][2]
-    needs_bigtiff = pages * page_bytes + extras_bytes > CLASSIC_LIMIT
+    needs_bigtiff = layout.pages * page_bytes + extras_bytes > CLASSIC_LIMIT
 
     resolution = _resolution(grid.spacing)
     with tifffile.TiffWriter(path, bigtiff=needs_bigtiff, ome=False) as tiff:
         return tiff.write(
             strips,
-            shape=layout.shape if roles is None else (pages, grid.height, grid.width),
+            shape=layout.shape if roles is None else (layout.pages, grid.height, grid.width),
             dtype=layout.dtype,
             photometric="minisblack",
             rowsperstrip=strip_rows,

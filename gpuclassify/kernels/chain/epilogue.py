@@ -89,7 +89,11 @@ def group_epilogues(layers: Sequence[Layer]) -> list[Epilogue]:
     """One or more epilogues that together do these layers, none of which is a convolution."""
     epilogues = [Epilogue()]
     for layer in layers:
-        if _absorb(epilogues[-1], layer) is None:
-            epilogues.append(Epilogue())
-        epilogues[-1] = _absorb(epilogues[-1], layer) or epilogues[-1]
+        longer = _absorb(epilogues[-1], layer)
+        if longer:
+            epilogues[-1] = longer
+        else:
+            alone = _absorb(Epilogue(), layer)
+            assert alone, "an empty epilogue takes any layer"
+            epilogues.append(alone)
     return epilogues

@@ -98,6 +98,7 @@ class Fusion:
 
     @property
     def biased(self) -> bool:
+        """Whether the load adds the previous layer's untied bias."""
         return self.load.bias is not None
 
 
@@ -114,8 +115,8 @@ class ResidentTiling:
     @cached_property
     def constants(self) -> dict[str, int]:
         fusion = self.fusion
-        load_h, load_w = self.fusion.load.pool.size
-        load_sx = self.fusion.load.pool.stride[1]
+        load_h, load_w = fusion.load.pool.size
+        load_sx = fusion.load.pool.stride[1]
         staged = not fusion.load.empty
         dense = fusion.result.shared
         kh, kw = fusion.conv.size
@@ -167,6 +168,7 @@ class ResidentTiling:
 
     @property
     def shared_bytes(self) -> int:
+        """Both workers' own memory, and with split operands the sums that they hand over and a pool's earlier rows."""
         team = 128 * self.cells + 64 * self.above if self.fusion.parts == 2 else 0
         return 16 * (2 * self.constants["WORKER_VECTORS"] + team)
 
@@ -241,7 +243,7 @@ def _arrays(fusion: Fusion) -> dict[str, np.ndarray]:
     # (part, slab, warp, half, row, worker, k16, k8, quad, pair, ky, kx)
     # -> (slab, worker, ky, part, k16, kx, warp, row, quad, k8, half, pair)
     parts = fusion.parts
-    halves = split(weights) if fusion.parts == 2 else to_half(weights)
+    halves = split(weights) if parts == 2 else to_half(weights)
     fragments = halves.reshape(parts, fusion.slabs, 4, 2, 8, parts, -1, 2, 4, 2, *conv.size)
     arrays = {"weights": fragments.transpose(1, 5, 10, 0, 6, 11, 2, 4, 8, 7, 3, 9), "bias": bias_pairs(bias / parts)}
     if fusion.load.bias is not None:

@@ -109,7 +109,7 @@ def _chain_parts(model: Model, chain: Chain) -> tuple[dict[str, Any], dict[str, 
 
 
 def _describe_shared(model: Model) -> dict[str, Any]:
-    """What both versions store."""
+    """What a chain and graphs both store."""
     description: dict[str, Any] = {
         "class_names": list(model.class_names),
         "normalization": str(model.normalization) if model.normalization else None,
@@ -135,7 +135,7 @@ def read(file: Hdf5File) -> Model:
     if version == CHAIN_VERSION or (version == VERSION and "layers" in description):
         model = _read_chain(file, description)
     else:
-        model = _read_graphs(description, lambda index: file.content(f"graphs/{index}"), _read_shared(description))
+        model = _read_graphs(file, description)
     return _with_decoder(model, description.get_object("decoder")) if version == VERSION else model
 
 
@@ -185,7 +185,7 @@ def _read_chain(file: Hdf5File, description: Fields) -> Model:
 
 
 def _read_shared(description: Fields) -> dict[str, Any]:
-    """The fields of `Model` that both versions store."""
+    """The fields of `Model` that a chain and graphs both store."""
     names = description.get("class_names", list)
     provenance = description.get("provenance", dict)
     if not all(isinstance(text, str) for text in (*names, *provenance.values())):
@@ -252,11 +252,11 @@ def _describe_graphs(model: Model) -> dict[str, Any]:
     } | {key: value for key, value in optional.items() if value}
 
 
-def _read_graphs(description: Fields, graph: Callable[[int], bytes], shared: dict[str, Any]) -> Model:
-    """The model. `graph` gives a fold's ONNX file by its place, and `shared` has the fields that a chain has too."""
+def _read_graphs(file: Hdf5File, description: Fields) -> Model:
     from gpuclassify.model.formats.nnunet.folder import on_windows
     from gpuclassify.model.onnx.graph.build import Folds, graph_model
 
+    shared = _read_shared(description)
     folds = description.get_list("folds", str)
     axes = description.get("axes", str)
     ending = description.get("activation", str, NULL)
@@ -280,7 +280,7 @@ def _read_graphs(description: Fields, graph: Callable[[int], bytes], shared: dic
             raise InvalidModel(f"{key!r} in {description.document} has a value that it cannot have")
 
     model = graph_model(
-        Folds(folds, lambda fold: graph(folds.index(fold))),
+        Folds(folds, lambda fold: file.content(f"graphs/{folds.index(fold)}")),
         axes=axes,
         window=window,
         ending=ending,

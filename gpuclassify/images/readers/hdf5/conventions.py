@@ -13,7 +13,7 @@ from gpuclassify.images.base.spacing import calibration
 from gpuclassify.images.base.stored import Header
 
 BDV_CELLS = r"/t[0-9]+/(s[0-9]+)/[0-9]+/cells"
-BDV_ASIDES = r"s[0-9]+/(resolutions|subdivisions)|t[0-9]+/s[0-9]+/[1-9][0-9]*/cells"
+BDV_NOT_IMAGES = r"s[0-9]+/(resolutions|subdivisions)|t[0-9]+/s[0-9]+/[1-9][0-9]*/cells"
 """BigDataViewer's tables and the coarser levels of its pyramids, which are no images to choose from."""
 
 

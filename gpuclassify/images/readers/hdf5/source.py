@@ -11,7 +11,7 @@ from gpuclassify.images.base.sandboxed_source import open_sandboxed
 from gpuclassify.images.base.source import ReadOptions
 from gpuclassify.images.base.stored import Stored, Unreadable, format_shape, list_choices
 from gpuclassify.images.readers.hdf5 import imaris, velox
-from gpuclassify.images.readers.hdf5.conventions import BDV_ASIDES
+from gpuclassify.images.readers.hdf5.conventions import BDV_NOT_IMAGES
 from gpuclassify.images.readers.hdf5.dataset import header_of, open_dataset
 
 
@@ -27,7 +27,7 @@ def _open(file: RawFile, options: ReadOptions, opened: ExitStack) -> Stored:
         raise Unreadable(f"there is no --series {options.series}: a file in HDF5 format has none")
     if channels := imaris.channels(root, options.dataset):
         return imaris.Imaris(file, channels)
-    dataset = choose_dataset(root, options.dataset, BDV_ASIDES)
+    dataset = choose_dataset(root, options.dataset, BDV_NOT_IMAGES)
     return open_dataset(file, dataset, header_of(dataset))
 
 

@@ -62,8 +62,10 @@ def _follow(dataset: h5py.Dataset, depth_left: int) -> list[Path]:
 
 def gaps_of(dataset: h5py.Dataset) -> np.ndarray | None:
     """`Header.gaps`: the parts of a virtual dataset that have no source. One that grows with its sources has none."""
-    targets = [source.vspace for source in dataset.virtual_sources()] if dataset.is_virtual else None
-    if targets is None or any(_is_endless(each) or each.get_select_type() == h5s.SEL_ALL for each in targets):
+    if not dataset.is_virtual:
+        return None
+    targets = [source.vspace for source in dataset.virtual_sources()]
+    if any(_is_endless(target) or target.get_select_type() == h5s.SEL_ALL for target in targets):
         return None
 
     gaps = h5s.create_simple(dataset.shape)

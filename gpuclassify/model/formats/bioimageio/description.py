@@ -22,7 +22,7 @@ MICROMETRES = {
     "inch": 25400.0,
 }
 WEIGHT_FORMATS = ("onnx", "torchscript", "pytorch_state_dict")
-"""Those that we take, best first. The last two are exported to ONNX, by running their code."""
+"""The formats of weights that are read, best first. The last two are exported to ONNX, by running their code."""
 
 
 class ProcessingStep(NamedTuple):

@@ -24,7 +24,7 @@ from gpuclassify.model.formats.bioimageio.description import (
 from gpuclassify.model.formats.bioimageio.export import export
 from gpuclassify.model.formats.bioimageio.package import Package, open_package
 from gpuclassify.model.formats.bioimageio.processing import append_postprocessing, normalization, split_rounding
-from gpuclassify.model.network import UNKNOWN_SCALING, Model
+from gpuclassify.model.network import THRESHOLDS, UNKNOWN_SCALING, Model
 from gpuclassify.model.normalization import Normalization
 from gpuclassify.model.onnx.file import File
 from gpuclassify.model.onnx.graph.build import graph_model
@@ -110,7 +110,7 @@ def _with_threshold(model: Model, output: Tensor) -> Model:
     if takes_threshold and len(set(thresholds)) == 1 and 0 <= thresholds[0] <= 1:
         return replace(model, threshold=float(thresholds[0]))
     spelled = ", ".join(f"{threshold:g}" for threshold in thresholds)
-    return replace(model, provenance={**model.provenance, "thresholds": spelled})
+    return replace(model, provenance={**model.provenance, THRESHOLDS: spelled})
 
 
 def _class_names(channel_names: tuple[str, ...], ending: str, scores: int) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from gpuclassify.model.errors import InvalidModel
-from gpuclassify.model.onnx.chain.traced import Operand, Traced, on_one_map
+from gpuclassify.model.onnx.chain.traced import TRAINING_MODE, Operand, Traced, on_one_map
 from gpuclassify.model.onnx.file import number_type
 from gpuclassify.model.onnx.node import Node
 
@@ -51,9 +51,6 @@ def cast(node: Node) -> Operand:
     if dtype.kind != "f":
         raise InvalidModel(f"rounding the window's data to {dtype} is not supported")
     return value
-
-
-FIXED_BATCH = "it works across the batch; export the network with a batch of 1 or a dynamic batch"
 
 
 def _reserve(node: Node, shape: Sequence[int]) -> None:
@@ -117,7 +114,7 @@ def _tile(node: Node, x: np.ndarray) -> np.ndarray:
 
 def _dropout(node: Node, x: np.ndarray) -> np.ndarray:
     if node.has(2) and node.constant(2).any():
-        raise InvalidModel("it is in training mode; export the network in evaluation mode")
+        raise InvalidModel(TRAINING_MODE)
     return x
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from gpuclassify.model.errors import InvalidModel, quote
 from gpuclassify.model.layers import NO_PADDING, Padding, Pair, PoolLayer, SoftmaxLayer, ceil_cells
 from gpuclassify.model.onnx.chain.maps import PartialChain
-from gpuclassify.model.onnx.chain.traced import Operand, Traced, first_input
+from gpuclassify.model.onnx.chain.traced import NEEDS_CONSTANTS, TRAINING_MODE, Operand, Traced, first_input
 from gpuclassify.model.onnx.node import Node
 
 REDUCTIONS: dict[str, Callable[..., np.ndarray]] = {
@@ -100,7 +100,7 @@ def matmul(node: Node) -> Operand:
 
 def batch_normalization(node: Node) -> Operand:
     if node.flag("training_mode") or node.outputs > 1:
-        raise InvalidModel("it is in training mode; export the network in evaluation mode")
+        raise InvalidModel(TRAINING_MODE)
     x = first_input(node)
     parts = [node.constant(position) for position in range(1, 5)]
     if any(part.shape != x.shape[1:2] for part in parts):
@@ -148,18 +148,19 @@ def pool(node: Node) -> Operand:
     inner, edges = x.without_edges() if kind == "max" and x.ndim == 4 else (x, NO_PADDING)
     if not inner.is_image():
         return _pool_of_other_axes(node, x, kind)
+
     source = inner.image()
     size = _pair(node, "kernel_shape")
     stride = _pair(node, "strides")
     if any(edges):  # A copy of the edge never changes a maximum.
         _check_unpadded(node, x)
         return Traced.whole(source.then(PoolLayer(kind, size, stride, edges)))
+
     padding = _padding(node, source, size, stride)
     overhang = _overhang(source, size, stride, padding) if node.flag("ceil_mode") else [0, 0]
     count_padding = kind == "mean" and node.flag("count_include_pad") and any(padding)
-    if count_padding and any(
-        overhang
-    ):  # The padding counts and the overhang does not, so the padding becomes real zeros.
+    if count_padding and any(overhang):
+        # The padding counts and the overhang does not, so the padding becomes real zeros.
         source = source.padded(padding)
         padding = NO_PADDING
         count_padding = False
@@ -229,7 +230,7 @@ def _reduced(x: Traced, kind: str, axes: list[int], keep_axes: bool) -> Traced:
     elif kind == "ReduceSum":
         result = x.reduce("mean").affine(x.shape[-1])
     else:
-        raise InvalidModel("this operator is supported only on constants")
+        raise InvalidModel(NEEDS_CONSTANTS)
     return result.arranged(np.expand_dims(result.index, axes)) if keep_axes else result
 
 

@@ -16,6 +16,8 @@ from gpuclassify.model.onnx.chain.maps import PartialChain, concatenate_branches
 from gpuclassify.model.onnx.node import Node
 
 SCRAMBLED = "its input mixes channels and positions in a way that no supported layer does"
+TRAINING_MODE = "it is in training mode; export the network in evaluation mode"
+NEEDS_CONSTANTS = "this operator is supported only on constants"
 COPIED_EDGES = "its input is padded with copies of the edge, which is supported only before a max pool"
 
 

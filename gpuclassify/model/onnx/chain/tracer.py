@@ -14,7 +14,7 @@ from gpuclassify.model.layers import SoftmaxLayer
 from gpuclassify.model.onnx.budget import MAX_INPUTS, ReadingBudget
 from gpuclassify.model.onnx.chain import arrange, elementwise, operators
 from gpuclassify.model.onnx.chain.formulas import Formula
-from gpuclassify.model.onnx.chain.traced import Operand, Traced
+from gpuclassify.model.onnx.chain.traced import NEEDS_CONSTANTS, Operand, Traced
 from gpuclassify.model.onnx.elementwise import ACTIVATION_OPERATORS, ARITHMETIC
 from gpuclassify.model.onnx.file import File
 from gpuclassify.model.onnx.node import MEASURES, Node, measure
@@ -120,7 +120,7 @@ class ChainTracer:
             self.shapes[name] = value.shape
             return
         if self.batch > 1 and value.shape[:1] != (1,):
-            raise InvalidModel(arrange.FIXED_BATCH)
+            raise InvalidModel("it works across the batch; export the network with a batch of 1 or a dynamic batch")
         self.shapes[name] = (self.batch, *value.shape[1:]) if self.batch > 1 else value.shape
         if isinstance(value, Traced) and not value.map.layers:
             self.input_gain = min(self.input_gain, float(np.abs(value.map.scale).max()))
@@ -209,7 +209,7 @@ class ChainTracer:
             self.budget.spend_steps(math.prod(shape) * (len(arrays) + erf_cost) // 4)
             return elementwise.evaluate(node, arrays)
         if node.kind in elementwise.ONLY_ON_CONSTANTS:
-            raise InvalidModel("this operator is supported only on constants")
+            raise InvalidModel(NEEDS_CONSTANTS)
 
         operands = self._broadcast(operands)
         bases = [_base(x) for x in operands]
