@@ -65,6 +65,19 @@ def test_a_data_bar(tmp_path, orientation, shown):
     assert specimen_of(tmp_path / "cropped.tif") is None
 
 
+@pytest.mark.parametrize(("orientation", "shown"), [(1, lambda a: a), (8, np.rot90)])
+@pytest.mark.parametrize("bars", [(6, 0, 3), (0, 6, 0), (6, 6, 6)])
+def test_each_slice_has_its_own_data_bar(tmp_path, bars, orientation, shown):
+    for number, bar in enumerate(bars):
+        text = f"[Image]\r\nResolutionX=48\r\nResolutionY={32 - bar}\r\n[PrivateFei]\r\nDatabarHeight={bar}\r\n"
+        tags = [(34682, "s", 0, text, True), (274, "H", 1, orientation, True)]
+        tifffile.imwrite(tmp_path / f"{number}.tif", PLANE, metadata=None, extratags=tags)
+    with open_source(tmp_path, ReadOptions(stack=True), 1) as source:
+        for number, bar in enumerate(bars):
+            inside = source.specimen.read((number,), slice(None), slice(None))[0]
+            np.testing.assert_array_equal(inside, shown(np.indices(PLANE.shape)[0] < 32 - bar))
+
+
 def test_the_gaps_of_mosaics(tmp_path):
     filled = np.ones(PLANE.shape, bool)
     filled[16:, :16] = False

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -189,6 +188,7 @@ class Planes(Source):
         if not len(gaps):
             return None
         inside = OutsideGaps(tuple(shape), gaps)
+        inside.header.orientation = self._stored.header.orientation
         return Planes(self.path, inside, self._axes, LabelValues(inside.header, self._axes, True), ExitStack())
 
     def _has_transparency(self) -> bool:

@@ -11,7 +11,15 @@ from gpuclassify.errors import require
 from gpuclassify.images.base import sandbox
 from gpuclassify.images.base.raw import RawFile
 from gpuclassify.images.base.source import ReadOptions
-from gpuclassify.images.base.stored import MAX_DEFLATE_RATIO, Header, Space, Stored, Unreadable, check_holds, check_limits
+from gpuclassify.images.base.stored import (
+    MAX_DEFLATE_RATIO,
+    Header,
+    Space,
+    Stored,
+    Unreadable,
+    check_holds,
+    check_limits,
+)
 from gpuclassify.images.base.whole import WholePicture
 from gpuclassify.images.readers import nifti
 

@@ -71,9 +71,14 @@ class Slices(Stored):
             spacing={axis: step for axis, step in first.spacing.items() if axis in "YX"},
             origin={},
             space=None,
+            lossy=any(header.lossy for header in headers),
             notices=notices + list(dict.fromkeys(slice_notices)),
             other_files=tuple(dict.fromkeys(all_files)),
         )
+
+        if any(header.blank != first.blank for header in headers):
+            self.header.blank = ()
+            self.header.gaps = _blank_as_gaps(headers)
 
         for file, header in zip(files, headers, strict=True):
             if any(_differs(header.spacing.get(axis), step) for axis, step in self.header.spacing.items()):
@@ -152,6 +157,18 @@ def _naming_errors(file: Path) -> Iterator[None]:
         yield
     except Exception as error:  # The libraries raise every kind of exception on a damaged file.
         raise Unreadable(f"the slice {file.name!r}: {explain(error)}") from error
+
+
+def _blank_as_gaps(headers: Sequence[Header]) -> np.ndarray:
+    """The stack's `Header.gaps`, from the parts of each slice that hold no specimen."""
+    boxes = []
+    for number, header in enumerate(headers):
+        assert header.axes is not None
+        for part in header.blank:
+            in_plane = {"Y": (part.top, part.bottom), "X": (part.left, part.right)}
+            spans = [in_plane.get(axis, (0, side)) for axis, side in zip(header.axes, header.shape, strict=True)]
+            boxes.append([(number, number + 1), *spans])
+    return np.array(boxes).swapaxes(1, 2)
 
 
 def _differs(step: float | None, first_step: float) -> bool:

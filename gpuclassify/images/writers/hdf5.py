@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import math
 import threading
 import weakref
 from collections.abc import Iterator

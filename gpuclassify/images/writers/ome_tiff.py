@@ -1,6 +1,5 @@
 """OME-TIFF: a tiled, compressed BigTIFF, with the reduced levels of each plane in its sub-directories."""
 
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path

@@ -8,10 +8,10 @@ import pytest
 import tifffile
 from PIL import Image
 
-from gpuclassify.errors import UsageError
+from gpuclassify.errors import ImageError, UsageError
 from gpuclassify.images.base.source import ReadOptions
 from gpuclassify.images.find import find_inputs
-from gpuclassify.images.read import open_source
+from gpuclassify.images.read import open_labels, open_source
 from gpuclassify.images.readers import slices
 from tests.images import makers
 from tests.images.readers.reading import ALL, check, luma, noise, refusal, said
@@ -31,6 +31,13 @@ def test_slices_are_in_natural_order_whatever_else_lies_there(folder):
     source = check(folder, VOLUME, "Z", stack=True)
     assert source.files == (folder, *(folder / f"run2_z{number}.tif" for number in range(8, 13))) and not source.notices
     check(folder, VOLUME, "T", stack=True, axes="TYX")
+
+
+def test_labels_with_a_jpeg_among_their_slices_are_refused(tmp_path):
+    for name in ("0.png", "1.jpg"):
+        Image.fromarray(VOLUME[0]).save(tmp_path / name)
+    with pytest.raises(ImageError, match="JPEG"):
+        open_labels(tmp_path, STACK)
 
 
 def test_slices_of_other_formats(tmp_path):
