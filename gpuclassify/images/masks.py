@@ -27,9 +27,11 @@ def backdrop(image: Location, options: ReadOptions, grid: Grid, mask: Source | N
     def read_mask() -> np.ndarray | None:
         if mask is None:
             return None
-        stored, steps = (mask.mask, mask.steps) if isinstance(mask, StretchedMask) else (mask, (1, 1))
+        stored = mask.mask if isinstance(mask, StretchedMask) else mask
+        steps = mask.steps if isinstance(mask, StretchedMask) else (1, 1)
         down, across = np.multiply(steps, thumbnail.cell) / grid.in_pyramid.reduction
-        return StretchedMask(stored, thumbnail.grid, (down, across)).read((), slice(None), slice(None))[0] != 0
+        on_thumbnail = StretchedMask(stored, thumbnail.grid, (down, across))
+        return on_thumbnail.read((), slice(None), slice(None))[0] != 0
 
     return Backdrop(thumbnail.grid.shape, thumbnail.cell, lambda: thumbnail.read()[0], read_mask)
 
@@ -40,9 +42,7 @@ def laid_on(mask: Source, grid: Grid) -> Source:
     pyramid = grid.in_pyramid
     if own == (grid.height, grid.width) or not _is_same_field(own, pyramid.finest):
         return mask
-    down, across = (
-        step * side / finest for step, side, finest in zip(pyramid.reduction, own, pyramid.finest, strict=True)
-    )
+    down, across = np.multiply(pyramid.reduction, own) / pyramid.finest
     stretched = StretchedMask(mask, grid, (down, across))
     stretched.recorded = {**mask.recorded, "size": "x".join(map(str, own))}
     return stretched

@@ -22,7 +22,7 @@ from gpuclassify.pipeline.tiles import symmetries
 from gpuclassify.pipeline.tiles.cover import cover_class_for
 from gpuclassify.pipeline.tiles.geometry import Covering, parse_region
 from gpuclassify.pipeline.tiles.scale.factors import MAX_FACTOR
-from gpuclassify.pipeline.tiles.scale.pixel_sizes import size_option
+from gpuclassify.pipeline.tiles.scale.pixel_sizes import size_option, size_text
 
 log = logging.getLogger(__name__)
 
@@ -209,9 +209,8 @@ def _folds(choice: Any, model: Model) -> tuple[str, ...] | None:
     available = model.body.folds
     words = choice if isinstance(choice, tuple | list | range) else str(choice).split(",")
     chosen = {str(word).strip().removeprefix("fold_") for word in words}
-    means_all = (
-        chosen == {"all"} and available and "all" not in available
-    )  # nnU-Net may also have one fold of that name.
+    # nnU-Net may also have one fold that is called `all`.
+    means_all = chosen == {"all"} and available and "all" not in available
     if chosen == set(available) or means_all:
         return None
 
@@ -289,7 +288,7 @@ def _views(choice: int | str | None, model: Model) -> tuple[Symmetry, ...]:
 
 
 def _rescale(choice: Any, axes: int) -> str | tuple[float, ...]:
-    text = "x".join(map(str, choice)) if isinstance(choice, tuple | list) else str(choice)
+    text = size_text(choice)
     if text in ("auto", "off"):
         return text
     try:

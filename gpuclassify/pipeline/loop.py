@@ -26,7 +26,7 @@ from gpuclassify.pipeline.products.product import ClassifiedTile, TilePlace
 from gpuclassify.pipeline.products.wanted import Products
 from gpuclassify.pipeline.tiles.layout import lay_out
 from gpuclassify.pipeline.tiles.mask import Mask
-from gpuclassify.pipeline.tiles.packed import CARD_MULTIPLE, can_pack, read_packed, unpack
+from gpuclassify.pipeline.tiles.packed import CARD_MULTIPLE, read_packed, unpack
 from gpuclassify.pipeline.tiles.reader import TileReader
 from gpuclassify.pipeline.tiles.sizing import (
     TileLimits,
@@ -50,15 +50,14 @@ class TileLoop:
         self._geometry = reader.geometry
         self._model = engine.model
         self._footprint = engine.model.footprint
+        if mask:
+            mask.prepare()
         decoder = self._model.decoder
         self._margins = Margins(self._geometry, decoder) if decoder and products.need_objects else None
 
         if self._footprint.tiling == "blended":
             whole = self._geometry.scale.shape(self._geometry.input.extent.shape)
             _check_window(engine, self._footprint.window or whole, self._footprint)
-
-        if mask:
-            mask.prepare()
 
         shares_windows = wants_large_tiles(self._footprint, engine.info.on_card) and self._footprint.window
         self._image_key = object() if shares_windows else None
@@ -111,7 +110,7 @@ class TileLoop:
         objects = FoundObjects.none(covered) if self._margins and not place.answered.pixels else None
         if place.answered.pixels and self._margins:
             tile, result, objects = self._find_objects(self._margins, place, seen, seconds)
-        elif place.answered == covered and can_pack(geometry):
+        elif place.answered == covered and geometry.packs_patches:
             result = self._run_packed(place, np.broadcast_to(~outside, box.shape), seconds)
         elif place.answered.pixels:
             tile = self._read(place.answered, seen, seconds)

@@ -77,7 +77,7 @@ def test_probabilities_and_embeddings(on_device, network, slide, tmp_path):
         assert dict(file["coords"].attrs) == sizes
 
 
-@pytest.mark.parametrize("stride", [24, 40])
+@pytest.mark.parametrize("stride", [15, 24, 40])
 def test_turned_patches_under_a_ragged_mask(stride, on_device, network, slide, tmp_path):
     mask = np.random.default_rng(stride).random((50, 70)) < 0.6
     tifffile.imwrite(tmp_path / "mask.tif", mask.astype("u1"))

@@ -9,7 +9,8 @@ from gpuclassify.model.network import Model
 def find_class(word: int | str, model: Model, option: str) -> int:
     """A class by its name, or else by its number."""
     text = str(word).strip()
-    for name in (word, text) if isinstance(word, str) else ():
+    spellings = (word, text) if isinstance(word, str) else ()
+    for name in spellings:
         if name in model.class_names:
             return model.class_names.index(name)
     if text.isdecimal() and len(text) < 10 and int(text) < model.classes:

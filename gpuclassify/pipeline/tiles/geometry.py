@@ -141,6 +141,13 @@ class Geometry:
         (_, above, left), (_, below, right) = self.model.footprint.halo
         return Rectangle(-above, -left, below + 1, right + 1) if self.covering.patches else None
 
+    @property
+    def packs_patches(self) -> bool:
+        """Whether a tile's patches are copied out one by one. They must share no work, and at most half their side."""
+        side = max(self.model.footprint.least)
+        min_stride = side / 2 if self.model.body.window_sharing == "none" else side
+        return self.covering.patches and self.covering.stride >= min_stride
+
     def _whole_windows(self) -> Box:
         """The box of the input pixels whose windows lie wholly inside the image."""
         footprint = self.model.footprint

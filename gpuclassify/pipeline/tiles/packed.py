@@ -6,16 +6,10 @@ import numpy as np
 
 from gpuclassify.box import Box
 from gpuclassify.engines.base.interface import Pass, Tile
-from gpuclassify.pipeline.tiles.geometry import Geometry
 from gpuclassify.pipeline.tiles.reader import TileReader
 
 CARD_MULTIPLE = 8
 """For a card, a column is filled up to a multiple of so many patches: each new size of batch has to be set up."""
-
-
-def can_pack(geometry: Geometry) -> bool:
-    """Whether patches share no pixels, so that each may as well lie anywhere."""
-    return geometry.covering.patches and geometry.covering.stride >= max(geometry.model.footprint.least)
 
 
 def read_packed(reader: TileReader, results: Box, wanted: np.ndarray, multiple: int) -> Tile:

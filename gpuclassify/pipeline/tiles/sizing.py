@@ -82,6 +82,8 @@ def bytes_per_result(source: Source, geometry: Geometry, product_bytes: int, on_
     pixel_bytes = 2 * source.channels * source.dtype.itemsize
     score_bytes = 0 if on_card else 8 * _map_count(geometry) * growth
     pixels_per_result = math.prod(geometry.steps)
+    if geometry.packs_patches:
+        pixels_per_result = max(pixels_per_result, math.prod(geometry.model.footprint.least))
     return math.ceil((pixel_bytes + score_bytes) * pixels_per_result + product_bytes)
 
 

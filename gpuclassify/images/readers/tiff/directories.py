@@ -26,9 +26,8 @@ class Directories:
 
     def _entries(self, directory: int) -> tuple[int, int]:
         """The position and the length in bytes of a directory's entries."""
-        return directory + self._count_format.size, self._number(
-            self._count_format, directory
-        ) * self._entry_format.size
+        count = self._number(self._count_format, directory)
+        return directory + self._count_format.size, count * self._entry_format.size
 
     def count(self) -> int:
         """The number of pages. It refuses a chain that breaks off, whose first pages tifffile would take for all."""

@@ -11,7 +11,6 @@ from gpuclassify.model.network import Model
 from gpuclassify.pipeline.run.outputs.open_image import OpenImage
 from gpuclassify.pipeline.tiles.cover import OneWindow, Patches, cover_class_for
 from gpuclassify.pipeline.tiles.geometry import Region
-from gpuclassify.pipeline.tiles.packed import can_pack
 from gpuclassify.pipeline.tiles.sizing import (
     TileLimits,
     bytes_per_result,
@@ -65,7 +64,7 @@ class Cutter:
         self._whole = frame.grid.shape
         self._spatial = geometry.spatial_axes
         stack = len(frame.grid.stack)
-        self._is_dense = geometry.model.body.window_sharing == "all" and not can_pack(geometry)
+        self._is_dense = geometry.model.body.window_sharing == "all" and not geometry.packs_patches
         min_sides = _min_input_shape(geometry.model, self._is_dense) / geometry.scale.factors / geometry.steps
         self._min_shape = self._along_axes(triple(np.maximum(min_sides, MIN_SIDE)))
         chunk_planes = source.chunk_planes or (1,) * stack

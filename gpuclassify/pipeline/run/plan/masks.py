@@ -20,7 +20,10 @@ def masks_for_each(folder: Path, inputs: Sequence[Location], recursive: bool) ->
     for file in find_inputs([folder], recursive):
         by_name[file.name.removesuffix(".ome")].append(Path(file.path))
 
-    found = [next((by_name[name] for name in _names(image) if name in by_name), []) for image in inputs]
+    def masks_of(image: Location) -> list[Path]:
+        return next((by_name[name] for name in _names(image) if name in by_name), [])
+
+    found = list(map(masks_of, inputs))
     if not any(found):
         return None
     if missing := [repr(image.name) for image, masks in zip(inputs, found, strict=True) if not masks]:

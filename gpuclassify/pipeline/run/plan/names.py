@@ -26,6 +26,9 @@ from gpuclassify.storage.outputs import Inputs
 
 log = logging.getLogger(__name__)
 
+STORE_BYTES = 2**30
+"""What an input that is a folder of chunks counts as: to measure it would take long."""
+
 
 @dataclass(frozen=True)
 class Template:
@@ -82,10 +85,6 @@ class Template:
 def is_named_like_image(name: str) -> bool:
     suffix = formats.split_suffix(name)[1]
     return suffix in formats.BY_SUFFIX or suffix in UNREAD_IMAGE_SUFFIXES
-
-
-STORE_BYTES = 2**30
-"""What an input that is a folder of chunks counts as: to measure it would take long."""
 
 
 def into_folder(

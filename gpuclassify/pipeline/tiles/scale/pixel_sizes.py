@@ -52,19 +52,19 @@ def size_option(flag: str, value: object) -> tuple[float | None, float, float]:
     """The micrometres along z, y and x that an option gives. Raises `UsageError`."""
     spacing = _parse_option(flag, value)
     if not spacing:
-        raise UsageError(f"{flag} {_as_text(value)!r} is not micrometres, as N, YxX or ZxYxX")
+        raise UsageError(f"{flag} {size_text(value)!r} is not micrometres, as N, YxX or ZxYxX")
     return spacing.get("Z"), spacing["Y"], spacing["X"]
 
 
 def _parse_option(flag: str, value: object) -> Spacing | None:
     try:
-        return parse_size(_as_text(value))
+        return parse_size(size_text(value))
     except UsageError as error:
         raise UsageError(f"{flag} {error}") from None
 
 
-def _as_text(value: object) -> str:
-    """Python may also give a size as a number or a sequence."""
+def size_text(value: object) -> str:
+    """A size as it would be typed. Python may also give one as a number or a sequence."""
     return "x".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
 
 
@@ -88,7 +88,7 @@ class PixelSizes:
         every = {} if value is None else _parse_option("--pixel-size", value)
         if every is not None:
             return cls(every)
-        text = _as_text(value)
+        text = size_text(value)
         try:
             return cls({}, Path(text), _read_table(Path(text)))
         except (OSError, ValueError) as error:

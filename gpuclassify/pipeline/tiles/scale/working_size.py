@@ -67,14 +67,14 @@ class WorkingImage(DerivedSource):
         down, across = np.multiply(pyramid.reduction, steps).tolist()
         self._input_steps = np.divide((down, across), input_grid.in_pyramid.reduction).tolist()
         """The input's pixels for each of these, along Y and X."""
-        input_steps = dict(zip("YX", self._input_steps, strict=True))
+        by_axis = dict(zip("YX", self._input_steps, strict=True))
         grid = replace(
             level.grid,
             height=max(math.floor(level.grid.height / steps[0]), 1),
             width=max(math.floor(level.grid.width / steps[1]), 1),
-            spacing={axis: size * input_steps.get(axis, 1) for axis, size in input_grid.spacing.items()},
-            model_spacing={axis: size * input_steps.get(axis, 1) for axis, size in input_grid.model_spacing.items()},
-            origin={axis: start / input_steps.get(axis, 1) for axis, start in input_grid.origin.items()},
+            spacing={axis: size * by_axis.get(axis, 1) for axis, size in input_grid.spacing.items()},
+            model_spacing={axis: size * by_axis.get(axis, 1) for axis, size in input_grid.model_spacing.items()},
+            origin={axis: start / by_axis.get(axis, 1) for axis, start in input_grid.origin.items()},
             pyramid=pyramid._replace(reduction=(down, across)),
         )
         super().__init__(level, grid)
