@@ -52,10 +52,12 @@ def _check_fit(options: Options, model: Model, decoder: Decoder) -> None:
 
 def _watershed_classes(options: Options, model: Model) -> tuple[int, int | None]:
     """The class to split, and the one that parts it. A stored boundary goes with the stored objects alone."""
-    objects, boundary = (
-        None if options[name] is None else find_class(options[name], model, f"--{name}")
-        for name in ("objects", "boundary")
-    )
+
+    def given_class(name: str) -> int | None:
+        return None if options[name] is None else find_class(options[name], model, f"--{name}")
+
+    objects = given_class("objects")
+    boundary = given_class("boundary")
     stored = model.decoder
     if isinstance(stored, Watershed) and objects in (None, stored.objects):
         objects = stored.objects

@@ -1,6 +1,5 @@
 // What the decoders share. engines/base/decoders/search.py explains the words, and structs.py has the twins.
 #include "ptx.cuh"
-#define METHOD __device__ __forceinline__
 
 struct Outcome {
   u32 is_cut;         // What lies beyond the rim might change a wanted pixel.

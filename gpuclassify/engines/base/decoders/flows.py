@@ -1,11 +1,12 @@
 """Objects from flows, as Cellpose defines them: the pixels that drift to one place are one object."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import scipy  # Its parts are slow to import, and load when they are first used.
 
-from gpuclassify.engines.base.decoders.search import Groups, ObjectCut, Search
+from gpuclassify.engines.base.decoders.search import ObjectCut, Search
 from gpuclassify.model.decoders import Flows
 
 FLOW_GAIN = 5
@@ -27,6 +28,25 @@ RIM_WIDTH = SEED_RADIUS + GROWTH_STEPS + 1
 MAX_IMAGE_SHARE = 0.4
 """An object that covers more of the image is dropped."""
 POINTS_AT_ONCE = 2**14
+
+
+class Groups(NamedTuple):
+    """Pixels, sorted by the object that they belong to."""
+
+    numbers: np.ndarray
+    """Each pixel's object, counted from 0."""
+    firsts: np.ndarray
+    """Where each object's pixels begin."""
+    sizes: np.ndarray
+
+    @classmethod
+    def of(cls, sorted_names: np.ndarray) -> "Groups":
+        _, firsts, numbers, sizes = np.unique(sorted_names, True, True, True)
+        return cls(numbers, firsts, sizes)
+
+    def reduce(self, operation: np.ufunc, values: np.ndarray) -> np.ndarray:
+        """The sum, minimum or the like of each object's values."""
+        return operation.reduceat(values, self.firsts)
 
 
 def step_count(search: Search) -> int:

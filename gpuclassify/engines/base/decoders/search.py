@@ -5,7 +5,6 @@ on. An object is named by its *seed*, a pixel that every box which holds the who
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -65,22 +64,3 @@ class Search:
 
 class ObjectCut(Exception):
     """What lies beyond the rim might change the wanted pixels, so the search needs a wider margin."""
-
-
-class Groups(NamedTuple):
-    """Pixels, sorted by the object that they belong to."""
-
-    numbers: np.ndarray
-    """Each pixel's object, counted from 0."""
-    firsts: np.ndarray
-    """Where each object's pixels begin."""
-    sizes: np.ndarray
-
-    @classmethod
-    def of(cls, sorted_names: np.ndarray) -> "Groups":
-        _, firsts, numbers, sizes = np.unique(sorted_names, True, True, True)
-        return cls(numbers, firsts, sizes)
-
-    def reduce(self, operation: np.ufunc, values: np.ndarray) -> np.ndarray:
-        """The sum, minimum or the like of each object's values."""
-        return operation.reduceat(values, self.firsts)

@@ -17,10 +17,15 @@ MAX_FACTOR = 32
 """Beyond this, either way, a unit is wrong more often than not, and a tile's halo alone may fill the memory."""
 ANISOTROPY = 3
 """nnU-Net resamples an axis by itself if it is coarser than another by more than this."""
+CUBIC = 3
+"""The order of a cubic spline."""
+SPLINE_REACH = 12
+"""A cubic spline's weights fall by 3.7 with each pixel, so those past this are below float32's rounding."""
+END_TO_END: Final = "end to end"
+"""Linear interpolation in which both grids' first and last pixels coincide, as in StarDist and SciPy's `zoom`."""
 
 Sizes = tuple[float | None, ...]
 """Micrometres along z, y and x."""
-END_TO_END: Final = "end to end"
 Order = int | Literal["end to end"] | None
 Orders = tuple[Order, ...]
 """The orders of interpolation along z, y and x, as `taps` takes them."""
@@ -145,18 +150,12 @@ def spell_size(sizes: Sizes) -> str:
     return known[0] if len(set(known)) == 1 else " x ".join(known)
 
 
-CUBIC = 3
-"""The order of a cubic spline."""
-SPLINE_REACH = 12
-"""A cubic spline's weights fall by 3.7 with each pixel, so those past this are below float32's rounding."""
-
-
 def taps(positions: np.ndarray, old_length: int, new_length: float, order: Order) -> Taps:
-    """The indices and weights that give some positions of a resampled axis. Both grids' outer edges coincide.
+    """The indices and weights that give some positions of a resampled axis.
 
     An order of 0, 1 or 3 is a spline through the pixels, of which the last ones repeat for ever, as in scikit-image.
     None is linear, and averages under a wider triangle when it shrinks, as in Pillow.
-    `END_TO_END` is linear too, but the grids' first and last pixels coincide, as in StarDist and SciPy's `zoom`.
+    With all but `END_TO_END`, both grids' outer edges coincide.
     """
     shrinkage = old_length / new_length
     centres = shrinkage * (positions[:, None] + 0.5) - 0.5
