@@ -4,9 +4,9 @@ import itertools
 import logging
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -191,41 +191,57 @@ class TiffPages(Stored):
     def _read_segments(self, file: RawFile, page: Page, number: int, index: Index) -> np.ndarray:
         """Part of an encoded page, from the strips or tiles that it touches. Unwritten ones are read as 0."""
         layout = page.keyframe or self._first
-        segment_counts = _segment_counts(layout)
-        steps = segment_shape(layout)
-        bounds = [(0, side) for side in layout.shaped]
-
+        decode = _decoder(page, layout)
         out = np.empty(lengths(index), self.header.dtype)
-        for part in itertools.product(*map(overlaps, index, steps, bounds)):
-            ends, source, target = zip(*part, strict=True)
-            position = [start // step for (start, _), step in zip(ends, steps, strict=True)]
-            segment = _flat_index(position, segment_counts)
-            offset = page.dataoffsets[segment]
-            byte_count = page.databytecounts[segment]
-            pixels = _decode(page, number, segment, file.read(offset, byte_count)) if byte_count else None
-            if pixels is None:
-                out[target] = 0
-                continue
+        with complaints() as errors:
+            for segment, source, target in _segments(layout, index):
+                byte_count = page.databytecounts[segment]
+                if not byte_count:
+                    out[target] = 0
+                    continue
 
-            wanted = source[1:]  # A decoded segment has no axis of separate samples.
-            if pixels[wanted].shape != lengths(wanted):
-                raise Unreadable(f"page {number + 1} is damaged: a strip or tile is too small")
-            out[target] = pixels[wanted]
+                pixels = decode(file.read(page.dataoffsets[segment], byte_count), segment)
+                if errors:
+                    raise Unreadable(f"page {number + 1} is damaged: {errors[0]!r}")
+                wanted = pixels[source[1:]]  # A decoded segment has no axis of separate samples.
+                place = out[target]
+                if wanted.shape != place.shape[1:]:
+                    raise Unreadable(f"page {number + 1} is damaged: a strip or tile is too small")
+                place[0] = wanted
         return out
 
 
-def _decode(page: Page, number: int, segment: int, data: bytearray) -> np.ndarray | None:
-    layout = page.keyframe
-    assert layout is not None
+def _segments(page: TiffPage, index: Index) -> Iterator[tuple[int, Index, Index]]:
+    """The strips or tiles that a part of a page touches: each one's number, its wanted part, and where that goes."""
+    counts = _segment_counts(page)
+    by_axis = []
+    for axis, (wanted, step, side) in enumerate(zip(index, segment_shape(page), page.shaped, strict=True)):
+        stride = math.prod(counts[axis + 1 :])
+        pieces = overlaps(wanted, step, (0, side))
+        by_axis.append([(start // step * stride, source, target) for (start, _), source, target in pieces])
+
+    for part in itertools.product(*by_axis):
+        terms, source, target = zip(*part, strict=True)
+        yield sum(terms), source, target
+
+
+def _decoder(page: Page, layout: TiffPage) -> Callable[[bytearray, int], np.ndarray]:
+    """A function that decodes a strip or tile, given its number. A slide has many thousands, so it does little else."""
+    shape = segment_shape(layout)
     if codecs.needs_sandbox(layout):
-        return codecs.decode_sandboxed(layout, data, segment_shape(layout))
-    if layout.compression in codecs.JPEG:
-        codecs.check_jpeg(data, segment_shape(layout))
-    with complaints() as errors:
-        pixels = page.decode(data, segment, jpegtables=page.jpegtables, jpegheader=layout.jpegheader)[0]
-    if errors:
-        raise Unreadable(f"page {number + 1} is damaged: {errors[0]!r}")
-    return pixels
+        return lambda data, _: codecs.decode_sandboxed(layout, data, shape)
+
+    is_jpeg = layout.compression in codecs.JPEG
+    by_tifffile = partial(page.decode, jpegtables=page.jpegtables, jpegheader=layout.jpegheader)
+
+    def decode(data: bytearray, segment: int) -> np.ndarray:
+        if is_jpeg:
+            codecs.check_jpeg(data, shape)
+        pixels, _, _ = by_tifffile(data, segment)
+        assert pixels is not None  # That stands for no data.
+        return pixels
+
+    return decode
 
 
 def _is_like(page: TiffPage, first: TiffPage) -> bool:
