@@ -12,7 +12,9 @@ import onnx
 from onnx import helper, numpy_helper
 from scipy.special import erf, expit
 
-KINDS = ("padded", "valid", "global", "patch")
+from tests import tokens
+
+KINDS = ("padded", "valid", "global", "patch", "transformer")
 """The first two are local."""
 FUNCTIONS = {
     "Relu": lambda x: np.maximum(x, 0),
@@ -39,6 +41,7 @@ class Net:
         self.nodes, self.tensors, self.functions, self.widths = [], [], [], {"x": channels}
         self.least, self.stride, self.rim, self.window, self.ending = (1,) * axes, (1,) * axes, (0,) * axes, None, None
         """Along [z,] y and x. The input is longer than the output by twice the rim."""
+        self.opset = 18
 
     def size(self, more=0):
         """An input's (z, y, x) that the stride fits: `more` strides, a number or one for each axis, above the least."""
@@ -67,7 +70,7 @@ class Net:
         source = helper.make_tensor_value_info("x", 1, ["n", self.channels, *(self.window or "zyx"[-self.axes :])])
         result = helper.make_tensor_value_info("y" if self.ending else last, 1, None)
         graph = helper.make_graph(nodes, "net", [source], [result], self.tensors)
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=9)
 
     def save(self, path):
         onnx.save(self.proto(), path)
@@ -363,11 +366,17 @@ def _up(net, x, width, factors, kind):
 
 
 def draw(seed, axes=2, kind="padded", levels=None, widths=(3, 4, 6, 8), channels=None, scores=None):
-    """A small U-Net of one of `KINDS`, or for `patch` a residual classifier. It may end in a softmax or sigmoid."""
+    """A small U-Net of one of `KINDS`, a residual classifier or a transformer. It may end in a softmax or sigmoid."""
     net = Net(seed, axes)
     net.channels = net.widths["x"] = channels or net.pick(1, 1, 2, 3)
     steps = [np.array([net.pick(1, 2), 2, 2][-axes:]) for _ in range(levels or net.pick(1, 2))]
     scores, x, skips = scores or net.pick(1, 2, 3), "x", []
+    endings = None, "Sigmoid" if scores == 1 else "Softmax"
+    if kind == "transformer":
+        tokens.transformer(net, len(steps), scores)
+        net.ending = net.pick(*endings)
+        return net
+
     has_stem = kind == "patch" and net.pick(True, False)
     if has_stem:
         size = net.pick(2, 3, 7)
@@ -395,5 +404,5 @@ def draw(seed, axes=2, kind="padded", levels=None, widths=(3, 4, 6, 8), channels
         for factors in reversed(steps):
             least = least * factors + 2 * (kind == "valid")
         net.least, net.stride, net.rim = (tuple(map(int, values)) for values in (least, stride, lost))
-    net.ending = net.pick(None, "Sigmoid" if scores == 1 else "Softmax")
+    net.ending = net.pick(*endings)
     return net

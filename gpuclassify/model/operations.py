@@ -465,6 +465,28 @@ class LayerNorm(AcrossChannels):
 
 
 @dataclass(frozen=True, eq=False)
+class HeadNorm(AcrossChannels):
+    """A `LayerNorm` of each head's queries or keys. A head has a multiple of 8 consecutive channels."""
+
+    heads: int
+    centred: bool
+    epsilon: float
+
+    def reference(self, x: np.ndarray, *others: np.ndarray) -> np.ndarray:
+        norm = LayerNorm(self.sources, self.centred, self.epsilon)
+        return np.concatenate([norm.reference(head) for head in np.split(x, self.heads)])
+
+
+def norm_of_channels(
+    source: int, channels: int, width: int, centred: bool, epsilon: float
+) -> LayerNorm | HeadNorm | None:
+    """The norm over each run of `width` of a map's channels, if the kernels have one."""
+    if width == channels:
+        return LayerNorm((source,), centred, epsilon)
+    return None if width % 8 else HeadNorm((source,), channels // width, centred, epsilon)
+
+
+@dataclass(frozen=True, eq=False)
 class DivideByMean(AcrossChannels):
     """x / (mean + epsilon), over the channels of each site, as in a global response norm."""
 

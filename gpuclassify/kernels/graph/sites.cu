@@ -20,19 +20,20 @@ INLINE float lowest() { return -__int_as_float(0x7f800000); }
 struct Channels {
   const Job& job;
   Site site;
+  int begin, end;  // The chunks: all of the site's, or a head's.
 
-  METHOD int count() const { return job.out_channels; }
-  METHOD int first_chunk() const { return site.item < job.items ? threadIdx.x / (THREADS / TEAM) : job.in_chunks; }
+  METHOD int count() const { return min(8 * end, (int)job.out_channels) - 8 * begin; }
+  METHOD int first_chunk() const { return site.item < job.items ? begin + threadIdx.x / (THREADS / TEAM) : end; }
 
   // Joins function(value) of all the channels into `result`, in a fixed order.
   template <class Function, class Join> METHOD float reduce(Function function, float result, Join join) const {
 #pragma unroll 4
-    for (int chunk = first_chunk(); chunk < job.in_chunks; chunk += TEAM) {
+    for (int chunk = first_chunk(); chunk < end; chunk += TEAM) {
       float values[8];
       load_values(source_of(job, chunk), site, values);
 #pragma unroll
       for (int i = 0; i < 8; i++)
-        if (8 * chunk + i < count()) result = join(result, function(values[i]));
+        if (8 * chunk + i < job.out_channels) result = join(result, function(values[i]));
     }
     if (TEAM == 1) return result;
 
@@ -58,11 +59,11 @@ struct Channels {
   template <class Function> METHOD void store(Function function) const {
     u32 peak = 0;
 #pragma unroll 4
-    for (int chunk = first_chunk(); chunk < job.in_chunks; chunk += TEAM) {
+    for (int chunk = first_chunk(); chunk < end; chunk += TEAM) {
       float values[8];
       load_values(source_of(job, chunk), site, values);
 #pragma unroll
-      for (int i = 0; i < 8; i++) values[i] = 8 * chunk + i < count() ? after(function(values[i])) : 0;
+      for (int i = 0; i < 8; i++) values[i] = 8 * chunk + i < job.out_channels ? after(function(values[i])) : 0;
       store_run<8>(job, site, 8 * chunk, values, true, peak);
     }
     report_overflow(job.overflow, peak);
@@ -80,6 +81,12 @@ INLINE void layernorm(const Channels& channels, bool centred, float epsilon) {
   const float squares = channels.sum([&](float value) { return (value - mean) * (value - mean); });
   const float scale = 1 / sqrtf(squares / channels.count() + epsilon);
   channels.store([&](float value) { return (value - mean) * scale; });
+}
+
+INLINE void headnorm(const Channels& channels, int heads, bool centred, float epsilon) {
+  const int chunks = channels.end / heads;
+  for (int begin = 0; begin < channels.end; begin += chunks)
+    layernorm({channels.job, channels.site, begin, begin + chunks}, centred, epsilon);
 }
 
 INLINE void dividebymean(const Channels& channels, float epsilon) {
@@ -145,7 +152,8 @@ INLINE void make(const Job& job, int chunk, Site site, float* values) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) layer(const Job job) {
 #ifdef ACROSS_CHANNELS
-  const Channels channels = {job, site_at(blockIdx.x * (THREADS / TEAM) + threadIdx.x % (THREADS / TEAM), job.grid)};
+  const Site site = site_at(blockIdx.x * (THREADS / TEAM) + threadIdx.x % (THREADS / TEAM), job.grid);
+  const Channels channels = {job, site, 0, (int)job.in_chunks};
   ACROSS_CHANNELS;
 #else
   const Site first = site_at(blockIdx.x * THREADS + threadIdx.x, job.grid);

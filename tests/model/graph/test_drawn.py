@@ -58,6 +58,14 @@ def check(seed, axes, kind):
         check_tiles(net, footprint)
 
 
-@pytest.mark.parametrize(("seed", "axes", "kind"), list(product(range(3), (2, 3), graphs.KINDS)))
+@pytest.mark.parametrize(("seed", "axes", "kind"), list(product(range(3), (2, 3), WAYS)))
 def test_a_drawn_network(seed, axes, kind):
     check(seed * 8 + axes + 2 * graphs.KINDS.index(kind), axes, kind)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_drawn_transformer(seed):
+    net = graphs.draw(seed, 2 + seed % 2, "transformer")
+    model = net.model()
+    assert model.footprint.tiling in ("blended", "windows") and model.footprint.window == net.size()
+    check_values(net, model)

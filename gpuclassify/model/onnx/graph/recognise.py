@@ -157,6 +157,12 @@ def _as_activation(steps: dict[int, ops.Operation], root: int, channels: int) ->
     return None
 
 
+def _group_count(steps: dict[int, ops.Operation], channels: int) -> int:
+    """The groups that have statistics of their own, if these steps are a norm: the fewest means that they take."""
+    counts = [len(step.weights) for step in steps.values() if isinstance(step, ops.Conv)]
+    return math.gcd(min([channels, *counts]), channels)
+
+
 def _as_norm(steps: dict[int, ops.Operation], root: int, channels: int) -> Recognised | None:
     rng = np.random.default_rng(0)
     noise = rng.normal(size=(channels, len(SPREADS), 8))
@@ -165,8 +171,8 @@ def _as_norm(steps: dict[int, ops.Operation], root: int, channels: int) -> Recog
     if samples.shape != probes.shape:
         return None
 
-    groups = min([channels] + [len(step.weights) for step in steps.values() if isinstance(step, ops.Conv)])
-    grouped = probes.reshape(math.gcd(groups, channels), -1, *probes.shape[1:])
+    groups = _group_count(steps, channels)
+    grouped = probes.reshape(groups, -1, *probes.shape[1:])
     centred = (grouped - grouped.mean((1, 3), keepdims=True)).reshape(probes.shape)
     variances = grouped.var((1, 3)).repeat(grouped.shape[1], 0)
 
@@ -195,17 +201,20 @@ def _as_norm_across_channels(steps: dict[int, ops.Operation], root: int, channel
         return None
 
     # Each kind divides by (statistic + epsilon) ** (1 / power). The smallest probes show epsilon best.
-    smallest = probes[:, 0, 0]
-    kinds: list[tuple[ops.LayerNorm | ops.DivideByMean, float, int]] = [
-        (ops.LayerNorm((root,), True, 0.0), smallest.var(), 2),
-        (ops.LayerNorm((root,), False, 0.0), np.mean(smallest**2), 2),
+    width = channels // _group_count(steps, channels)
+    smallest = probes[:width, 0, 0]
+    kinds: list[tuple[ops.LayerNorm | ops.HeadNorm | ops.DivideByMean | None, float, int]] = [
+        (ops.norm_of_channels(root, channels, width, True, 0.0), smallest.var(), 2),
+        (ops.norm_of_channels(root, channels, width, False, 0.0), np.mean(smallest**2), 2),
         (ops.DivideByMean((root,), 0.0), smallest.mean(), 1),
     ]
     for norm, statistic, power in kinds:
+        if norm is None:
+            continue
         plain = norm.reference(probes)
         scale, shift = _fit_lines(plain[:, -1], samples[:, -1])
-        expected = scale * plain[:, 0, 0]
-        shrinkage = (samples[:, 0, 0] - shift) @ expected / (expected @ expected)
+        expected = (scale * plain[:, 0, 0])[:width]
+        shrinkage = (samples[:, 0, 0] - shift)[:width] @ expected / (expected @ expected)
         epsilon = max(float(statistic * (shrinkage**-power - 1)), ops.MIN_EPSILON)
 
         norm = replace(norm, epsilon=epsilon)

@@ -155,7 +155,7 @@ def image_footprint(trace_at: TraceAt, known: Trace, window: Sides | None) -> Fo
         trace = trace_at(best.size + step)
         if not trace.failure and not _is_like(trace, best) and trace.shapes[trace.output] != best.shapes[best.output]:
             raise _does_not_follow(best, trace)
-    return _fixed_size_footprint(known)
+    return _fixed_size_footprint(outline if best is known else translate(known, outline=True))
 
 
 def _does_not_follow(*traces: Trace) -> InvalidModel:
@@ -245,9 +245,9 @@ def _same_arguments(first: ops.Operation, second: ops.Operation) -> bool:
     return True
 
 
-def _fixed_size_footprint(trace: Trace) -> Footprint:
+def _fixed_size_footprint(outline: Translation) -> Footprint:
     """The footprint of a graph that takes this one size."""
-    outline = translate(trace, outline=True)
+    trace = outline.trace
     spacing = set() if outline.obstacle else {spacings(outline.operations, axis)[outline.result] for axis in range(3)}
     if outline.reason:  # Only the sizes can tell.
         sides = np.array(trace.shapes[trace.output][2:])

@@ -148,8 +148,8 @@ class Tracer:
         self._budget = ReadingBudget(min(max(stored_values, 0), limits.MAX_GRAPH_PARAMETERS))
         self._fixed: dict[str, np.ndarray] = {}
         """The constants that do not depend on the input's shape."""
-        self._finite: set[int] = set()
-        """The ids of the weights that are known to be finite."""
+        self._finite: set[str] = set()
+        """Those of them that are known to be finite."""
         self._evaluators: dict[bytes, ReferenceEvaluator] = {}
         self._traces: dict[Sides, Trace] = {}
 
@@ -221,7 +221,8 @@ class Tracer:
         elif node.kind in MEASURES:
             trace.store(outputs[0], measure(node, trace.shapes[inputs[0]]))
         elif step.live:
-            self._check_weights(node)
+            self._check_finite(step, trace)
+            _check_for_inference(node)
             for name, (element, shape) in self._infer(proto, step, trace).items():
                 trace.types[name] = element
                 trace.shapes[name] = shape
@@ -310,18 +311,40 @@ class Tracer:
             self._evaluators[key] = ReferenceEvaluator(graph, opsets={"": self.opset})
         return [np.asarray(value) for value in self._evaluators[key].run(None, feeds)]
 
-    def _check_weights(self, node: Node) -> None:
-        for value in node.inputs:
-            if node.kind in WEIGHTED and isinstance(value, np.ndarray) and id(value) not in self._finite:
-                if not np.isfinite(value).all():
+    def _check_finite(self, step: TracedNode, trace: Trace) -> None:
+        if step.kind not in WEIGHTED:
+            return
+        for name in step.inputs:
+            if name in self._finite or name not in trace.constants:
+                continue
+            weights = trace.constants[name]
+            if not np.isfinite(weights).all():
+                if not (_adds_to_attention(step, trace) and (weights < np.inf).all()):  # A mask has minus infinity.
                     raise InvalidModel("some weights are not finite")
-                self._finite.add(id(value))
-        if node.kind == "Div" and node.has(1) and not (np.abs(node.constant(1)) > 0).all():
-            raise InvalidModel("some weights are not finite: it divides by 0")
-        if node.kind == "BatchNormalization" and node.has(4) and (node.constant(4) < 0).any():
-            raise InvalidModel("a variance is negative")
-        if node.attributes.get("training_mode") or (node.kind == "Dropout" and node.number("", 2, 0.0)):
-            raise InvalidModel("it is in training mode; call eval() before the export")
+            elif name in self._fixed:
+                self._finite.add(name)
+
+
+def _adds_to_attention(step: TracedNode, trace: Trace) -> bool:
+    """Whether a step adds a constant to the products of queries and keys."""
+    sources = set(step.live)
+    for earlier in reversed(trace.steps):
+        if sources.isdisjoint(earlier.outputs):
+            continue
+        if earlier.kind in ("MatMul", "Einsum") and len(earlier.live) == 2:
+            return step.kind == "Add"
+        if earlier.kind in ("Add", "Cast", "Div", "Mul", "Reshape"):
+            sources.update(earlier.live)
+    return False
+
+
+def _check_for_inference(node: Node) -> None:
+    if node.kind == "Div" and node.has(1) and not (np.abs(node.constant(1)) > 0).all():
+        raise InvalidModel("some weights are not finite: it divides by 0")
+    if node.kind == "BatchNormalization" and node.has(4) and (node.constant(4) < 0).any():
+        raise InvalidModel("a variance is negative")
+    if node.attributes.get("training_mode") or (node.kind == "Dropout" and node.number("", 2, 0.0)):
+        raise InvalidModel("it is in training mode; call eval() before the export")
 
 
 def _resized(proto: onnx.NodeProto, feeds: dict[str, np.ndarray], opset: int) -> list[np.ndarray]:

@@ -1,103 +1,37 @@
 """Attention: as ONNX's one operator, or as two products with a softmax between them.
 
-The scores between the products have two axes of tokens, so they are no map. They are followed as `Scores` instead,
-until the second product makes one operation of it all.
+What lies between the products is followed as `Scores`, until the second product makes one operation of it all.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from onnx import TensorProto
 
 from gpuclassify.model import limits
 from gpuclassify.model import operations as ops
+from gpuclassify.model.onnx.graph.translate.scores import Followed, NeverNan, Relative, Scores
 from gpuclassify.model.onnx.graph.translate.state import Translation, translates
+from gpuclassify.model.onnx.graph.translate.tokens import constant_tokens
+from gpuclassify.model.onnx.graph.translate.values import affine
 from gpuclassify.model.onnx.graph.translate.views import Opaque, TensorView, is_spatial
 
 MAX_HEAD_CHANNELS = 256
-MAX_RELATIVE_TERMS = 3
+MAX_MASKED_SCORE = -1e4
+"""Networks put such a number, or a lower one, in place of minus infinity."""
 
 
-@dataclass(frozen=True)
-class Relative:
-    """Terms for relative positions, as in SAM: each value is a query times one of some constant vectors."""
-
-    queries: TensorView
-    """(batch, token, channel)."""
-    vectors: np.ndarray
-    numbers: np.ndarray
-    """(term, place): the vector at each place of the tensor, which is the same throughout the batch."""
-    tokens: np.ndarray
-    """The query at each place."""
-
-    def broadcast(self, shape: tuple[int, ...], larger: tuple[int, ...]) -> "Relative":
-        """The terms of a tensor of this shape, broadcast to a larger one."""
-        batch_axes = np.cumprod(shape).tolist().index(self.queries.shape[0]) + 1
-        if len(shape) != len(larger) or shape[:batch_axes] != larger[:batch_axes]:
-            raise Opaque
-        if math.prod(larger[batch_axes:]) > limits.MAX_MAP_VALUES:
-            raise Opaque
-        places = np.arange(len(self.tokens)).reshape(shape[batch_axes:])
-        places = np.broadcast_to(places, larger[batch_axes:]).ravel()
-        return replace(self, numbers=self.numbers[:, places], tokens=self.tokens[places])
-
-    def plus(self, other: "Relative | None") -> "Relative":
-        if other is None:
-            return self
-        same_queries = self.queries == other.queries and np.array_equal(self.tokens, other.tokens)
-        if not same_queries or len(self.numbers) + len(other.numbers) > MAX_RELATIVE_TERMS:
-            raise Opaque
-        numbers = np.concatenate([self.numbers, other.numbers + len(self.vectors)])
-        return replace(self, vectors=np.concatenate([self.vectors, other.vectors]), numbers=numbers)
-
-
-@dataclass(frozen=True)
-class Scores:
-    """The products of queries and keys, each (..., token, channel), and what has been done to them since."""
-
-    queries: TensorView
-    keys: TensorView
-    scale: float = 1.0
-    bias: ops.AttentionBias | None = None
-    """Its `numbers` are flat, over the axes before the tokens."""
-    relative: Relative | None = None
-    is_softmax: bool = False
-
-    @property
-    def matrix_shape(self) -> tuple[int, int]:
-        return self.queries.shape[-2], self.keys.shape[-2]
-
-    def times(self, factor: float) -> "Scores":
-        bias = self.bias and self.bias._replace(matrices=self.bias.matrices * factor)
-        relative = self.relative and replace(self.relative, vectors=self.relative.vectors * factor)
-        return replace(self, scale=self.scale * factor, bias=bias, relative=relative)
-
-    def plus(self, constant: np.ndarray, shape: tuple[int, ...]) -> "Scores":
-        """The sum with a bias or a mask, while the scores have this shape."""
-        if shape[-2:] != self.matrix_shape or np.broadcast_shapes(shape, constant.shape) != shape:
-            raise Opaque
-        constant = np.atleast_2d(constant).astype(np.float32)
-        matrices = np.broadcast_to(constant, (*constant.shape[:-2], *shape[-2:])).reshape(-1, *shape[-2:])
-
-        # Most windows have the same mask, so only the distinct sums are made.
-        firsts: dict[bytes, int] = {}
-        numbers = np.array([firsts.setdefault(matrix.tobytes(), number) for number, matrix in enumerate(matrices)])
-        numbers = np.broadcast_to(numbers.reshape(constant.shape[:-2]), shape[:-2]).ravel()
-        earlier = self.bias or ops.AttentionBias(np.zeros((1, 1, 1), np.float32), 0 * numbers)
-        pairs, numbers = np.unique([earlier.numbers, numbers], axis=1, return_inverse=True)
-        if pairs.shape[1] * math.prod(self.matrix_shape) > limits.MAX_PARAMETERS:
-            raise Opaque
-        return replace(self, bias=ops.AttentionBias(earlier.matrices[pairs[0]] + matrices[pairs[1]], numbers.ravel()))
-
-
-def follow(state: Translation, followed: dict[str, Scores | Relative]) -> bool:
+def follow(state: Translation, followed: dict[str, Followed]) -> bool:
     """Takes the present operator if it makes scores or their terms, or reads them, and says whether it did."""
     step = state.step
     result = step.outputs[0]
     match step.kind, [followed.get(name) for name in step.live]:
         case "MatMul" | "Einsum", [None, None]:
             followed[result] = Scores(state.views[step.inputs[0]], _last_two_swapped(_right_operand(state)))
+        case "MatMul", [None] if step.live[0] == step.inputs[1]:  # Learnt queries, which pool the tokens.
+            keys = _last_two_swapped(state.views[step.live[0]])
+            followed[result] = Scores(constant_tokens(state, state.node.constant(0), keys), keys)
         case "MatMul" | "Einsum", [Scores() as scores, None]:
             state.views[result] = _attended(state, scores, _right_operand(state)).reshaped(state.output_shape)
         case "Einsum", [None]:
@@ -106,6 +40,10 @@ def follow(state: Translation, followed: dict[str, Scores | Relative]) -> bool:
             followed[result] = same
         case "Add", [Scores() | Relative() as first, Scores() | Relative() as second]:
             followed[result] = _sum(state, first, second)
+        case "IsNaN", [Scores(is_softmax=True)]:
+            followed[result] = NeverNan()
+        case "Where", [NeverNan(), Scores() as scores] if step.live == [step.inputs[0], step.inputs[2]]:
+            followed[result] = scores
         case _, [Scores() as scores]:
             followed[result] = _changed(state, scores)
         case _:
@@ -128,7 +66,8 @@ def _relative(state: Translation) -> Relative:
     places = np.indices(shape).reshape(len(shape), -1)
     numbers = numbers.reshape(table.shape[:2])[places[left.index(right[0]) - 1], places[-1]]
     queries = view.reshaped((view.shape[0], math.prod(shape[:-1]), view.shape[-1]))
-    return Relative(queries, vectors, numbers[None], np.arange(len(numbers)) // shape[-1])
+    tokens = np.arange(len(numbers), dtype=np.int32) // shape[-1]
+    return Relative(queries, vectors, (numbers.astype(np.int32),), tokens)
 
 
 def _sum(state: Translation, *operands: Scores | Relative) -> Scores | Relative:
@@ -187,10 +126,15 @@ def _changed(state: Translation, scores: Scores) -> Scores:
             return scores
         case "Mul", False if constants[0].size == 1:
             return scores.times(constants[0].item())
+        case "Mul", False if not (scores.bias or scores.relative):
+            return _times_by_head(state, scores, constants[0])
         case "Div", False if constants[0].size == 1 and step.live[0] == step.inputs[0]:
             return scores.times(float(np.divide(1.0, constants[0].item())))
         case "Add", False:
             return scores.plus(constants[0], shape)
+        case "Where", False if step.live[0] != step.inputs[0] and (constants[1] <= MAX_MASKED_SCORE).all():
+            is_kept_if_true = step.live[0] == step.inputs[1]
+            return scores.masked(constants[0] == is_kept_if_true, shape)
         case "Softmax", False if shape[-1] == scores.matrix_shape[1]:
             axis = state.node.get("axis", -1 if state.node.opset >= 13 else 1)
             if axis in (-1, len(shape) - 1):
@@ -198,11 +142,18 @@ def _changed(state: Translation, scores: Scores) -> Scores:
     raise Opaque
 
 
+def _times_by_head(state: Translation, scores: Scores, factors: np.ndarray) -> Scores:
+    """The product with a factor for each head, as in Swin V2. It goes to the queries."""
+    if factors.shape[-2:] != (1, 1) or state.output_shape != (*scores.queries.shape[:-2], *scores.matrix_shape):
+        raise Opaque
+    return replace(scores, queries=affine(state, scores.queries, factors, 0.0))
+
+
 @translates("Attention")
 def attention(state: Translation, view: TensorView) -> TensorView:
     node = state.node
     step = state.step
-    has_extras = any(step.inputs[4:]) or any(step.outputs[1:]) or node.flag("is_causal") or node.get("softcap", 0.0)
+    has_extras = any(step.inputs[4:]) or any(step.outputs[1:]) or node.get("softcap", 0.0)
     if has_extras or step.live != list(step.inputs[:3]):
         raise Opaque
     queries, keys, values = (state.views[name] for name in step.inputs[:3])
@@ -212,10 +163,14 @@ def attention(state: Translation, view: TensorView) -> TensorView:
         keys, values = (_by_heads(view, node.get("kv_num_heads", 1)) for view in (keys, values))
 
     scores = Scores(queries, keys, node.get("scale", queries.shape[-1] ** -0.5))
+    shape = (*queries.shape[:2], *scores.matrix_shape)
     if node.has(3):
         mask = node.constant(3)
-        bias = np.where(mask, 0, -np.inf) if mask.dtype == bool else mask
-        scores = scores.plus(bias, (*queries.shape[:2], *scores.matrix_shape))
+        scores = scores.masked(mask, shape) if mask.dtype == bool else scores.plus(mask, shape)
+    if node.flag("is_causal"):
+        if math.prod(scores.matrix_shape) > limits.MAX_MAP_VALUES:
+            raise Opaque
+        scores = scores.masked(np.tri(*scores.matrix_shape, dtype=bool), shape)
     result = _attended(state, replace(scores, is_softmax=True), values)
     return result.transposed((0, 2, 1, 3)).reshaped(state.output_shape) if has_joined_heads else result
 
@@ -269,7 +224,7 @@ def _attended(state: Translation, scores: Scores, values: TensorView) -> TensorV
     numbers_of_terms = None
     if scores.relative:
         sources += (_with_vectors(state, scores.relative, query_sites, places, key_sites.shape[1]),)
-        numbers_of_terms = scores.relative.numbers.reshape(-1, *scores.matrix_shape)
+        numbers_of_terms = np.reshape(scores.relative.numbers, (-1, *scores.matrix_shape))
     index = state.add(ops.Attention(sources, heads, scores.scale, query_sites, key_sites, bias, numbers_of_terms))
     return queries.on(state.mix(index, np.flatnonzero(padded >= 0)))
 
@@ -278,7 +233,7 @@ def _with_vectors(state: Translation, relative: Relative, sites: np.ndarray, pla
     """The map of each head's products with all the vectors. The queries must lie as the attention's do."""
     queries = state.ordered(relative.queries)
     own_sites, own_places = _sequences(state, queries)
-    is_by_query = np.array_equal(relative.tokens, np.arange(sites.shape[1]).repeat(keys))
+    is_by_query = np.array_equal(relative.tokens, np.arange(sites.shape[1], dtype=np.int32).repeat(keys))
     if not (is_by_query and np.array_equal(own_sites, sites) and np.array_equal(own_places, places)):
         raise Opaque
     heads = state.shapes[queries.map][0] // queries.shape[-1]

@@ -29,8 +29,8 @@ def _normalized(state: Translation, view: TensorView, first: int, centred: bool 
     epsilon = state.node.get("epsilon", 1e-5)
     if any(map(is_spatial, view.dims[first:])):
         state.make_global("takes statistics of the whole map")
-    elif math.prod(view.shape[first:]) == channels:
-        return view.on(state.add(ops.LayerNorm((view.map,), centred, epsilon)))
+    elif norm := ops.norm_of_channels(view.map, channels, math.prod(view.shape[first:]), centred, epsilon):
+        return view.on(state.add(norm))
 
     if any(map(is_spatial, view.dims[:first])) or not centred:
         return state.foreign(view)
@@ -70,12 +70,13 @@ def across(state: Translation, view: TensorView) -> TensorView:
         raise Opaque
     view = state.ordered(view)
     channels = state.shapes[view.map][0]
-    if math.prod(view.shape[index] for index in dims) != channels:
-        return state.foreign(view)
+    width = math.prod(view.shape[index] for index in dims)
 
-    if node.kind == "Softmax":
+    if node.kind == "Softmax" and width == channels:
         return view.on(state.add(ops.Softmax((view.map,))))
-    if node.kind == "LpNormalization" and node.get("p", 2) == 2:
-        view = view.on(state.add(ops.LayerNorm((view.map,), False, ops.MIN_EPSILON)))
-        return affine(state, view, channels**-0.5, 0.0)
+    are_consecutive = width == channels or dim == len(view.dims) - 1
+    is_unit_length = node.kind == "LpNormalization" and node.get("p", 2) == 2
+    norm = ops.norm_of_channels(view.map, channels, width, False, ops.MIN_EPSILON)
+    if is_unit_length and are_consecutive and norm:
+        return affine(state, view.on(state.add(norm)), width**-0.5, 0.0)
     return state.foreign(view)

@@ -26,6 +26,20 @@ def add_table(state: Translation, view: TensorView, constant: np.ndarray) -> Ten
     return view.on(state.add(ops.Rearrange((view.map,), sites.reshape(size), table.reshape(channels, *size))))
 
 
+def constant_tokens(state: Translation, constant: np.ndarray, others: TensorView) -> TensorView:
+    """A constant of (..., head, token, channel) as a map of its own, with the heads and channels that other tokens have."""
+    *outer_dims, _, channel_dim = others.dims
+    if constant.ndim < 3 or any(map(is_spatial, (*outer_dims, channel_dim))):
+        raise Opaque
+    count = constant.shape[-2]
+    source = state.ordered(others)
+    view = source.with_dim(len(outer_dims), [Part(3, count, 1)])
+
+    table = np.zeros((state.shapes[source.map][0], 1, 1, count), np.float32)
+    table[view.channels(), 0, 0, view.sites((1, 1, count))] = constant
+    return view.on(state.add(ops.Rearrange((source.map,), np.full((1, 1, count), -1), table)))
+
+
 def concatenate_sites(state: Translation, operands: Sequence[TensorView | np.ndarray], dim: int) -> TensorView:
     """Joins tensors and constants along an axis of sites."""
     state.make_global("joins maps side by side")

@@ -5,6 +5,7 @@ import numpy as np
 from gpuclassify.model.errors import InvalidModel
 from gpuclassify.model.onnx.graph.trace import Trace
 from gpuclassify.model.onnx.graph.translate import arrange, attention, layers, norms, values  # noqa: F401 (they fill the table)
+from gpuclassify.model.onnx.graph.translate.scores import Followed
 from gpuclassify.model.onnx.graph.translate.state import TRANSLATORS, Translation
 from gpuclassify.model.onnx.graph.translate.views import Opaque
 
@@ -15,7 +16,7 @@ def translate(trace: Trace, outline: bool = False) -> Translation:
     In an outline, the weights that we spell out have their shapes but not their values.
     """
     state = Translation(trace, outline)
-    followed: dict[str, attention.Scores | attention.Relative] = {}
+    followed: dict[str, Followed] = {}
     try:
         with np.errstate(all="ignore"):
             for step in trace.steps:
