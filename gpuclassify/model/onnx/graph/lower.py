@@ -144,16 +144,17 @@ def _merged(first: ops.Operation, then: ops.Operation, alone: bool) -> ops.Opera
     """One operation for both. `alone` says that nothing else reads the first one's result."""
     match first, then:
         case ops.Conv() | ops.ConvTranspose(), ops.Affine(scale=scale, shift=shift) if alone:
-            weights = first.weights * scale[:, None, None, None, None]
+            is_bias = (scale == 1).all()  # Most of a transformer's weights then need no copy.
+            weights = first.weights if is_bias else first.weights * scale[:, None, None, None, None]
             return replace(first, weights=weights, bias=first.bias * scale + shift)
         case ops.Affine() | ops.Normalize(), ops.Affine(scale=scale, shift=shift) if alone:
             return replace(first, scale=first.scale * scale, shift=first.shift * scale + shift)
         case ops.Conv(groups=1) | ops.ConvTranspose(), ops.Conv() if alone:
             chosen = _selection(then)
             if chosen is not None:
-                return replace(first, weights=first.weights[chosen], bias=first.bias[chosen])
+                return _with_outputs(first, chosen)
         case ops.Conv(groups=1) | ops.ConvTranspose(), Select(channels=chosen) if alone:
-            return replace(first, weights=first.weights[chosen], bias=first.bias[chosen])
+            return _with_outputs(first, chosen)
         case Select(), Select():
             return replace(first, channels=first.channels[then.channels])
         case ops.Rearrange(), ops.Rearrange() if alone:
@@ -168,6 +169,12 @@ def _merged(first: ops.Operation, then: ops.Operation, alone: bool) -> ops.Opera
             z, y, x = np.multiply(first.factors, then.factors).tolist()
             return replace(first, factors=(z, y, x))
     return None
+
+
+def _with_outputs(conv: ops.Conv | ops.ConvTranspose, chosen: np.ndarray) -> ops.Operation:
+    """The convolution that makes these outputs alone. Consecutive ones share its weights."""
+    rows = slice(chosen[0], chosen[-1] + 1) if (np.diff(chosen) == 1).all() else chosen
+    return replace(conv, weights=conv.weights[rows], bias=conv.bias[rows])
 
 
 def _selection(conv: ops.Conv) -> np.ndarray | None:
