@@ -1,6 +1,7 @@
 """A graph model as launches: its steps for each fold and shape, and where their maps lie in memory."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
@@ -16,6 +17,7 @@ from gpuclassify.kernels.graph.launch import MapFormat
 from gpuclassify.model.graphs import Graphs
 from gpuclassify.model.network import Model
 from gpuclassify.model.onnx.graph.lower import Unlowerable, lower
+from gpuclassify.model.operations import Graph
 
 TYPICAL_SHAPES = {2: (1, 1024, 1024), 3: (64, 256, 256)}
 """The input that the tiles of a network with no window are chosen for, by its axes."""
@@ -34,7 +36,15 @@ class GraphPlan(Plan):
 
     most_bytes = 30 << 30
 
-    def __init__(self, model: Model, graphs: Graphs, format: MapFormat, target: Architecture | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        graphs: Graphs,
+        format: MapFormat,
+        target: Architecture | None = None,
+        sibling: "GraphPlan | None" = None,
+    ) -> None:
+        """A `sibling` is another plan of the model. The two share their operations, and so a copy of the weights."""
         self.model = model
         self._format = format
         self._target = target
@@ -42,16 +52,22 @@ class GraphPlan(Plan):
         self.folds = len(graphs.files)
         self.instructions = target.instructions if target else None
         self._shape = model.footprint.window or model.footprint.fitted(TYPICAL_SHAPES[model.footprint.axes])
+        self._operations: Callable[[int, Triple], Graph] = (
+            sibling._operations if sibling else lru_cache(CACHED_SHAPES * self.folds)(self._rewritten)
+        )
         self._lowered = lru_cache(CACHED_SHAPES * self.folds)(self._lower)
         self._typical = self.lowered(0, self._shape)
 
-    def _lower(self, fold: int, shape: Triple) -> Lowered:
+    def _rewritten(self, fold: int, shape: Triple) -> Graph:
         file = list(self._graphs.files.values())[fold]
         try:
             graph = lower(file, self.model.footprint, self.model.channels, shape)
         except Unlowerable as error:
             raise Unsupported(str(error)) from None
-        graph = rewritten(graph, shape)
+        return rewritten(graph, shape)
+
+    def _lower(self, fold: int, shape: Triple) -> Lowered:
+        graph = self._operations(fold, shape)
         is_fixed = self.model.footprint.tiling != "tiles"
         steps, scores = Planner(graph, shape, self._format, self._target, usual_items(shape), is_fixed).plan()
         return Lowered(graph, steps, scores)
@@ -75,7 +91,7 @@ class GraphPlan(Plan):
         return [step.source for step in self._typical.steps]
 
     def exact(self) -> Plan:
-        return GraphPlan(self.model, self._graphs, "float")
+        return GraphPlan(self.model, self._graphs, "float", sibling=self)
 
     def load(self, driver: Driver, stream: Stream) -> Program:
         program = GraphProgram(driver, stream, self.lowered, CACHED_SHAPES * self.folds)
