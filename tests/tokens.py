@@ -69,7 +69,9 @@ def _attention(net, x, heads, windows, tokens):
     size = width // heads
     norm = net.pick(None, "layer", "spelled out", "rms", "unit length") if size % 8 == 0 else None
     sources = [linear(net, x, width) for _ in range(3)]
-    parts = [_by_heads(net, source, heads, windows, kind) for source, kind in zip(sources, (norm, norm, None), strict=True)]
+    parts = [
+        _by_heads(net, source, heads, windows, kind) for source, kind in zip(sources, (norm, norm, None), strict=True)
+    ]
     (q, k, v), functions = zip(*parts, strict=True)
 
     is_causal = net.pick(True, False)

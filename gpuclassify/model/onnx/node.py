@@ -10,6 +10,9 @@ from gpuclassify.model import limits
 from gpuclassify.model.errors import InvalidModel
 from gpuclassify.model.onnx.budget import ReadingBudget
 
+Sides = tuple[int, ...]
+POOLS = ("AveragePool", "LpPool", "MaxPool")
+
 
 @dataclass(frozen=True)
 class Node:
@@ -78,7 +81,7 @@ MEASURES = {"Shape", "Size"}
 """The operators that read only their input's shape."""
 
 
-def measure(node: Node, shape: tuple[int, ...]) -> np.ndarray:
+def measure(node: Node, shape: Sides) -> np.ndarray:
     """The result of one of `MEASURES`, for an input of this shape."""
     sides = shape[node.get("start", 0) : node.get("end", len(shape))]
     return np.array(sides if node.kind == "Shape" else math.prod(shape), np.int64)

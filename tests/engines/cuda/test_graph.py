@@ -7,6 +7,8 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from scipy.ndimage import zoom
+from scipy.special import logit
 
 from gpuclassify.box import Box
 from gpuclassify.engines.base.interface import EngineOptions, Pass, Tile
@@ -196,6 +198,18 @@ def test_other_peoples_backbones(driver, data, name, way):
     )
     probabilities = run(load_model(data / f"backbones/{name}.onnx"), driver, way, [image])
     assert worst_error(probabilities, graphs.softmax(scores)) <= WAYS[way][2]
+
+
+@pytest.mark.parametrize(("name", "factor"), [("stardist_two_heads", 1), ("stardist_grid2", 2)])
+@pytest.mark.parametrize(("head", "way"), [(0, "fp16"), (1, "fp32")])
+@drivers("cupy")
+def test_other_peoples_heads(driver, data, name, factor, head, way):
+    arrays = np.load(data / f"backbones/{name}.npz")
+    (scores,) = arrays["expected1"] if head else logit(arrays["expected"])
+    scores = zoom(scores, (1, factor, factor), order=1, mode="nearest", grid_mode=True)[:, None]
+    right = graphs.softmax(scores if head else np.concatenate([0 * scores, scores]))
+    probabilities = run(load_model(data / f"backbones/{name}.onnx", head), driver, way, [arrays["input"][0, :, None]])
+    assert worst_error(probabilities, right) <= WAYS[way][2]
 
 
 @drivers("cupy")

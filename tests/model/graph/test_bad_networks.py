@@ -31,6 +31,7 @@ BAD = {
     r"it is random.*eval\(\)": ("n = RandomNormalLike(c); y = Add(c, n)", {}),
     "training mode": ("y = Dropout(c, p, on)", {"p": 0.5, "on": True}),
     "not finite": ("y = Add(c, k)", {"k": np.nan}),
+    r"\(Add\): some weights are not finite": ("y = Add(c, k)", {"k": -np.inf}),
     "a variance is negative": ("y = BatchNormalization(c, k, k, k, k)", {"k": [-1.0] * 2}),
     "do not fit its input": ("y = Conv(c, w)", {}),
     "branches on the pixels": (f"m = ReduceMax(c); t = Cast<to=9>(m); y = If<{BRANCH.format('Neg(c)')}>(t)", {}),

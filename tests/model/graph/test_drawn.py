@@ -4,10 +4,11 @@ from itertools import product
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 from gpuclassify.engines.base.interface import EngineOptions
 from gpuclassify.engines.choose import open_engine
-from gpuclassify.model.onnx.graph.lower import lower
+from gpuclassify.model.onnx.graph.lower import Unlowerable, lower
 from tests import graphs
 
 WAYS = {"padded": "tiles", "valid": "tiles", "global": "blended", "patch": "windows"}
@@ -69,3 +70,14 @@ def test_a_drawn_transformer(seed):
     model = net.model()
     assert model.footprint.tiling in ("blended", "windows") and model.footprint.window == net.size()
     check_values(net, model)
+
+
+def test_a_query_with_every_key_masked_is_left_to_onnx_runtime():
+    net = graphs.draw(10, 2, "transformer", levels=1)
+    (mask,) = (tensor for tensor in net.tensors if np.isneginf(numpy_helper.to_array(tensor)).any())
+    values = numpy_helper.to_array(mask).copy()
+    values[0] = -np.inf
+    mask.raw_data = values.tobytes()
+    model = net.model()
+    with pytest.raises(Unlowerable, match="Add"):
+        lower(model.body.files["0"], model.footprint, model.channels, net.size())

@@ -57,6 +57,15 @@ def test_its_file_is_still_onnx_and_its_weights_are_not_copied(network):
         assert values.flags.aligned and np.shares_memory(values, np.frombuffer(file, "u1"))
 
 
+def test_a_large_network_that_gets_fewer_channels_keeps_its_weights_in_place(network, tmp_path):
+    path = save(tmp_path / "two.onnx", BODY, "1,2,6,6", w=(2, 2, 1, 1), a=(72, 72), b=(72, 3))
+    file = load_model(path).body.with_zero_channels(1, 2).files["0"]
+    assert [values.flags.aligned for values in parse_apart(file)[1].values()] == [True, True]
+    (scores,) = onnxruntime.InferenceSession(file).run(None, {"x/used": IMAGE[None, None]})
+    (expected,) = onnxruntime.InferenceSession(path).run(None, {"x": np.stack([IMAGE, 0 * IMAGE])[None]})
+    np.testing.assert_allclose(scores, expected, 0, 1e-5)
+
+
 def test_unused_weights_do_not_change_the_digest_of_a_small_network(network, tmp_path, monkeypatch):
     path = save(tmp_path / "unused.onnx", BODY, "1,1,6,6", w=(2, 1, 1, 1), a=(72, 72), b=(72, 3), unused=(99, 99))
     digests = set()

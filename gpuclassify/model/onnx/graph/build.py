@@ -21,9 +21,9 @@ from gpuclassify.model.network import Head, Model
 from gpuclassify.model.onnx import large
 from gpuclassify.model.onnx.file import parse_apart
 from gpuclassify.model.onnx.graph import ends, freeing, sizes
-from gpuclassify.model.onnx.graph.heads import enlarged
 from gpuclassify.model.onnx.graph.probabilities import gives_probabilities, sums_to_one
-from gpuclassify.model.onnx.graph.trace import POOLS, Sides, Trace, Tracer, has_dilated_same_padding
+from gpuclassify.model.onnx.graph.trace import Trace, Tracer, has_dilated_same_padding
+from gpuclassify.model.onnx.node import POOLS, Sides
 from gpuclassify.model.onnx.structure import declared_sides, text
 
 log = logging.getLogger(__name__)
@@ -108,7 +108,7 @@ def graph_model(
             if not (factors := _coarsening(first)):
                 raise
             return graph_model(
-                {name: enlarged(file, factors) for name, file in zip(graphs, data, strict=True)},
+                {name: ends.enlarged(file, factors) for name, file in zip(graphs, data, strict=True)},
                 axes="bc" + "zyx"[-len(factors) :],
                 window=window or (in_depth(first.size, 1) if first.declared else None),
                 ending=ending or first.ending,
@@ -123,7 +123,7 @@ def graph_model(
 
     files = dict(zip(graphs, data, strict=True))
     flops_per_pixel = trace.flops // pixels
-    values_per_pixel = -(-trace.peak // pixels)
+    values_per_pixel = -(-trace.peak_values // pixels)
     body = Graphs(files, first.tracer.parameters, flops_per_pixel, values_per_pixel)
     head = Head(output[1], ending or first.ending, region_labels)
     if first.ending is None and gives_probabilities(trace):
@@ -235,7 +235,7 @@ def _read_fold(
     editor.close(output_axes, "bc" if is_patch else ends.usual_order(reading), shape)
     if not is_rewritten:
         model.metadata_props.add(key=SIZE_KEY, value=" ".join(map(str, trace.size)))
-    tracer.changed()
+    tracer.forget_traces()
 
     channels = trace.shapes[trace.input][1]
     fold = _Fold(large.join(model, weights), tracer, channels, trace.size, declared, split_ending)
@@ -271,7 +271,7 @@ def _open_input(
     tracer = Tracer(model, weights)
     if batch > 1 and all(declared):
         ends.Ends(model).free_batch(tracer.trace((batch, channels, *declared)))
-        tracer.changed()
+        tracer.forget_traces()
 
     def trace_at(size: np.ndarray) -> Trace:
         return tracer.trace((1, channels, *map(int, size)))

@@ -12,9 +12,11 @@ from onnx import TensorProto, helper, inliner, numpy_helper
 
 from gpuclassify.model import limits
 from gpuclassify.model.errors import InvalidModel
+from gpuclassify.model.onnx import large
 from gpuclassify.model.onnx.budget import MAX_NODES, ReadingBudget
-from gpuclassify.model.onnx.file import checked_opset, decode, number_type, parse
-from gpuclassify.model.onnx.graph.trace import Sides, Trace
+from gpuclassify.model.onnx.file import checked_opset, decode, number_type, parse_apart
+from gpuclassify.model.onnx.graph.trace import Trace
+from gpuclassify.model.onnx.node import Sides
 from gpuclassify.model.onnx.structure import STANDARD_DOMAINS, declared_sides, graphs_in, needed, only_input, tensors_in
 
 OTHER_FLOATS = (TensorProto.FLOAT16, TensorProto.DOUBLE)
@@ -22,6 +24,8 @@ MOVES = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 ENDINGS = {"LogSoftmax": "softmax", "Sigmoid": "sigmoid", "Softmax": "softmax"}
 READINGS = {3: ("byx",), 4: ("bcyx", "byxc"), 5: ("bczyx", "bzyxc")}
 """The orders of axes that an input may have, by its number of axes."""
+OLDEST_RESIZE_OPSET = 11
+"""Before this one, Resize cannot work between pixel centres."""
 OLDEST_IR = 4
 """From this IR version on, weights need not be listed as inputs."""
 NEWEST_IR = 10
@@ -115,16 +119,31 @@ def drop_unused(graph: onnx.GraphProto) -> None:
 
 def with_zero_channels(file: bytes, used: int, channels: int) -> bytes:
     """A rewritten graph that takes only its first channels. A convolution adds zeros for the others."""
-    model = parse(file)
+    model, weights = parse_apart(file)
     graph = model.graph
     source = graph.input[0]
     sides = source.type.tensor_type.shape.dim
-    weights = np.eye(channels, used, dtype=np.float32).reshape(channels, used, *[1] * (len(sides) - 2))
-    graph.initializer.append(numpy_helper.from_array(weights, f"{source.name}/padding"))
+    identity = np.eye(channels, used, dtype=np.float32).reshape(channels, used, *[1] * (len(sides) - 2))
+    graph.initializer.append(numpy_helper.from_array(identity, f"{source.name}/padding"))
     graph.node.insert(0, helper.make_node("Conv", [f"{source.name}/used", f"{source.name}/padding"], [source.name]))
     source.name = f"{source.name}/used"
     sides[1].dim_value = used
-    return model.SerializeToString()
+    return large.join(model, weights)
+
+
+def enlarged(file: bytes, factors: tuple[int, ...]) -> tuple[onnx.ModelProto, large.Weights]:
+    """A graph whose output, (batch, score, [z,] y, x), is that of this file, resized linearly between pixel centres."""
+    model, weights = parse_apart(file)
+    if model.opset_import[0].version < OLDEST_RESIZE_OPSET:
+        raise InvalidModel(f"its output is coarser than its input; export it with opset {OLDEST_RESIZE_OPSET} or later")
+    graph = model.graph
+    scores = graph.output[0].name
+    region, scales, result = (f"{scores}/{part}" for part in ("no region", "factors", "enlarged"))
+    graph.initializer.append(numpy_helper.from_array(np.zeros(0, np.float32), region))
+    graph.initializer.append(numpy_helper.from_array(np.array([1, 1, *factors], np.float32), scales))
+    graph.node.append(helper.make_node("Resize", [scores, region, scales], [result], mode="linear"))
+    graph.output[0].name = result
+    return model, weights
 
 
 def readings(model: onnx.ModelProto) -> list[str]:

@@ -8,7 +8,8 @@ import onnx
 from onnx import helper
 
 from gpuclassify.model.onnx.graph.ends import Ends, drop_unused
-from gpuclassify.model.onnx.graph.trace import POOLS, Sides, Trace, TracedNode
+from gpuclassify.model.onnx.graph.trace import Trace, TracedNode
+from gpuclassify.model.onnx.node import POOLS, Sides
 
 MAX_LOCAL_POOL = 3
 """A larger pool that covers its whole map was written for a global or adaptive one."""

@@ -12,9 +12,10 @@ from gpuclassify.model import limits
 from gpuclassify.model import operations as ops
 from gpuclassify.model.errors import InvalidModel
 from gpuclassify.model.footprint import Footprint
-from gpuclassify.model.onnx.graph.trace import POOLS, Sides, Trace, TracedNode
+from gpuclassify.model.onnx.graph.trace import Trace, TracedNode
 from gpuclassify.model.onnx.graph.translate.state import Translation
 from gpuclassify.model.onnx.graph.translate.walk import translate
+from gpuclassify.model.onnx.node import POOLS, Sides
 
 TraceAt = Callable[[np.ndarray], Trace]
 """Traces a graph at these spatial sides."""

@@ -15,34 +15,28 @@ from onnx.reference import ReferenceEvaluator
 
 from gpuclassify.model import limits
 from gpuclassify.model.errors import InvalidModel, quote
-from gpuclassify.model.onnx.budget import MAX_INPUTS, ReadingBudget
+from gpuclassify.model.onnx.budget import ReadingBudget
 from gpuclassify.model.onnx.file import decode, decode_among
+from gpuclassify.model.onnx.graph import checks
+from gpuclassify.model.onnx.graph.checks import Misfit
 from gpuclassify.model.onnx.large import Weights
-from gpuclassify.model.onnx.node import MEASURES, Node, measure
+from gpuclassify.model.onnx.node import MEASURES, POOLS, Node, Sides, measure
 from gpuclassify.model.onnx.structure import STANDARD_DOMAINS, attributes_of, needed, node_label, text
 from gpuclassify.model.onnx.writer import IR_VERSION
 
-Sides = tuple[int, ...]
-
-REFUSED = {
-    "Random|Bernoulli|Multinomial|ReverseSequence": (
-        "it is random; export the network without its augmentation layers, and after eval(), which turns dropout off"
-    ),
-    "Loop|Scan|Sequence|Optional": "loops and sequences are not supported; export the network by tracing it",
-}
-POOLS = ("AveragePool", "LpPool", "MaxPool")
 COSTLY = "Conv|Pool|Einsum|Upsample|Sample|Roi|Attention|RNN|GRU|LSTM|DFT|STFT|Det|Col2Im|LRN"
 """Operators in which each result may read all of an input."""
+COSTLY_READ_STEPS = 64
+"""The steps for each such read, which `onnx` does in Python."""
+FLOPS_PER_STEP = 64
+VALUES_PER_STEP = 16
+"""What NumPy multiplies, and what it reads, in one step."""
 RESIZE_STEPS = 16
 """The steps that resizing a constant takes for each value that it reads or gives."""
 WEIGHTED = {"Add", "BatchNormalization", "Conv", "ConvTranspose", "Gemm", "InstanceNormalization", "MatMul", "Mul"}
 """Operators whose constant inputs are weights, and never shapes."""
 MAX_SHAPE_CONSTANT_VALUES = 1024
 """Shape inference is not shown larger constants, since they cannot decide a shape."""
-
-
-class Misfit(InvalidModel):
-    """The graph cannot take an input of this size."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +90,7 @@ class Trace:
         return sum(_flops(step.node, self.shapes, step.inputs, self.shapes[step.outputs[0]]) for step in self.steps)
 
     @property
-    def peak(self) -> int:
+    def peak_values(self) -> int:
         """The most values that are alive at once."""
         last_use = {name: index for index, step in enumerate(self.steps) for name in step.live}
         alive = peak = math.prod(self.shapes[self.input])
@@ -160,8 +154,8 @@ class Tracer:
         arrays = [self._fixed[name] for name in stored if name in self._fixed]
         return sum(array.size for array in arrays if array.dtype == "f")
 
-    def changed(self) -> None:
-        """Forget the traces, as the graph's nodes have changed."""
+    def forget_traces(self) -> None:
+        """To be called when the graph's nodes have changed."""
         self._traces.clear()
         self._evaluators.clear()
 
@@ -199,7 +193,7 @@ class Tracer:
 
     def _trace_node(self, label: str, proto: onnx.NodeProto, trace: Trace, cache: bool) -> None:
         """Add a node to the trace: as a step if it depends on the pixels, and else as the constants that it gives."""
-        _check_operator(proto, self.opset)
+        checks.check_operator(proto, self.opset)
         inputs = tuple(proto.input)
         outputs = tuple(proto.output)
         for name in inputs:
@@ -222,11 +216,12 @@ class Tracer:
             trace.store(outputs[0], measure(node, trace.shapes[inputs[0]]))
         elif step.live:
             self._check_finite(step, trace)
-            _check_for_inference(node)
+            checks.check_constants(node)
             for name, (element, shape) in self._infer(proto, step, trace).items():
                 trace.types[name] = element
                 trace.shapes[name] = shape
-            _check_fit(step, trace)
+            shapes = [trace.shapes[name] for name in inputs if name]
+            checks.check_fit(node, shapes, trace.shapes[outputs[0]], math.prod(trace.size))
             trace.steps.append(step)
         else:
             for name, value in zip(outputs, self._evaluate(proto, step, trace), strict=True):
@@ -252,7 +247,7 @@ class Tracer:
 
     def _infer(self, proto: onnx.NodeProto, step: TracedNode, trace: Trace) -> dict[str, tuple[int, Sides]]:
         """The type and shape of each output."""
-        _check_geometry(step.node)
+        checks.check_geometry(step.node)
         if step.kind in ("GroupNormalization", "MeanVarianceNormalization"):  # `onnx` has no rule for them.
             return {step.outputs[0]: (trace.types[step.inputs[0]], trace.shapes[step.inputs[0]])}
         opset = max(self.opset, 22) if step.kind in POOLS else self.opset  # Older rules round up wrongly.
@@ -294,11 +289,11 @@ class Tracer:
             results = self._infer(proto, step, trace)
         for element, shape in results.values():
             node.budget.spend_on_constant(shape, helper.tensor_dtype_to_np_dtype(element).itemsize)
-            reads = 0
+            node.budget.spend_steps(_flops(node, trace.shapes, step.inputs, shape) // FLOPS_PER_STEP)
             if re.search(COSTLY, node.kind):
-                reads = 64 * max(largest, *node.attributes.get("kernel_shape", [1]))
-            node.budget.spend_steps(math.prod(shape) * reads + _flops(node, trace.shapes, step.inputs, shape) // 64)
-        node.budget.spend_steps(largest // 16)
+                reads = max(largest, *node.attributes.get("kernel_shape", [1]))
+                node.budget.spend_steps(COSTLY_READ_STEPS * reads * math.prod(shape))
+        node.budget.spend_steps(largest // VALUES_PER_STEP)
         if node.kind == "Resize":
             node.budget.spend_steps(RESIZE_STEPS * (largest + math.prod(results[step.outputs[0]][1])))
             return _resized(proto, feeds, self.opset)
@@ -338,15 +333,6 @@ def _adds_to_attention(step: TracedNode, trace: Trace) -> bool:
     return False
 
 
-def _check_for_inference(node: Node) -> None:
-    if node.kind == "Div" and node.has(1) and not (np.abs(node.constant(1)) > 0).all():
-        raise InvalidModel("some weights are not finite: it divides by 0")
-    if node.kind == "BatchNormalization" and node.has(4) and (node.constant(4) < 0).any():
-        raise InvalidModel("a variance is negative")
-    if node.attributes.get("training_mode") or (node.kind == "Dropout" and node.number("", 2, 0.0)):
-        raise InvalidModel("it is in training mode; call eval() before the export")
-
-
 def _resized(proto: onnx.NodeProto, feeds: dict[str, np.ndarray], opset: int) -> list[np.ndarray]:
     """The result of a Resize of constants, such as a transformer's table of positions. `onnx` would take minutes."""
     import onnxruntime
@@ -382,76 +368,6 @@ def _conv_transpose_shape(node: Node, source: Sides, inferred: Sides) -> Sides:
     if len(sides) != axes or len(inferred) < 2:
         raise Misfit(f"its output_shape does not fit its input of {source}")
     return (*inferred[:2], *sides)
-
-
-def _check_operator(proto: onnx.NodeProto, opset: int) -> None:
-    kind = text(proto.op_type)
-    if proto.domain not in STANDARD_DOMAINS or not onnx.defs.has(kind, opset):
-        raise InvalidModel("it is a custom operator; export the network with ONNX's standard operators alone")
-    for pattern, complaint in REFUSED.items():
-        if re.search(pattern, kind):
-            raise InvalidModel(complaint)
-    limits.check("the number of its inputs and outputs", len(proto.input) + len(proto.output), MAX_INPUTS)
-
-
-def _check_geometry(node: Node) -> None:
-    for name in ("kernel_shape", "strides", "dilations", "blocksize", "group", "num_groups", "num_outputs"):
-        if name in node.attributes:
-            values = node.integers(name)
-            if min(values, default=0) < 1:
-                raise InvalidModel(f"its attribute {name} is out of range")
-            limit = 16 * limits.MAX_REACH if name == "group" else limits.MAX_REACH
-            limits.check(f"its attribute {name}", max(values), limit)
-    for name in ("pads", "output_padding"):
-        limits.check("its padding", max(node.integers(name, default=[0]), default=0), limits.MAX_REACH)
-    node.flag("ceil_mode")
-
-
-def _check_fit(step: TracedNode, trace: Trace) -> None:
-    """Check what `onnx` leaves unchecked."""
-    node = step.node
-    source = trace.shapes[step.inputs[0]]
-    result = trace.shapes[step.outputs[0]]
-    max_values = max(limits.MAX_MAP_VALUES, limits.MAX_VALUES_FOR_A_PIXEL * math.prod(trace.size))
-    if min(result, default=1) < 1:
-        raise Misfit(f"its input of {source} is too small")
-    if math.prod(result) > max_values:
-        raise Misfit(f"the size of its output is {math.prod(result):,}; the limit is {max_values:,}")
-    if node.kind == "Reshape" and math.prod(source) != math.prod(result):
-        raise Misfit(f"its inputs and attributes do not fit together: {source} cannot become {result}")
-    if node.kind == "Pad" and node.get("mode", "") == "reflect" and not node.has(3):
-        pads = np.reshape(node.integers("pads", 1), (2, -1))
-        if (pads >= source).any():
-            raise Misfit(f"its input of {source} is too small to reflect")
-    if node.kind in ("Conv", "ConvTranspose"):
-        _check_weights_fit(step, trace)
-    if node.kind in ("Conv", *POOLS) and not node.get("auto_pad", "").startswith("SAME"):
-        _check_kernel_fits(step, trace)
-
-
-def _check_weights_fit(step: TracedNode, trace: Trace) -> None:
-    node = step.node
-    source = trace.shapes[step.inputs[0]]
-    weights = trace.shapes[step.inputs[1]]
-    result = trace.shapes[step.outputs[0]]
-    channels = weights[1] * node.get("group", 1) if node.kind == "Conv" else weights[0]
-    kernel = weights[2:]
-    if channels != source[1] or tuple(node.integers("kernel_shape", default=[*kernel])) != kernel:
-        raise Misfit(f"weights of shape {weights} do not fit its input of {source}")
-    if any(trace.shapes[name] != result[1:2] for name in step.inputs[2:] if name):
-        raise Misfit(f"its bias does not fit its output of {result}")
-
-
-def _check_kernel_fits(step: TracedNode, trace: Trace) -> None:
-    node = step.node
-    source = trace.shapes[step.inputs[0]]
-    kernel = trace.shapes[step.inputs[1]][2:] if node.kind == "Conv" else node.integers("kernel_shape")
-    spans = (np.array(kernel) - 1) * node.integers("dilations", default=[1]) + 1
-    limits.check("the side of its kernel", int(spans.max()), limits.MAX_REACH)
-
-    padding = np.reshape(node.integers("pads", default=[0, 0]), (2, -1)).sum(0)
-    if (spans > padding + source[2:]).any() and not node.flag("ceil_mode"):
-        raise Misfit(f"{' x '.join(map(str, spans))} does not fit its input of {source}")
 
 
 def _drop_unused(trace: Trace) -> None:

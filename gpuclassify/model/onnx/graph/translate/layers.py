@@ -8,11 +8,11 @@ import numpy as np
 
 from gpuclassify.box import NO_HALO, Halo, Triple, halo_of, in_depth, triple
 from gpuclassify.model import operations as ops
-from gpuclassify.model.onnx.graph.trace import POOLS
 from gpuclassify.model.onnx.graph.translate.maps import Foreign
 from gpuclassify.model.onnx.graph.translate.state import Translation, translates
 from gpuclassify.model.onnx.graph.translate.values import affine, negated
 from gpuclassify.model.onnx.graph.translate.views import CHANNEL, Opaque, Part, TensorView, is_spatial, length
+from gpuclassify.model.onnx.node import POOLS
 
 REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from gpuclassify.box import in_depth
-from gpuclassify.model.onnx.graph.trace import Sides, Trace, TracedNode
+from gpuclassify.model.onnx.graph.trace import Trace, TracedNode
 from gpuclassify.model.onnx.graph.translate.maps import Foreign, Maps
 from gpuclassify.model.onnx.graph.translate.views import TensorView
-from gpuclassify.model.onnx.node import Node
+from gpuclassify.model.onnx.node import Node, Sides
 
 
 class Translation(Maps):

@@ -27,7 +27,7 @@ def add_table(state: Translation, view: TensorView, constant: np.ndarray) -> Ten
 
 
 def constant_tokens(state: Translation, constant: np.ndarray, others: TensorView) -> TensorView:
-    """A constant of (..., head, token, channel) as a map of its own, with the heads and channels that other tokens have."""
+    """A constant of (..., head, token, channel) as a map of its own, whose channels lie as those of other tokens."""
     *outer_dims, _, channel_dim = others.dims
     if constant.ndim < 3 or any(map(is_spatial, (*outer_dims, channel_dim))):
         raise Opaque
