@@ -110,8 +110,12 @@ def _attention_pool(net, x, heads):
     query = net.random(1, heads, 1, width // heads, scale=0.3)
     sources = [linear(net, x, width) for _ in range(2)]
     (k, split), (v, _) = (_by_heads(net, source, heads, 1) for source in sources)
-    weights = net.node("Softmax", net.node("MatMul", query, net.node("Transpose", k, perm=[0, 1, 3, 2])))
-    name = net.node("Reshape", net.node("MatMul", weights, v), [1, width])
+    if heads % 2:
+        scores = net.node("MatMul", query, net.node("Transpose", k, perm=[0, 1, 3, 2]))
+        name = net.node("MatMul", net.node("Softmax", scores), v)
+    else:
+        name = net.node("Attention", query, k, v, scale=1.0)
+    name = net.node("Reshape", name, [1, width])
     return net.means(name, lambda k, v: (softmax(query @ split(k).swapaxes(2, 3), -1) @ split(v)).ravel(), *sources)
 
 

@@ -154,9 +154,10 @@ def attention(state: Translation, view: TensorView) -> TensorView:
     node = state.node
     step = state.step
     has_extras = any(step.inputs[4:]) or any(step.outputs[1:]) or node.get("softcap", 0.0)
-    if has_extras or step.live != list(step.inputs[:3]):
+    if has_extras or step.live not in (list(step.inputs[:3]), list(step.inputs[1:3])):
         raise Opaque
-    queries, keys, values = (state.views[name] for name in step.inputs[:3])
+    keys, values = (state.views[name] for name in step.inputs[1:3])
+    queries = constant_tokens(state, node.constant(0), keys) if node.has(0) else state.views[step.inputs[0]]
     has_joined_heads = len(queries.dims) == 3
     if has_joined_heads:
         queries = _by_heads(queries, node.get("q_num_heads", 1))
