@@ -56,7 +56,7 @@ class Maps:
         self.shapes: list[MapShape] = [(channels, size)]
         self.axes = axes
         self.outline = outline
-        self.first = (CHANNEL, CHANNEL, *range(4 - axes, 4))
+        self.map_roles = (CHANNEL, CHANNEL, *range(4 - axes, 4))
         """The roles of (batch, channel, [z,] y, x). A role is the axis of the map that a tensor's axis stands for."""
         self.spelled_out = 0
         """How many values `weights` has made."""
@@ -70,7 +70,7 @@ class Maps:
         """A map as (batch, channel, [z,] y, x)."""
         channels, size = self.shapes[index]
         sides = (channels, *size)
-        dims = [joined([Part(axis, sides[axis], 1)]) for axis in self.first[1:]]
+        dims = [joined([Part(axis, sides[axis], 1)]) for axis in self.map_roles[1:]]
         return TensorView(index, ((), *dims))
 
     def moved(self, view: TensorView, index: int, roles: Sequence[int]) -> TensorView:
@@ -135,8 +135,8 @@ class Maps:
             is_unknown = roles[index] == CHANNEL and not holds_channels[index]
             return roles[index] == role or is_unknown
 
-        channels_last = (*self.first[1:], CHANNEL)
-        for usual in (self.first, channels_last):  # These also name the axes that have one site.
+        channels_last = (*self.map_roles[1:], CHANNEL)
+        for usual in (self.map_roles, channels_last):  # These also name the axes that have one site.
             if len(usual) == len(roles) and all(may_play(index, role) for index, role in enumerate(usual)):
                 return usual
         spatial = [role for role in roles if role != CHANNEL]
@@ -211,7 +211,7 @@ class Maps:
         """The map that a tensor of (batch, channel, [z,] y, x) is."""
         if view.dims[0]:
             raise Opaque
-        return self.arranged(view, self.first).map
+        return self.arranged(view, self.map_roles).map
 
     def alike(self, views: Sequence[TensorView]) -> list[TensorView]:
         """Tensors of one rank, with their sites arranged alike where their axes can be told."""

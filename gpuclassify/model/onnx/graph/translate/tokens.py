@@ -84,5 +84,5 @@ def tokens_as_grid(state: Translation, view: TensorView) -> TensorView:
         return view
     sites = TensorView(view.map, tuple(site_dims)).sites(size)
     index = state.add(ops.Rearrange((view.map,), sites.reshape(in_depth(sites.shape, 1))))
-    axes = iter(state.first[2:])
+    axes = iter(state.map_roles[2:])
     return state.moved(view, index, [next(axes) if is_spatial(dim) else CHANNEL for dim in view.dims])

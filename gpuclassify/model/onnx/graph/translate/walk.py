@@ -25,7 +25,7 @@ def translate(trace: Trace, outline: bool = False) -> Translation:
                     _add_step(state)
                 state.labels += [step.label] * (len(state.shapes) - len(state.labels))
             view = state.views[trace.output]
-            missing_axes = len(state.first) - len(view.dims)  # A patch model's answer has no spatial ones.
+            missing_axes = len(state.map_roles) - len(view.dims)  # A patch model's answer has no spatial ones.
             state.result = state.as_map(view.reshaped(view.shape + (1,) * missing_axes))
     except (Opaque, InvalidModel, ValueError, IndexError, KeyError):  # Arguments that only ONNX Runtime can judge.
         state.obstacle = state.step.label
