@@ -4,18 +4,7 @@ import numpy as np
 from scipy.special import softmax
 
 from tests import graphs
-
-
-def linear(net, x, width):
-    w, b = net.random(net.widths[x], width, scale=net.widths[x] ** -0.5), net.random(width, scale=0.2)
-    name = net.node("Add", net.node("MatMul", x, w), b)
-    return net.means(name, lambda x: np.tensordot(w.T, x, 1) + b.reshape(-1, *[1] * (x.ndim - 1)), x, width=width)
-
-
-def layer_norm(net, x):
-    scale, shift = (net.random(net.widths[x], 1, scale=0.15, mean=mean) for mean in (1, 0))
-    name = net.node("LayerNormalization", x, scale.ravel(), shift.ravel())
-    return net.means(name, lambda x: (x - x.mean(0)) / np.sqrt(x.var(0) + 1e-5) * scale + shift, x)
+from tests.tokens import layer_norm, linear
 
 
 def attention(net, x, heads, windows, tokens, biases=()):

@@ -21,6 +21,7 @@ from gpuclassify.kernels.graph.launch import MAX_SOURCES, GraphLaunch, MapFormat
 from gpuclassify.kernels.operands import take_channels
 from gpuclassify.model import operations as ops
 from gpuclassify.model.layers import Activation
+from gpuclassify.model.token_operations import Attention, Rearrange
 
 MIN_FUSED_MOMENT_SITES = 256
 """A smaller map is measured by a launch of its own, so that its convolution's tiles can hold several items."""
@@ -107,10 +108,10 @@ class Planner:
             case ops.AcrossChannels():
                 value = self._gapless(self._value(source))
                 self._steps.append(sites.across_channels(name, operation, value, self._output(number)))
-            case ops.Rearrange():
+            case Rearrange():
                 value = self._gapless(self._value(source))
                 self._steps.append(sites.rearrange(name, operation, value, self._output(number)))
-            case ops.Attention():
+            case Attention():
                 self._attend(name, number, operation)
             case ops.Pad() | ops.Pool() | ops.Resize():
                 value = self._gapless(self._value(source))
@@ -291,7 +292,7 @@ class Planner:
             other = self._store(other)
         self._steps.append(sites.combine(name, operation.kind, value, other, one_site, self._output(number)))
 
-    def _attend(self, name: str, number: int, operation: ops.Attention) -> None:
+    def _attend(self, name: str, number: int, operation: Attention) -> None:
         pieces = list[Piece]()
         for source in operation.sources:
             value = self._value(source)

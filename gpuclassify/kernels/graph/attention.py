@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuclassify.kernels.graph.launch import GraphLaunch, Output, Shapes, Value, divisors, ends, kernel
 from gpuclassify.kernels.operands import ceil_div, round_up
-from gpuclassify.model.operations import Attention
+from gpuclassify.model.token_operations import Attention
 
 WARP_QUERIES = 16
 MAX_WARPS = 8

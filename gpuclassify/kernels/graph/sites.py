@@ -9,7 +9,8 @@ import numpy as np
 
 from gpuclassify.kernels.graph.launch import TAP, GraphLaunch, Output, Shapes, Value, divisor, divisors, ends, kernel
 from gpuclassify.kernels.operands import ceil_div, take_channels
-from gpuclassify.model.operations import AcrossChannels, Pad, Pool, Rearrange, Resize, Unfold
+from gpuclassify.model.operations import AcrossChannels, Pad, Pool, Resize, Unfold
+from gpuclassify.model.token_operations import Rearrange
 
 THREADS = 256
 RUN = 4

@@ -18,6 +18,7 @@ from gpuclassify.model.onnx.graph.trace import Tracer
 from gpuclassify.model.onnx.graph.translate.maps import Foreign, Select
 from gpuclassify.model.onnx.graph.translate.state import Translation
 from gpuclassify.model.onnx.graph.translate.walk import translate
+from gpuclassify.model.token_operations import Rearrange
 
 Steps = dict[int, ops.Operation]
 """Operations in order, by the number of the map that each makes. The numbers may have gaps."""
@@ -157,10 +158,10 @@ def _merged(first: ops.Operation, then: ops.Operation, alone: bool) -> ops.Opera
             return _with_outputs(first, chosen)
         case Select(), Select():
             return replace(first, channels=first.channels[then.channels])
-        case ops.Rearrange(), ops.Rearrange() if alone:
+        case Rearrange(), Rearrange() if alone:
             sites = np.where(then.sites >= 0, first.sites.ravel()[then.sites], -1)
             constant = then.constant if first.constant is None else then.reference(first.constant)
-            return ops.Rearrange(first.sources, sites, constant)
+            return Rearrange(first.sources, sites, constant)
         case ops.Pad(amounts=amounts, mode="constant"), ops.Conv() if np.min(amounts) >= 0:
             return replace(then, sources=first.sources, padding=_sum(amounts, then.padding))
         case ops.Pad(), ops.Pad() if np.max([first.amounts, then.amounts]) <= 0:

@@ -16,6 +16,7 @@ from gpuclassify.model.onnx.graph.translate.state import Translation, translates
 from gpuclassify.model.onnx.graph.translate.tokens import constant_tokens
 from gpuclassify.model.onnx.graph.translate.values import affine
 from gpuclassify.model.onnx.graph.translate.views import Opaque, TensorView, is_spatial
+from gpuclassify.model.token_operations import Attention
 
 MAX_HEAD_CHANNELS = 256
 MAX_MASKED_SCORE = -1e4
@@ -226,7 +227,7 @@ def _attended(state: Translation, scores: Scores, values: TensorView) -> TensorV
     if scores.relative:
         sources += (_with_vectors(state, scores.relative, query_sites, places, key_sites.shape[1]),)
         numbers_of_terms = np.reshape(scores.relative.numbers, (-1, *scores.matrix_shape))
-    index = state.add(ops.Attention(sources, heads, scores.scale, query_sites, key_sites, bias, numbers_of_terms))
+    index = state.add(Attention(sources, heads, scores.scale, query_sites, key_sites, bias, numbers_of_terms))
     return queries.on(state.mix(index, np.flatnonzero(padded >= 0)))
 
 

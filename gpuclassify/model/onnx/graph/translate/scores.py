@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpuclassify.model import limits
-from gpuclassify.model import operations as ops
 from gpuclassify.model.onnx.graph.translate.views import Opaque, TensorView
+from gpuclassify.model.token_operations import AttentionBias
 
 MAX_RELATIVE_TERMS = 3
 
@@ -54,7 +54,7 @@ class Scores:
     queries: TensorView
     keys: TensorView
     scale: float = 1.0
-    bias: ops.AttentionBias | None = None
+    bias: AttentionBias | None = None
     """Its `numbers` are flat, over the axes before the tokens."""
     relative: Relative | None = None
     is_softmax: bool = False
@@ -79,14 +79,14 @@ class Scores:
         firsts: dict[bytes, int] = {}
         numbers = np.array([firsts.setdefault(matrix.tobytes(), number) for number, matrix in enumerate(matrices)])
         numbers = np.broadcast_to(numbers.reshape(constant.shape[:-2]), shape[:-2]).ravel()
-        earlier = self.bias or ops.AttentionBias(np.zeros((1, 1, 1), np.float32), 0 * numbers)
+        earlier = self.bias or AttentionBias(np.zeros((1, 1, 1), np.float32), 0 * numbers)
         pairs, numbers = np.unique([earlier.numbers, numbers], axis=1, return_inverse=True)
         if pairs.shape[1] * math.prod(self.matrix_shape) > limits.MAX_PARAMETERS:
             raise Opaque
         sums = earlier.matrices[pairs[0]] + matrices[pairs[1]]
         if not np.isfinite(sums.max(2)).all():  # A query with no key has no softmax.
             raise Opaque
-        return replace(self, bias=ops.AttentionBias(sums, numbers.ravel()))
+        return replace(self, bias=AttentionBias(sums, numbers.ravel()))
 
     def masked(self, is_kept: np.ndarray, shape: tuple[int, ...]) -> "Scores":
         """The scores with minus infinity where they are not kept."""

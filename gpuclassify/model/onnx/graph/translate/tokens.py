@@ -8,6 +8,7 @@ from gpuclassify.box import in_depth
 from gpuclassify.model import operations as ops
 from gpuclassify.model.onnx.graph.translate.state import Translation
 from gpuclassify.model.onnx.graph.translate.views import CHANNEL, Opaque, Part, TensorView, is_spatial, joined
+from gpuclassify.model.token_operations import Rearrange
 
 
 def differs_by_site(view: TensorView, constant: np.ndarray) -> bool:
@@ -23,7 +24,7 @@ def add_table(state: Translation, view: TensorView, constant: np.ndarray) -> Ten
     sites = np.arange(np.prod(size))
     table = np.zeros((channels, len(sites)), np.float32)
     table[view.channels(), view.sites(size)] = constant
-    return view.on(state.add(ops.Rearrange((view.map,), sites.reshape(size), table.reshape(channels, *size))))
+    return view.on(state.add(Rearrange((view.map,), sites.reshape(size), table.reshape(channels, *size))))
 
 
 def constant_tokens(state: Translation, constant: np.ndarray, others: TensorView) -> TensorView:
@@ -37,7 +38,7 @@ def constant_tokens(state: Translation, constant: np.ndarray, others: TensorView
 
     table = np.zeros((state.shapes[source.map][0], 1, 1, count), np.float32)
     table[view.channels(), 0, 0, view.sites((1, 1, count))] = constant
-    return view.on(state.add(ops.Rearrange((source.map,), np.full((1, 1, count), -1), table)))
+    return view.on(state.add(Rearrange((source.map,), np.full((1, 1, count), -1), table)))
 
 
 def concatenate_sites(state: Translation, operands: Sequence[TensorView | np.ndarray], dim: int) -> TensorView:
@@ -64,7 +65,7 @@ def concatenate_sites(state: Translation, operands: Sequence[TensorView | np.nda
             sites = TensorView(view.map, view.dims[len(channel_dims) :]).sites(state.shapes[view.map][1])
             padding = [(start, shape[dim] - stop) if index == dim else (0, 0) for index in site_dims]
             sites = np.pad(sites, padding, constant_values=-1).reshape(size)
-            maps.append(state.add(ops.Rearrange((view.map,), sites, table if table.any() and not maps else None)))
+            maps.append(state.add(Rearrange((view.map,), sites, table if table.any() and not maps else None)))
         start = stop
     result = maps[0]
     for other in maps[1:]:
@@ -83,6 +84,6 @@ def tokens_as_grid(state: Translation, view: TensorView) -> TensorView:
     if not (state.reason and size[:2] == (1, 1) and is_grid):
         return view
     sites = TensorView(view.map, tuple(site_dims)).sites(size)
-    index = state.add(ops.Rearrange((view.map,), sites.reshape(in_depth(sites.shape, 1))))
+    index = state.add(Rearrange((view.map,), sites.reshape(in_depth(sites.shape, 1))))
     axes = iter(state.map_roles[2:])
     return state.moved(view, index, [next(axes) if is_spatial(dim) else CHANNEL for dim in view.dims])
