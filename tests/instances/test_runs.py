@@ -45,6 +45,7 @@ def run(classify, tmp_path, monkeypatch):
     """Classifies some maps with a model that passes them on, from small margins and in small blocks."""
     monkeypatch.setattr(margins, "FIRST_MARGINS", dict.fromkeys(margins.FIRST_MARGINS, 8))
     monkeypatch.setattr(margins, "FIRST_VOLUME_MARGIN", 4)
+    monkeypatch.setattr("gpuclassify.pipeline.run.outputs.numbered.STRIP_PIXELS", 1700)
     monkeypatch.setattr(open_image.OpenImage, "_new_block", lambda _: (1, 64, 64))
 
     def run(kind, maps, *options, axes=2, status=0):

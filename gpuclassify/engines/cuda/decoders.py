@@ -18,7 +18,6 @@ from gpuclassify.kernels.operands import ceil_div, round_up, struct
 from gpuclassify.kernels.source import assemble
 from gpuclassify.model.decoders import Decoder, Flows, Polygons, Watershed
 
-THREADS = 128
 BLOCKS_PER_MULTIPROCESSOR = 16
 """For the kernels whose blocks take one object, or one row of pixels, after another."""
 ROUNDS = 24
@@ -49,6 +48,8 @@ class CardDecoder(ABC):
     """One decoder's kernels, loaded on a card."""
 
     kernel_names: ClassVar[str]
+    threads: ClassVar[int] = 128
+    """In each block."""
 
     def __init__(self, driver: Driver, stream: Stream, decoder: Decoder, classes: int) -> None:
         self._classes = classes
@@ -58,9 +59,9 @@ class CardDecoder(ABC):
         (code,) = compile_all(driver, [self.source(decoder)])
         self._kernels = {name: driver.load(code, name, self._shared_bytes) for name in self.kernel_names.split()}
 
-    @staticmethod
+    @classmethod
     @abstractmethod
-    def source(decoder: Decoder) -> str: ...
+    def source(cls, decoder: Decoder) -> str: ...
 
     @staticmethod
     def inputs(search: Search) -> dict[str, np.ndarray]:
@@ -105,21 +106,21 @@ class CardDecoder(ABC):
 
     def _for_each(self, name: str, count: int, argument: np.ndarray) -> None:
         """Launch a kernel with a thread for each of so many pixels or sites."""
-        shape = max(ceil_div(count, THREADS), 1), THREADS, self._shared_bytes
+        shape = max(ceil_div(count, self.threads), 1), self.threads, self._shared_bytes
         self._driver.launch(self._kernels[name], shape, argument, self._stream)
 
     def _fill_card(self, name: str, argument: np.ndarray) -> None:
         """Launch a kernel that shares its work out among any number of blocks."""
-        self._for_each(name, self._driver.card.multiprocessors * BLOCKS_PER_MULTIPROCESSOR * THREADS, argument)
+        self._for_each(name, self._driver.card.multiprocessors * BLOCKS_PER_MULTIPROCESSOR * self.threads, argument)
 
 
 class CardFlows(CardDecoder):
     kernel_names = "reset follow seed grow assign find_middles diffuse compare drop fill_holes name_pixels"
 
-    @staticmethod
-    def source(decoder: Decoder) -> str:
+    @classmethod
+    def source(cls, decoder: Decoder) -> str:
         names = "FLOW_GAIN MAX_SPEED STEPS_BETWEEN_CHECKS RESTING_SPEED SEED_POINTS SEED_RADIUS GROWTH_POINTS RIM_WIDTH"
-        return assemble("decoders/flows.cu", {"THREADS": THREADS}, _constants(flows, names))
+        return assemble("decoders/flows.cu", {"THREADS": cls.threads}, _constants(flows, names))
 
     @staticmethod
     def _scratch(pixels: int) -> dict[str, int]:
@@ -154,10 +155,10 @@ class CardFlows(CardDecoder):
 class CardPolygons(CardDecoder):
     kernel_names = "reset open_sites nominate settle name_pixels"
 
-    @staticmethod
-    def source(decoder: Decoder) -> str:
+    @classmethod
+    def source(cls, decoder: Decoder) -> str:
         constants = _constants(polygons, "MIN_RAY MAX_RAY FAINT_LOGIT INTERSECTING_WORK SLACK")
-        return assemble("decoders/polygons.cu", {"THREADS": THREADS, "RAYS": decoder.shape_maps}, constants)
+        return assemble("decoders/polygons.cu", {"THREADS": cls.threads, "RAYS": decoder.shape_maps}, constants)
 
     @staticmethod
     def inputs(search: Search) -> dict[str, np.ndarray]:
@@ -205,10 +206,10 @@ class CardWatershed(CardDecoder):
         "name_pixels"
     )
 
-    @staticmethod
-    def source(decoder: Decoder) -> str:
+    @classmethod
+    def source(cls, decoder: Decoder) -> str:
         names = "MIN_SEED_SIZE MAX_GROWTH MAX_LEVEL PIXEL_LEVELS NECK_PERCENT NECK_LEVELS"
-        return assemble("decoders/watershed.cu", {"THREADS": THREADS}, _constants(watershed, names))
+        return assemble("decoders/watershed.cu", {"THREADS": cls.threads}, _constants(watershed, names))
 
     @staticmethod
     def _scratch(pixels: int) -> dict[str, int]:

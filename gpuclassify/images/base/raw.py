@@ -19,6 +19,10 @@ from gpuclassify.images.base.stored import Header, Index, Stored, Unreadable, ch
 
 GAP_BYTES = 2**14
 """The widest gap that is read across, since that costs less than another system call."""
+MAX_GAP_BYTES = 2**17
+GAP_FACTOR = 16
+"""Gaps up to the first are read across too, if they are at most so many times what is wanted, as between a large
+tile's rows. Threads that make thousands of calls each spend their time waiting for the interpreter."""
 BUFFER_BYTES = 2**22
 
 
@@ -93,7 +97,8 @@ class RawFile:
         item_span = span - (len(out) - 1) * step
         item_bytes = out.nbytes // len(out)
         gap_bytes = step - item_span
-        if len(out) > 1 and gap_bytes <= GAP_BYTES and step <= BUFFER_BYTES:  # Read many items, gaps and all.
+        max_gap_bytes = min(max(GAP_FACTOR * item_span, GAP_BYTES), MAX_GAP_BYTES)
+        if len(out) > 1 and gap_bytes <= max_gap_bytes and step <= BUFFER_BYTES:  # Read many items, gaps and all.
             items_per_read = BUFFER_BYTES // step
             for first in range(0, len(out), items_per_read):
                 part = out[first : first + items_per_read]

@@ -37,6 +37,16 @@ class ObjectRuns(NamedTuple):
         starts = np.append(0, np.flatnonzero(flat[1:] != flat[:-1]) + 1)
         return cls(flat[starts].astype(np.uint64), np.diff(starts, append=flat.size), triple(names.shape))
 
+    def strips(self, rows: int) -> Iterator["ObjectRuns"]:
+        """Its parts of one plane and so many rows, in their order."""
+        _, _, cols = self.shape
+        ends = self.lengths.cumsum()
+        for strip in Box((0, 0, 0), self.shape).split((1, rows, cols)):
+            start = np.ravel_multi_index(strip.start, self.shape)
+            stop = start + strip.pixels
+            touched = slice(ends.searchsorted(start, "right"), ends.searchsorted(stop) + 1)
+            yield ObjectRuns(self.names[touched], np.diff(ends[touched].clip(max=stop), prepend=start), strip.shape)
+
     def expand(self, dtype: np.dtype | str = "uint64") -> np.ndarray:
         """(1, z, y, x) of names."""
         return np.repeat(self.names.astype(dtype), self.lengths).reshape(1, *self.shape)

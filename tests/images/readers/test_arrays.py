@@ -106,6 +106,7 @@ def test_arrays_that_are_no_images(tmp_path, array, cause):
 @pytest.mark.parametrize("positioned", [True, False])
 def test_any_box_of_a_raw_array(tmp_path, monkeypatch, gap, buffer, positioned):
     monkeypatch.setattr(raw, "GAP_BYTES", gap)
+    monkeypatch.setattr(raw, "MAX_GAP_BYTES", gap)
     monkeypatch.setattr(raw, "BUFFER_BYTES", buffer)
     if not positioned:
         monkeypatch.delattr(os, "preadv", raising=False)

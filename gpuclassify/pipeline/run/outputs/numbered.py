@@ -2,9 +2,11 @@
 
 import tempfile
 import threading
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +21,14 @@ from gpuclassify.pipeline.run.outputs.writers import FileWriter, Writer
 MAX_HELD_BYTES = 2**23
 """More runs than this wait in a temporary file beside the result."""
 FORMATS_OF_16_BITS = {"png": "PNG", "mrc": "MRC"}
+STRIP_PIXELS = 2**22
+"""The most that are written at once."""
+
+
+class _SpooledTile(NamedTuple):
+    box: Box
+    position: int
+    run_count: int
 
 
 class NumberedWriter(Writer):
@@ -29,8 +39,8 @@ class NumberedWriter(Writer):
         self._target = target
         self._path = Path(target.path)
         self._lock = threading.Lock()
-        self._tiles: list[tuple[Box, int]] = []
-        """Each tile in the spool, with its number of runs."""
+        self._tile_rows = defaultdict[object, list[_SpooledTile]](list)
+        """The tiles in the spool. Those that lie side by side are together."""
         self._names: list[np.ndarray] = []
         self._seams = Seams()
         self._file: FileWriter | None = None
@@ -44,8 +54,9 @@ class NumberedWriter(Writer):
             return
         names = np.unique(runs.names)
         with self._lock, writing(self._path):
+            row = box.index, box.start[:2], box.shape[:2]
+            self._tile_rows[row].append(_SpooledTile(box, self._spool.tell(), len(runs.names)))
             self._spool.write(np.array([runs.names, runs.lengths], np.uint64).tobytes())
-            self._tiles.append((box, len(runs.names)))
             self._names.append(names)
             self._seams.add(runs.seams)
 
@@ -58,11 +69,28 @@ class NumberedWriter(Writer):
         layout = replace(self._target.layout, dtype=numbering.dtype.name)
         self._file = FileWriter(self._image, replace(self._target, layout=layout))
         with writing(self._path):
-            self._spool.seek(0)
-            for box, count in self._tiles:
-                names, lengths = np.frombuffer(self._spool.read(16 * count), np.uint64).reshape(2, count)
-                self._file.write(0, box, numbering.apply(ObjectRuns(names, lengths.astype(np.int64), box.shape)))
+            for tiles in self._tile_rows.values():
+                for strip, ids in self._strips(tiles, numbering):
+                    self._file.write(0, strip, ids)
         return self._file.finish()
+
+    def _strips(self, tiles: list[_SpooledTile], numbering: Numbering) -> Iterator[tuple[Box, np.ndarray]]:
+        """The ids of a row of tiles, in strips across all of it. A file takes those far sooner than tiles."""
+        boxes = [tile.box for tile in tiles]
+        whole = boxes[0].between(min(box.start for box in boxes), max(box.stop for box in boxes))
+        _, _, cols = whole.shape
+        rows = max(STRIP_PIXELS // cols, 1)
+        tiles_strips = [self._runs(tile).strips(rows) for tile in tiles]
+        for strip, *parts in zip(whole.split((1, rows, cols)), *tiles_strips, strict=True):
+            ids = np.zeros((1, *strip.shape), numbering.dtype)
+            for box, runs in zip(boxes, parts, strict=True):
+                ids[:, *box.intersect(strip).within(strip)] = numbering.apply(runs)
+            yield strip, ids
+
+    def _runs(self, tile: _SpooledTile) -> ObjectRuns:
+        self._spool.seek(tile.position)
+        names, lengths = np.frombuffer(self._spool.read(16 * tile.run_count), np.uint64).reshape(2, -1)
+        return ObjectRuns(names, lengths.astype(np.int64), tile.box.shape)
 
     def close(self) -> None:
         close_unwanted(self._spool)
