@@ -16,16 +16,37 @@ struct Input {
 };
 enum { UINT8, UINT16, INT16, FLOAT32 };
 
-INLINE float stretched(const Input& in, int channel, int pixel) {
-  const int i = channel * in.shape[0] * in.shape[1] * in.shape[2] + pixel;
-  const float raw = in.type == UINT8    ? ((const unsigned char*)in.raw)[i]
-                    : in.type == UINT16 ? ((const unsigned short*)in.raw)[i]
-                    : in.type == INT16  ? ((const short*)in.raw)[i]
-                                        : ((const float*)in.raw)[i];
+template <class T, int COUNT> INLINE void load_as(const Input& in, int channel, const int (&pixels)[COUNT], float* values) {
+  const T* raw = (const T*)in.raw + channel * in.shape[0] * in.shape[1] * in.shape[2];
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) values[i] = raw[pixels[i]];
+}
+
+// The stretched values of some pixels of one channel. All are loaded first, so that their waits overlap.
+template <int COUNT> INLINE void load_stretched(const Input& in, int channel, const int (&pixels)[COUNT], float* values) {
   const double* stretch = in.stretches + 4 * channel;
   const double* range = in.state->range;
-  const double value =
-      (raw - (in.stretches ? stretch[0] : range[0])) / (in.stretches ? stretch[1] : range[1] - range[0]);
-  const float clipped = fmin(fmax(value, in.stretches ? stretch[2] : 0), in.stretches ? stretch[3] : 1);
-  return value == value && is_finite(clipped) ? clipped : 0;
+  const double offset = in.stretches ? stretch[0] : range[0];
+  const double scale = in.stretches ? stretch[1] : range[1] - range[0];
+  const double low = in.stretches ? stretch[2] : 0;
+  const double high = in.stretches ? stretch[3] : 1;
+
+  if (in.type == UINT8) load_as<unsigned char>(in, channel, pixels, values);
+  else if (in.type == UINT16) load_as<unsigned short>(in, channel, pixels, values);
+  else if (in.type == INT16) load_as<short>(in, channel, pixels, values);
+  else load_as<float>(in, channel, pixels, values);
+
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) {
+    const double value = (values[i] - offset) / scale;
+    const float clipped = fmin(fmax(value, low), high);
+    values[i] = value == value && is_finite(clipped) ? clipped : 0;
+  }
+}
+
+INLINE float stretched(const Input& in, int channel, int pixel) {
+  const int pixels[] = {pixel};
+  float value;
+  load_stretched(in, channel, pixels, &value);
+  return value;
 }

@@ -71,27 +71,34 @@ INLINE int mirror(int i, int size) {
 // Stretches, mirrors and turns. The mirror goes on past the border, so that sites which no result needs are harmless.
 // A thread takes RUN sites of a row.
 extern "C" __global__ void __launch_bounds__(256) prepare(const Input in) {
-  const u32 row_threads = (in.pitch + RUN - 1) / RUN,
-            pass = blockIdx.x / in.blocks;
-  const u32 thread = (blockIdx.x - pass * in.blocks) * 256 + threadIdx.x,
-            line = thread / row_threads,
-            plane = line / in.rows;
+  const u32 row_threads = (in.pitch + RUN - 1) / RUN;
+  const u32 pass = blockIdx.x / in.blocks;
+  const u32 thread = (blockIdx.x - pass * in.blocks) * 256 + threadIdx.x;
+  const u32 line = thread / row_threads;
+  const u32 plane = line / in.rows;
+  const u32 first_col = thread - line * row_threads;
   const View view = in.views[pass];
+
+  int pixels[RUN];
+  bool is_inside[RUN];
+#pragma unroll
+  for (int i = 0; i < RUN; i++) {
+    int at[3];
+    view.place(plane, line - plane * in.rows, first_col + i * row_threads, at);
+    const int row = mirror(at[0], in.shape[0]) * in.shape[1] + mirror(at[1], in.shape[1]);
+    pixels[i] = row * in.shape[2] + mirror(at[2], in.shape[2]);
+    is_inside[i] = lies_in(in.inside, at);
+  }
+
   for (int channel = 0; channel < in.channels; channel++) {
     float values[RUN];
+    load_stretched(in, channel, pixels, values);
+    float* image = in.image + (pass * in.channels + channel) * in.count;
 #pragma unroll
     for (int i = 0; i < RUN; i++) {
-      int at[3];
-      view.place(plane, line - plane * in.rows, thread - line * row_threads + i * row_threads, at);
-      const int row = mirror(at[0], in.shape[0]) * in.shape[1] + mirror(at[1], in.shape[1]);
-      const float value = stretched(in, channel, row * in.shape[2] + mirror(at[2], in.shape[2]));
-      values[i] = lies_in(in.inside, at) ? value : 0;
-    }
-#pragma unroll
-    for (int i = 0; i < RUN; i++) {
-      const u32 col = thread - line * row_threads + i * row_threads,
-                site = line * in.pitch + col;
-      if (col < in.pitch && site < in.count) in.image[(pass * in.channels + channel) * in.count + site] = values[i];
+      const u32 col = first_col + i * row_threads;
+      const u32 site = line * in.pitch + col;
+      if (col < in.pitch && site < in.count) image[site] = is_inside[i] ? values[i] : 0;
     }
   }
 }
