@@ -1,6 +1,7 @@
 """Writes the vision transformer of Cellpose-SAM (Cellpose 4) as an ONNX graph, from its weights."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -59,6 +60,9 @@ class TransformerWriter:
         model = graph.finish_with({"image": ["batch", self._channels, *sides]}, {maps: ["batch", 3, *sides]})
         for name, matrix in self._matrices.items():
             model.graph.initializer.add(name=name, data_type=onnx.TensorProto.FLOAT, dims=matrix.shape)
+        with ThreadPoolExecutor() as threads:  # On one core, transposing them takes seconds.
+            matrices = threads.map(np.ascontiguousarray, self._matrices.values())
+            self._matrices = dict(zip(self._matrices, matrices, strict=True))
         return model, self._matrices
 
     def _block(self, tokens: str, name: str) -> str:
@@ -132,7 +136,7 @@ class TransformerWriter:
 
     def _linear(self, tokens: str, name: str, in_width: int, out_width: int) -> str:
         graph = self._graph
-        matrix = np.ascontiguousarray(self._array(f"{name}.weight", out_width, in_width).T)
+        matrix = self._array(f"{name}.weight", out_width, in_width).T
         if matrix.size >= large.MIN_LARGE_VALUES:
             self._matrices[name] = matrix
         else:
