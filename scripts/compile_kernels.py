@@ -37,7 +37,10 @@ def graph_sources(architecture: Architecture) -> Iterator[str]:
 
     sources = make_plan(backbone, "fp16", architecture).sources()
     yield from sources if architecture.wgmma else sources[4:6]  # A residual sum and a depthwise layer.
-    yield from (source for source in make_plan(vit(0).model(), "fp16", architecture).sources() if "KEYS" in source)
+    sources = make_plan(vit(0, 3, 64, cols=11, blocks=2).model(), "fp16", architecture).sources()
+    yield sources[5]  # Attention.
+    if architecture.wgmma:
+        yield from sources[6:8]  # matmul.cu, with a residual and with a layer norm.
 
 
 def sources(architecture: str) -> Iterator[str]:

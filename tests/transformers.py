@@ -44,7 +44,7 @@ def patches(seed, width, rows, cols, side):
     return net, net.conv("x", width, side, side)
 
 
-def vit(seed, heads=2, head_size=16, rows=3, cols=6):
+def vit(seed, heads=2, head_size=16, rows=3, cols=6, blocks=1, has_bias=False):
     """A class token and a register, a table of positions, and attention over all the tokens."""
     width = heads * head_size
     net, x = patches(seed, width, rows, cols, side=8)
@@ -53,7 +53,10 @@ def vit(seed, heads=2, head_size=16, rows=3, cols=6):
     name = net.node("Add", net.node("Concat", extra, name, axis=1), positions)
     x = net.means(name, lambda x: np.concatenate([extra[0].T, x.reshape(width, -1)], 1) + positions[0].T, x)
 
-    x = layer_norm(net, block(net, x, heads, 1, rows * cols + 2))
+    tokens = rows * cols + 2
+    for _ in range(blocks):
+        x = block(net, x, heads, 1, tokens, [net.random(1, heads, tokens, tokens)] if has_bias else [])
+    x = layer_norm(net, x)
     net.dense(net.means(net.node("Gather", x, 0, axis=1), lambda x: x[:, 0], x), 3, width)
     return net
 

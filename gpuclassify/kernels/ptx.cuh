@@ -37,12 +37,17 @@ INLINE int opaque(int number) {
 }
 
 // Right to about 1e-6. What is too small for a normal float becomes 0.
-INLINE float quick_exp(float x) {
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+INLINE float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+INLINE float quick_exp(float x) { return quick_exp2(x * 1.44269504f); }
 INLINE float quick_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+INLINE float quick_reciprocal_root(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
@@ -167,11 +172,16 @@ template <int PENDING> INLINE void wait_copies() {}
 #ifdef WGMMA
 // An operand's first 8 channels start `at`; its other 8 are a `line` further; its cells are `cell_step` apart.
 INLINE u64 describe(int at, int line, int cell_step) {
-  return (u64)cell_step << 32 | (shared_start() / 16 + at + (line << 16));
+  return (u64)cell_step << 32 | (shared_start() / 16 % (1 << 14) + at + (line << 16));  // Higher bits number the block in its cluster.
 }
 INLINE void wgmma(float* d, uint4 a, u64 b) {
   asm volatile("wgmma.mma_async.sync.aligned." SHAPE ".f32.f16.f16 {" ACC_SLOTS "}, {" SLOT0 "," SLOT1 "," SLOT2 "," SLOT3
                "}, " SLOT4 ", 1, 1, 1, 0;" : ACC(d) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
+}
+// Here each vector of the right operand has a cell's 8 columns, in one of the 16 rows.
+INLINE void wgmma_transposed(float* d, uint4 a, u64 b) {
+  asm volatile("wgmma.mma_async.sync.aligned." SHAPE ".f32.f16.f16 {" ACC_SLOTS "}, {" SLOT0 "," SLOT1 "," SLOT2 "," SLOT3
+               "}, " SLOT4 ", 1, 1, 1, 1;" : ACC(d) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
 }
 INLINE void wgmma(float* d, u64 a, u64 b, bool keep) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, " SLOT2 ", 0; wgmma.mma_async.sync.aligned." SHAPE ".f32.f16.f16 {" ACC_SLOTS
@@ -188,6 +198,53 @@ template <int PENDING> INLINE void wait_products() {
 // Moves registers between the warpgroups of a block, until each of this one's threads has so many.
 template <int COUNT> INLINE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// A *signal* takes a vector of shared memory. Its *phase* ends when so many threads have arrived, and all the copies that
+// they expect have landed. Then the next phase begins.
+INLINE void make_signal(int signal, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;"
+               ::"r"(shared_start() + 16 * signal), "r"(arrivals) : "memory");
+}
+// Waits for the end of a phase, which must be the present one or the one before.
+INLINE void wait_for_signal(int signal, u32 phase) {
+  asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
+               ::"r"(shared_start() + 16 * signal), "r"(phase % 2) : "memory");
+}
+// Arrives, and expects so many vectors.
+INLINE void expect_vectors(int signal, int count) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_start() + 16 * signal), "r"(16 * count) : "memory");
+}
+// Has the copy engine bring consecutive vectors.
+INLINE void copy_in_bulk(int to, const uint4* from, int count, int signal) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_start() + 16 * to), "l"(from), "r"(16 * count), "r"(shared_start() + 16 * signal) : "memory");
+}
+// Has it bring them into the L2 cache.
+INLINE void prefetch_in_bulk(const uint4* from, int count) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(16 * count) : "memory");
+}
+// True in one lane of the warp.
+INLINE bool is_elected() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+// The blocks of a *cluster* run at the same time, and reach each other's shared memory.
+#define IN_CLUSTERS(BLOCKS) __cluster_dims__(BLOCKS, 1, 1)
+INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// Arrives at the signal of one block.
+INLINE void signal_block(int signal, int block) {
+  asm volatile("{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a]; }"
+               ::"r"(shared_start() + 16 * signal), "r"(block) : "memory");
+}
+// All the blocks ask for the same copy. Each reads its share, and hands that to all.
+template <int BLOCKS> INLINE void copy_to_cluster(int to, const uint4* from, int count, int signal) {
+  const int first = blockIdx.x % BLOCKS * (count / BLOCKS);
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;"
+               ::"r"(shared_start() + 16 * (to + first)), "l"(from + first), "r"(16 * count / BLOCKS),
+               "r"(shared_start() + 16 * signal), "h"((unsigned short)((1 << BLOCKS) - 1)) : "memory");
+}
 #else
 template <int COUNT> INLINE void give_registers() {}
 template <int COUNT> INLINE void take_registers() {}

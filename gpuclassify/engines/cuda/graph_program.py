@@ -99,7 +99,8 @@ class _Binding:
     def _source(self, piece: Piece) -> tuple[Any, ...]:
         """The fields of a `SOURCE`."""
         shape = self._memory.shapes[piece.map]
-        start = self._address(piece.slot) + 16 * int(np.ravel_multi_index(piece.corner, shape))
+        first_vector = piece.first_part * math.prod(shape) + int(np.ravel_multi_index(piece.corner, shape))
+        start = self._address(piece.slot) + 16 * first_vector
         item_step = piece.slot.size(self._memory.shapes) // 16
         site_steps = np.multiply((shape[1] * shape[2], shape[2], 1), piece.stride)
         steps = item_step, math.prod(shape), *site_steps

@@ -1,7 +1,7 @@
 """Rewrites a graph into operations that the kernels take whole, and take well."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -9,8 +9,10 @@ import numpy as np
 
 from gpuclassify.box import NO_HALO, Halo, Triple, triple
 from gpuclassify.kernels.graph.launch import MAX_SOURCES
+from gpuclassify.kernels.operands import round_up
 from gpuclassify.model.layers import Activation
 from gpuclassify.model.operations import (
+    AcrossChannels,
     Activate,
     Affine,
     Combine,
@@ -20,9 +22,11 @@ from gpuclassify.model.operations import (
     LayerNorm,
     MapShape,
     Operation,
+    Pad,
     Pool,
     Unfold,
 )
+from gpuclassify.model.token_operations import Attention
 
 MAX_THRICE_CHANNELS = 5
 """The channels of an image whose three parts still fit one product."""
@@ -31,7 +35,8 @@ MAX_UNFOLDED_CHANNELS = 48
 
 def rewritten(graph: Graph, shape: Triple) -> Graph:
     """The same function, for this shape of input if it pools whole maps."""
-    graph = _with_norm_scales_in_weights(graph)
+    graph = _without_unread_maps(_with_norm_scales_in_weights(graph))
+    graph = _with_class_token_alone(graph, graph.shapes(shape))
     shapes = graph.shapes(shape)
     sums = _sums_of_projections(graph, shapes)
     projections = {source for number in sums for source in graph.operations[number - 1].sources}
@@ -52,7 +57,7 @@ def rewritten(graph: Graph, shape: Triple) -> Graph:
 
 
 def _with_norm_scales_in_weights(graph: Graph) -> Graph:
-    """Moves the affine map after a layer norm into the dense layers that read it. Left unread, it takes no launch."""
+    """Moves the affine map after a layer norm into the dense layers that read it."""
     operations = list(graph.operations)
     for index, conv in enumerate(operations):
         if not isinstance(conv, Conv) or conv.groups > 1 or conv.pads or conv.sources == (0,):
@@ -67,6 +72,68 @@ def _with_norm_scales_in_weights(graph: Graph) -> Graph:
             bias = conv.bias + conv.weights.sum((2, 3, 4), float) @ affine.shift
             operations[index] = replace(conv, sources=affine.sources, weights=weights, bias=bias)
     return Graph(graph.channels, tuple(operations))
+
+
+def _without_unread_maps(graph: Graph) -> Graph:
+    read = {len(graph.operations)}
+    for number, operation in reversed(list(enumerate(graph.operations, 1))):
+        if number in read:
+            read.update(operation.sources)
+    numbers = {old: new for new, old in enumerate(sorted(read))}
+    return Graph(graph.channels, tuple(graph.operations[old - 1].renumbered(numbers) for old in numbers if old))
+
+
+def _with_class_token_alone(graph: Graph, shapes: Sequence[MapShape]) -> Graph:
+    """Moves a crop to one site as far up as it goes. A transformer's last block then makes its class token alone."""
+    crops = _crops_by_map(graph, shapes)
+    numbers = {0: 0}
+    operations = list[Operation]()
+    for number, operation in enumerate(graph.operations, 1):
+        if isinstance(operation, Pad) and operation.sources[0] in crops:
+            numbers[number] = numbers[operation.sources[0]]
+            continue
+        sources = [numbers[source] for source in operation.sources]
+        if crop := crops.get(number):
+            cropped_sources = operation.sources[:1] if isinstance(operation, Attention) else operation.sources
+            for index, source in enumerate(cropped_sources):
+                if source not in crops:
+                    operations.append(Pad((sources[index],), crop))
+                    sources[index] = len(operations)
+            if isinstance(operation, Attention):
+                site = np.ravel_multi_index(np.negative(crop.before), shapes[number][1])
+                operation = _for_one_query(operation, int(site))
+        operations.append(replace(operation, sources=tuple(sources)))
+        numbers[number] = len(operations)
+    return Graph(graph.channels, tuple(operations))
+
+
+def _crops_by_map(graph: Graph, shapes: Sequence[MapShape]) -> dict[int, Halo]:
+    """The maps of which one site is all that is needed, and can be made alone, each with the crop that leaves it."""
+    wanted: dict[int, set[Halo | None]] = defaultdict(set)  # None stands for the whole map.
+    crops = {}
+    for number, operation in reversed(list(enumerate(graph.operations, 1))):
+        size = shapes[number][1]
+        crop = next(iter(wanted[number])) if len(wanted[number]) == 1 else None
+        passed_on = None
+        match operation:
+            case Pad(amounts=amounts) if size == (1, 1, 1) and np.max(amounts) <= 0:
+                passed_on = amounts
+            case Attention(relative=None) if crop and len(operation.query_sites) == 1:
+                crops[number] = crop  # Its queries come with the keys and the values, and so stay whole.
+            case Conv(is_pointwise=True) | Affine() | Activate() | Combine() | AcrossChannels() if crop:
+                if all(shapes[source][1] == size for source in operation.sources):
+                    crops[number] = crop
+                    passed_on = crop
+        for source in operation.sources:
+            wanted[source].add(passed_on)
+    return crops
+
+
+def _for_one_query(attention: Attention, site: int) -> Attention:
+    bias = attention.bias
+    if bias:
+        bias = bias._replace(matrices=bias.matrices[:, attention.query_sites[0] == site])
+    return replace(attention, query_sites=np.zeros((1, 1), int), bias=bias)
 
 
 def _sums_of_projections(graph: Graph, shapes: Sequence[MapShape]) -> dict[int, list[Conv]]:
@@ -134,6 +201,21 @@ def _parts(operation: Operation, source_size: Triple, first: int) -> Iterator[Op
             yield operation
 
 
+def _unfolding(channels: int, size: np.ndarray, stride: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The box of pixels that become the channels of a site, and the step from one box to the next."""
+    if np.array_equal(size, stride) and size[2] >= 8:  # A transformer's patches, in rows of whole chunks.
+        return np.array([*size[:2], round_up(int(size[2]), 8)]), stride
+
+    box = np.where(stride <= size, stride, 1)
+    for side in (4, 2):
+        if channels * math.prod(box) > MAX_UNFOLDED_CHANNELS:
+            box = np.gcd(box, side)
+    step = box.copy()
+    if stride.max() == 1 and channels * size[0] <= MAX_THRICE_CHANNELS:
+        box[0] = size[0]
+    return box, step
+
+
 def _first_layer(conv: Conv, first: int) -> Iterator[Operation]:
     """A convolution of the image, whose few channels would leave most of each product empty.
 
@@ -141,14 +223,8 @@ def _first_layer(conv: Conv, first: int) -> Iterator[Operation]:
     """
     filters, channels, *size = conv.weights.shape
     stride = np.array(conv.stride)
-    box = np.where(stride <= size, stride, 1)
-    for side in (4, 2):  # A transformer's patch is too large, and is taken in parts.
-        if channels * math.prod(box) > MAX_UNFOLDED_CHANNELS:
-            box = np.gcd(box, side)
-    step = box.copy()
-    if stride.max() == 1 and channels * size[0] <= MAX_THRICE_CHANNELS:
-        box[0] = size[0]
-    if channels > MAX_THRICE_CHANNELS or not 1 < math.prod(box) <= MAX_UNFOLDED_CHANNELS // channels:
+    box, step = _unfolding(channels, np.array(size), stride)
+    if channels > MAX_THRICE_CHANNELS or math.prod(box) == 1:
         yield conv
         return
 

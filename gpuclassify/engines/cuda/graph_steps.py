@@ -2,7 +2,7 @@
 
 Concatenations, crops, resampling, norms, gates, offsets and activations make no pass over a map where they can help it:
 they only change the `Value` that the next kernel reads. A convolution also does the activations, the residual sum, the
-pool, the moments or the last layer that follow it.
+pool, the moments or the last layer that follow it, and a wide dense layer the layer norm before it.
 """
 
 import math
@@ -14,7 +14,7 @@ import numpy as np
 from gpuclassify.box import Triple, triple
 from gpuclassify.engines.cuda.graph_rewrites import MAX_THRICE_CHANNELS, halves_planes
 from gpuclassify.kernels.architecture import Architecture
-from gpuclassify.kernels.graph import attention, convolve, norm, sites
+from gpuclassify.kernels.graph import attention, convolve, matmul, norm, sites
 from gpuclassify.kernels.graph.convolve import Batch, Epilogue
 from gpuclassify.kernels.graph.filters import Filters, filters_of
 from gpuclassify.kernels.graph.launch import MAX_SOURCES, GraphLaunch, MapFormat, Output, OutputKind, Piece, Slot, Value
@@ -58,6 +58,9 @@ class Planner:
         self._done: set[int] = set()
         """The maps that some step has made, or has passed through."""
         self._moments: dict[int, norm.Moments] = {}
+        self._site_moments: dict[int, matmul.SiteMoments] = {}
+        self._norms: dict[int, matmul.FusedNorm] = {}
+        """Layer norms that dense layers can do on their way. One is launched only for another reader."""
         self._gates: dict[int, Slot] = {}
         """Maps of one site, stored as the scales of an affine map."""
         self._scores: Slot | None = None
@@ -78,6 +81,8 @@ class Planner:
         match operation:
             case ops.Unfold():
                 pass  # Its convolution enters the image.
+            case ops.Conv() if len(siblings := self._projections_for_attention(source)) > 1 and number in siblings:
+                self._project_together(name, siblings)
             case ops.Conv() | ops.ConvTranspose():
                 self._convolve(name, filters_of(operation, number))
             case ops.Concat():
@@ -105,9 +110,10 @@ class Planner:
                 self._steps.append(
                     norm.average(name, operation, value, self._measured(name, value), self._output(number))
                 )
+            case ops.LayerNorm() if source in self._site_moments and self._is_norm_for_layers(number):
+                self._norms[number] = matmul.FusedNorm(operation, self._site_moments[source])
             case ops.AcrossChannels():
-                value = self._gapless(self._value(source))
-                self._steps.append(sites.across_channels(name, operation, value, self._output(number)))
+                self._across_channels(name, operation, self._output(number))
             case Rearrange():
                 value = self._gapless(self._value(source))
                 self._steps.append(sites.rearrange(name, operation, value, self._output(number)))
@@ -151,6 +157,8 @@ class Planner:
         return output
 
     def _value(self, number: int) -> Value:
+        if number in self._norms and number not in self._values:
+            self._across_channels(f"layernorm {number}", self._norms[number].operation, self._make(number))
         if number not in self._values:
             self._values[number] = self._enter(number, is_thrice=False)
         return self._values[number]
@@ -175,7 +183,7 @@ class Planner:
             identity = np.eye(value.channels, dtype=np.float32)[:, :, None, None, None]
             filters = Filters(identity, np.zeros(value.channels, np.float32), value.map, value.map, 0)
             source = value if self._format == "half" else self._completed(value)
-            self._multiply(name, filters, source, self._make(value.map), Epilogue())
+            self._launch_convolution(name, filters, source, self._make(value.map), Epilogue())
         else:
             self._steps.append(sites.copy(name, value, self._make(value.map)))
         return self._values[value.map]
@@ -292,38 +300,55 @@ class Planner:
             other = self._store(other)
         self._steps.append(sites.combine(name, operation.kind, value, other, one_site, self._output(number)))
 
+    def _across_channels(self, name: str, operation: ops.AcrossChannels, output: Output) -> None:
+        value = self._gapless(self._value(operation.sources[0]))
+        self._steps.append(sites.across_channels(name, operation, value, output))
+
     def _attend(self, name: str, number: int, operation: Attention) -> None:
         pieces = list[Piece]()
         for source in operation.sources:
             value = self._value(source)
-            if (
-                not value.is_one_complete_piece or value.pieces[0].map != source
-            ):  # The tables number a whole map's sites.
+            if not value.is_whole_map:  # The tables number a whole map's sites.
                 value = self._store(value)
             pieces += value.pieces
         output = Output(number, self._channels[number], self._format)
         self._values[number] = output.value
-        self._steps.append(attention.attend(name, operation, Value(number, tuple(pieces)), output))
+        self._steps.append(attention.attend(name, operation, Value(number, tuple(pieces)), output, self._target))
+
+    def _projections_for_attention(self, source: int) -> dict[int, ops.Conv]:
+        """The dense layers of whole chunks that read a map, if one of them makes queries, keys or values."""
+        layers = {}
+        for number in self._readers[source]:
+            layer = self._makers[number]
+            if isinstance(layer, ops.Conv) and layer.is_pointwise and len(layer.bias) % 8 == 0 and number != self._last:
+                layers[number] = layer
+        readers = [self._makers[reader] for number in layers for reader in self._readers[number]]
+        return layers if any(isinstance(reader, Attention) for reader in readers) else {}
+
+    def _project_together(self, name: str, layers: dict[int, ops.Conv]) -> None:
+        """One launch for several dense layers of one map. Their results are the pieces of one slot."""
+        first = min(layers)
+        weights = np.concatenate([layer.weights for layer in layers.values()])
+        bias = np.concatenate([layer.bias for layer in layers.values()])
+        filters = filters_of(replace(layers[first], weights=weights, bias=bias), first)
+        output = Output(first, len(bias), self._format)
+        self._multiply(name, filters, output, Epilogue())
+
+        first_part = 0
+        for number, layer in layers.items():
+            piece = Piece(output.slot, number, len(layer.bias), first_part)
+            self._values[number] = Value(number, (piece,))
+            self._done.add(number)
+            first_part += piece.chunks * (1 if self._format == "half" else 2)
 
     def _convolve(self, name: str, filters: Filters) -> None:
         if convolve.is_depthwise(filters):
             self._depthwise(name, filters)
             return
 
-        is_half = self._format == "half"
-        has_few_channels = self._channels[0] <= MAX_THRICE_CHANNELS
-        if is_half and self._is_image(filters.source) and has_few_channels and filters.groups == 1:
-            filters = filters.thrice()
-            source = self._enter(filters.source, is_thrice=True)
-        else:
-            source = self._value(filters.source)
-        if filters.groups > 1 and len(source.pieces) > 1:
-            source = self._store(source)
-        if not is_half:
-            source = self._completed(source)
-
         number, activations = self._through_activations(filters.result)
         epilogue = Epilogue()
+        is_half = self._format == "half"
         can_fuse = self._target is not None and not filters.is_transposed
         if can_fuse and (residual := self._residual(number)):
             name += " + sum"
@@ -342,11 +367,12 @@ class Planner:
                 epilogue.pooled = self._make(pools[0])
             is_large = math.prod(self._shapes[number]) >= MIN_FUSED_MOMENT_SITES
             epilogue.moments = is_large and self._needs_moments(number)
+            epilogue.site_moments = any(map(self._is_norm_for_layers, self._readers[number]))
 
         reader = self._only_reader(number)
         only_gates = reader is not None and self._is_by_channel(reader, "multiply") and reader.sources[1] == number
         output = self._make(number, activations, "scales" if only_gates else "map")
-        self._multiply(name, filters, source, output, epilogue)
+        self._multiply(name, filters, output, epilogue)
 
     def _residual(self, number: int) -> Value | None:
         """The map that is added to this one, if that is its only use and a convolution's epilogue can do it."""
@@ -371,7 +397,43 @@ class Planner:
         readers = [self._makers[reader] for reader in self._readers[number]]
         return any(isinstance(r, ops.Normalize) or (isinstance(r, ops.Pool) and r.size is None) for r in readers)
 
-    def _multiply(self, name: str, filters: Filters, source: Value, output: Output, epilogue: Epilogue) -> None:
+    def _is_norm_for_layers(self, number: int) -> bool:
+        """Whether a map is a layer norm that convolutions alone read."""
+        readers = {type(self._makers[reader]) for reader in self._readers[number]}
+        return isinstance(self._makers[number], ops.LayerNorm) and readers == {ops.Conv}
+
+    def _multiply(self, name: str, filters: Filters, output: Output, epilogue: Epilogue) -> None:
+        """Finds the filters' source, and the kernel that suits both."""
+        is_half = self._format == "half"
+        has_few_channels = self._channels[0] <= MAX_THRICE_CHANNELS
+        source = None
+        if is_half and self._is_image(filters.source) and has_few_channels and filters.groups == 1:
+            filters = filters.thrice()
+            source = self._enter(filters.source, is_thrice=True)
+
+        if self._target and matmul.suits(filters, output, epilogue, self._batch, self._target):
+            fused_norm = None if epilogue.residual else self._norms.get(filters.source)
+            source = source or self._value(fused_norm.operation.sources[0] if fused_norm else filters.source)
+            if source.is_whole_map:
+                name += " + layernorm" if fused_norm else ""
+                step, moments = matmul.matmul(
+                    name, filters, source, output, epilogue, fused_norm, self._batch, self._target
+                )
+                self._steps.append(step)
+                if moments:
+                    self._site_moments[output.map] = moments
+                return
+
+        source = source or self._value(filters.source)
+        if filters.groups > 1 and len(source.pieces) > 1:
+            source = self._store(source)
+        if not is_half:
+            source = self._completed(source)
+        self._launch_convolution(name, filters, source, output, epilogue)
+
+    def _launch_convolution(
+        self, name: str, filters: Filters, source: Value, output: Output, epilogue: Epilogue
+    ) -> None:
         if not self._target:
             self._steps.append(convolve.direct(name, filters, source, output))
             return

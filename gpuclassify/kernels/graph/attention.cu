@@ -2,13 +2,19 @@
 // A *sequence* is the tokens of one window, or of a whole map. Tables give their sites, so any windows cost nothing.
 // In fp16 a warp takes 16 queries on the tensor cores. In the other formats a thread takes one, in plain fp32.
 // Parameters:
-//   THREADS: those of a block.  CHUNKS: those of a head.  KEYS: those of a block.
+//   THREADS: those of a block.  BLOCKS: how many a multiprocessor is to hold.  CHUNKS: those of a head.
+//   KEYS: those of a block.  LAST_KEYS: those of the last one, rounded up.  BUFFERS: the blocks in shared memory.
+//   CELLS: a head's chunks, rounded up to pairs.  IN_ORDER: the tables of sites only count up, and need not be read.
+//   IN_BULK: defined if Hopper's copy engine brings the keys and the values, which then lie in order.
 //   BIAS: a matrix of floats [query][key] is added to the scores.
-//   TERMS: the relative terms that are added too. Each is one of the head's VECTORS channels in a fourth map.
+//   TERMS: the relative terms that are looked up for each score. Each is one of the head's VECTORS channels in a fourth map.
+//   TERM_PAIRS: in place of that, the pairs of chunks by which the terms lengthen a query. A key is lengthened by its
+//     *marks*, which are 1 for its own terms and else 0. The product then adds the terms.
+//   SCALES_FIRST: the scores are scaled before their maximum is taken, as something is added or the factor is not positive.
 // Job:
 //   in: the queries, the keys and the values, each a whole map.  size: the queries and the keys of a sequence.
 //   tables: the sites of the queries and of the keys, as [sequence][token]; the number of each [sequence][head]'s bias;
-//     and the channel of each [term][query][key].
+//     and the channel of each [term][query][key] or, with TERM_PAIRS, of each [query][term].  weights: the marks, as [chunk][key].
 //   counts: the sequences, the heads, and the blocks of queries.  scale: the factor of the products.
 #include "graph/job.cuh"
 static_assert(KEYS % 16 == 0 && !PENDING && !RESAMPLED && OUTPUT == MAP, "see attention.py");
@@ -26,137 +32,259 @@ INLINE float one_value(const Source& source, int offset, u32 channel) {
 // One head of one sequence of one item.
 struct Head {
   const uint4* maps[3];  // The first chunk of the queries, the keys and the values.
-  const int *query_sites, *key_sites;
   const float* bias;
-  int item, number, first_chunk, query_block;
+  int item, sequence, number, first_chunk, query_block;
 
-  METHOD Head(const Job& job) {
-    const Site place = site_at(blockIdx.x, job.counts);
-    const int sequence = place.z;
+  METHOD Head(const Job& job, u32 block) {
+    const Site place = site_at(block, job.counts);
+    sequence = place.z;
     item = place.item;
     number = place.y;
     first_chunk = place.y * CHUNKS;
     query_block = place.x;
 #pragma unroll
     for (int i = 0; i < 3; i++) maps[i] = from_chunk(job.in[i], first_chunk).at + item * job.in[i].item;
-    query_sites = job.tables[0] + sequence * job.size[0];
-    key_sites = job.tables[1] + sequence * job.size[1];
     bias = BIAS ? job.bias + (u64)job.tables[2][sequence * job.counts[1].value + place.y] * job.size[0] * job.size[1] : nullptr;
   }
 
-  // What is added to the score of a query, which lies at this site, for a key.
-  METHOD float added(const Job& job, int query, int site, int key) const {
+  METHOD int site_of(const Job& job, int table, int token) const {
+    const int place = sequence * job.size[table] + token;
+    return IN_ORDER ? place : __ldg(job.tables[table] + place);
+  }
+  METHOD int query_site(const Job& job, int query) const { return site_of(job, 0, query); }
+  METHOD int key_site(const Job& job, int key) const { return site_of(job, 1, key); }
+
+  // The relative term at a place in the last table, for the query at this site.
+  METHOD float term(const Job& job, int site, int place) const {
+    return one_value(job.in[3], item * job.in[3].item + site, number * VECTORS + __ldg(job.tables[3] + place));
+  }
+
+  // What is added to the score of a query for a key.
+  METHOD float added(const Job& job, int query, int key) const {
     const int place = query * job.size[1] + key;
     float sum = BIAS ? __ldg(bias + place) : 0;
 #pragma unroll
-    for (int term = 0; term < TERMS; term++) {
-      const int channel = number * VECTORS + __ldg(job.tables[3] + term * job.size[0] * job.size[1] + place);
-      sum += one_value(job.in[3], item * job.in[3].item + site, channel);
-    }
+    for (int i = 0; i < TERMS; i++) sum += term(job, query_site(job, query), i * job.size[0] * job.size[1] + place);
     return sum;
   }
 };
 
-// On the tensor cores. Two buffers in shared memory each hold a block's keys and then its values, as [chunk][key].
+// On the tensor cores. Each buffer in shared memory holds a block's keys and then its values, as [chunk][key].
 constexpr int PAIRS = (CHUNKS + 1) / 2;  // A product takes two chunks. One that is missing is 0.
-constexpr int VALUES = 2 * PAIRS * KEYS;
-constexpr int BUFFER = 2 * VALUES;
+constexpr int KEY_PAIRS = PAIRS + TERM_PAIRS;
+constexpr int MARKS = 2 * PAIRS * KEYS;
+constexpr int VALUES = 2 * KEY_PAIRS * KEYS;
+constexpr int BUFFER = VALUES + MARKS;
+constexpr float LOG2_E = 1.44269504f;
 
-INLINE void fetch_block(const Job& job, const Head& head, int first_key, int buffer) {
-  for (int i = threadIdx.x; i < VALUES; i += THREADS) {
-    const int chunk = i / KEYS;
-    const int key = first_key + i % KEYS;
-    const bool real = (key < job.size[1]) & (chunk < CHUNKS);
-    const int offset = real ? chunk * job.in[1].part + __ldg(head.key_sites + key) : 0;
-    copy_async_cached(buffer + i, head.maps[1] + offset, real);
-    copy_async_cached(buffer + VALUES + i, head.maps[2] + offset, real);
+INLINE int buffer_of(u32 block) { return block % BUFFERS * BUFFER; }
+
+#ifdef IN_BULK
+INLINE int signal_of(u32 block) { return BUFFERS * BUFFER + block % BUFFERS; }
+
+INLINE void prepare_buffers(const Job& job) {
+  if (threadIdx.x < BUFFERS) make_signal(signal_of(threadIdx.x), 1);
+  __syncthreads();
+#ifdef AHEAD
+  const Head later(job, blockIdx.x + AHEAD);
+  if (warp_number() == 3 && later.item < job.items && later.query_block == 0 && is_elected()) {
+#pragma unroll
+    for (int map = 0; map < 3; map++) prefetch_in_bulk(later.maps[map], CHUNKS * job.in[map].part);
+  }
+#endif
+}
+
+// Each warp copies some chunks. The last block is filled up with the first keys, for its values must be finite.
+INLINE void fetch_block(const Job& job, const Head& head, int block) {
+  constexpr int RUNS = BUFFER / KEYS;
+  const int keys = job.size[1];
+  const int count = min(keys - block * KEYS, KEYS);
+  const int warp = warp_number();
+  if (count > 0 && is_elected()) {
+    const int filling = -count & 15;
+    if (warp == 0) expect_vectors(signal_of(block), RUNS * (count + filling));
+#pragma unroll 1
+    for (int run = warp; run < RUNS; run += THREADS / 32) {
+      const bool is_value = run >= 2 * KEY_PAIRS;
+      const int chunk = min(is_value ? run - 2 * KEY_PAIRS : run, CHUNKS - 1);
+      const uint4* from = (is_value ? head.maps[2] : head.maps[1]) + (chunk * job.in[1].part + head.key_site(job, 0));
+      if (!is_value && run >= 2 * PAIRS) from = (const uint4*)job.weights + (run - 2 * PAIRS) * keys;
+      copy_in_bulk(buffer_of(block) + run * KEYS, from + block * KEYS, count, signal_of(block));
+      if (filling) copy_in_bulk(buffer_of(block) + run * KEYS + count, from, filling, signal_of(block));
+    }
+  }
+  sync_warp();
+}
+
+INLINE void await_block(const Job& job, int block) {
+  if (block > 0 && (block + BUFFERS - 1) * KEYS < job.size[1]) __syncthreads();  // All have finished with the buffer to refill.
+  wait_for_signal(signal_of(block), block / BUFFERS);
+}
+#else
+INLINE void prepare_buffers(const Job&) {}
+
+// Calls fetch(vector, chunk, key) for this thread's share of so many chunks of a block.
+template <int COUNT, class Fetch> INLINE void each_vector(int block, Fetch fetch) {
+#pragma unroll
+  for (int first = 0; first < COUNT * KEYS; first += THREADS) {
+    const u32 i = first + threadIdx.x;
+    if (first + THREADS <= COUNT * KEYS || i < COUNT * KEYS) fetch(buffer_of(block) + i, i / KEYS, block * KEYS + i % KEYS);
+  }
+}
+
+// Past the last block, it commits an empty group of copies.
+INLINE void fetch_block(const Job& job, const Head& head, int block) {
+  const int keys = job.size[1];
+  if (block * KEYS < keys) {
+    each_vector<2 * PAIRS>(block, [&](int vector, int chunk, int key) {
+      const bool real = (key < keys) & (chunk < CHUNKS);
+      const int offset = real ? chunk * job.in[1].part + head.key_site(job, key) : 0;
+      copy_async_cached(vector, head.maps[1] + offset, real);
+      copy_async_cached(vector + VALUES, head.maps[2] + offset, real);
+    });
+    each_vector<2 * TERM_PAIRS>(block, [&](int vector, int chunk, int key) {
+      copy_async(vector + MARKS, (const uint4*)job.weights + (chunk * keys + min(key, keys - 1)));
+    });
   }
   commit_copies();
 }
 
+INLINE void await_block(const Job&, int) {
+  wait_copies<BUFFERS - 2>();
+  publish_to_products();
+  __syncthreads();  // This block is there, and all have finished with the one before.
+}
+#endif
+
 // A lane has two queries, 8 apart. In each cell of scores it has two neighbouring keys, and in each of results two channels.
+// These are the products of the queries and a block's keys, and of the weights of COUNT keys and their values.
+#ifdef WGMMA
+static_assert(CELLS == 2 * PAIRS && KEYS % (8 * CELLS) == 0, "both products have one shape");
+
+INLINE void multiply_keys(float* scores, const uint4* queries, int buffer) {
+#pragma unroll
+  for (int cell = 0; cell < KEYS / 8; cell += CELLS) pin(scores + 4 * cell);
+  begin_products();
+#pragma unroll
+  for (int cell = 0; cell < KEYS / 8; cell += CELLS) {
+#pragma unroll
+    for (int pair = 0; pair < KEY_PAIRS; pair++) wgmma(scores + 4 * cell, queries[pair], describe(buffer + 2 * pair * KEYS + 8 * cell, KEYS, 8));
+  }
+  commit_products();
+  wait_products<0>();
+#pragma unroll
+  for (int cell = 0; cell < KEYS / 8; cell += CELLS) pin(scores + 4 * cell);
+}
+
+template <int COUNT> INLINE void multiply_values(float* results, const uint4* weights, int buffer) {
+  pin(results);
+  begin_products();
+#pragma unroll
+  for (int key = 0; key < COUNT; key += 16) wgmma_transposed(results, weights[key / 16], describe(buffer + VALUES + key, 8, KEYS));
+  commit_products();
+  wait_products<0>();
+  pin(results);
+}
+#else
+INLINE void multiply_keys(float* scores, const uint4* queries, int buffer) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int cell = 0; cell < KEYS / 8; cell += 2) {
+#pragma unroll
+    for (int pair = 0; pair < KEY_PAIRS; pair++) {
+      const uint4 keys = load_four_matrices(buffer + (2 * pair + lane / 8 % 2) * KEYS + (cell + lane / 16) * 8 + lane % 8);
+      mma_sync(scores + 4 * cell, queries[pair], make_uint2(keys.x, keys.y));
+      mma_sync(scores + 4 * cell + 4, queries[pair], make_uint2(keys.z, keys.w));
+    }
+  }
+}
+
+template <int COUNT> INLINE void multiply_values(float* results, const uint4* weights, int buffer) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int key = 0; key < COUNT; key += 16) {
+#pragma unroll
+    for (int pair = 0; pair < PAIRS; pair++) {
+      const uint4 values = load_four_transposed(buffer + VALUES + (2 * pair + lane / 16) * KEYS + key + lane % 16);
+      mma_sync(results + 8 * pair, weights[key / 16], make_uint2(values.x, values.y));
+      mma_sync(results + 8 * pair + 4, weights[key / 16], make_uint2(values.z, values.w));
+    }
+  }
+}
+#endif
+
 struct Queries {
   int numbers[2];
-  uint4 fragments[PAIRS];
-  float top[2] = {LOWEST_SCORE, LOWEST_SCORE};
+  uint4 fragments[KEY_PAIRS];
+  float top[2] = {LOWEST_SCORE, LOWEST_SCORE};  // The highest score so far, as a power of 2.
   float total[2] = {};
-  float results[2 * PAIRS][4] = {};
+  float results[8 * PAIRS] = {};
 
   METHOD Queries(const Job& job, const Head& head) {
-    u32 words[2 * PAIRS][2];
+    u32 words[2 * KEY_PAIRS][2];
 #pragma unroll
     for (int row = 0; row < 2; row++) {
       numbers[row] = (head.query_block * (THREADS / 32) + threadIdx.x / 32) * 16 + threadIdx.x % 32 / 4 + 8 * row;
-      const uint4* query = head.maps[0] + __ldg(head.query_sites + min(numbers[row], job.size[0] - 1));
+      const int query = min(numbers[row], job.size[0] - 1);
+      const int site = head.query_site(job, query);
 #pragma unroll
       for (int chunk = 0; chunk < 2 * PAIRS; chunk++)
-        words[chunk][row] = chunk < CHUNKS ? __ldg((const u32*)(query + chunk * job.in[0].part) + threadIdx.x % 4) : 0;
-    }
+        words[chunk][row] = chunk < CHUNKS ? __ldg((const u32*)(head.maps[0] + (site + chunk * job.in[0].part)) + threadIdx.x % 4) : 0;
 #pragma unroll
-    for (int i = 0; i < PAIRS; i++) fragments[i] = make_uint4(words[2 * i][0], words[2 * i][1], words[2 * i + 1][0], words[2 * i + 1][1]);
-  }
-
-  METHOD void score(const Job& job, const Head& head, int first_key, int buffer, float (*scores)[4]) const {
-    const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int cell = 0; cell < KEYS / 8; cell += 2) {
-#pragma unroll
-      for (int pair = 0; pair < PAIRS; pair++) {
-        const uint4 keys = load_four_matrices(buffer + (2 * pair + lane / 8 % 2) * KEYS + (cell + lane / 16) * 8 + lane % 8);
-        mma_sync(scores[cell], fragments[pair], make_uint2(keys.x, keys.y));
-        mma_sync(scores[cell + 1], fragments[pair], make_uint2(keys.z, keys.w));
+      for (int chunk = 0; chunk < 2 * TERM_PAIRS; chunk++) {
+        const int place = (query * 2 * TERM_PAIRS + chunk) * 8 + threadIdx.x % 4 * 2;
+        const float share = quick_reciprocal(job.scale);
+        words[2 * PAIRS + chunk][row] = pack(head.term(job, site, place) * share, head.term(job, site, place + 1) * share);
       }
     }
-    const int keys_left = job.size[1] - first_key - lane % 4 * 2;
 #pragma unroll
-    for (int i = 0; i < KEYS / 2; i++) {
-      const int key = i / 4 * 8 + i % 2;
+    for (int i = 0; i < KEY_PAIRS; i++) fragments[i] = make_uint4(words[2 * i][0], words[2 * i][1], words[2 * i + 1][0], words[2 * i + 1][1]);
+  }
+
+  // Turns a row's scores into weights, relative to the highest so far. Times `factor`, a score is a power of 2.
+  template <int COUNT> METHOD void weigh(float* scores, int row, float factor) {
+    auto score = [&](int i) -> float& { return scores[i / 2 * 4 + 2 * row + i % 2]; };
+    float highest = score(0);
+#pragma unroll
+    for (int i = 1; i < COUNT / 4; i++) highest = fmaxf(highest, score(i));
+    highest = fmaxf(highest, from_lane(highest, 1));
+    highest = fmaxf(highest, from_lane(highest, 2));
+    highest = fmaxf(highest * factor, top[row]);
+
+    const float correction = quick_exp2(top[row] - highest);
+    top[row] = highest;
+    total[row] *= correction;
+#pragma unroll
+    for (int i = 0; i < 4 * PAIRS; i++) results[i / 2 * 4 + 2 * row + i % 2] *= correction;
+#pragma unroll
+    for (int i = 0; i < COUNT / 4; i++) {
+      score(i) = quick_exp2(fmaf(score(i), factor, -highest));
+      total[row] += score(i);
+    }
+  }
+
+  // Takes the first COUNT keys of a block. Only the last block has any that do not exist.
+  template <int COUNT, bool IS_LAST> METHOD void attend(const Job& job, const Head& head, int block) {
+    float scores[KEYS / 2] = {};
+    multiply_keys(scores, fragments, buffer_of(block));
+
+    const float factor = job.scale * LOG2_E;
+#pragma unroll
+    for (int i = 0; i < COUNT / 2; i++) {
+      const int key = block * KEYS + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
       const int query = min(numbers[i / 2 % 2], job.size[0] - 1);
-      float& score = scores[i / 4][i % 4];
-      score *= job.scale;
-      if ((BIAS || TERMS) && key < keys_left) score += head.added(job, query, __ldg(head.query_sites + query), first_key + lane % 4 * 2 + key);
-      if (key >= keys_left) score = 2 * LOWEST_SCORE;
+      const bool real = !IS_LAST || i / 4 * 8 < COUNT - 16 || key < job.size[1];
+      if (SCALES_FIRST && real) scores[i] = fmaf(scores[i], factor, LOG2_E * head.added(job, query, key));
+      if (!real) scores[i] = lowest();
     }
-  }
+#pragma unroll
+    for (int row = 0; row < 2; row++) weigh<COUNT>(scores, row, SCALES_FIRST ? 1 : factor);
 
-  // Turns scores into weights, relative to the highest score so far.
-  METHOD void weigh(float (*scores)[4]) {
+    // The weights of two cells are just the left operand of a product.
+    uint4 weights[COUNT / 16];
 #pragma unroll
-    for (int row = 0; row < 2; row++) {
-      float highest = top[row];
-#pragma unroll
-      for (int i = 0; i < KEYS / 4; i++) highest = fmaxf(highest, scores[i / 2][2 * row + i % 2]);
-      highest = fmaxf(highest, from_lane(highest, 1));
-      highest = fmaxf(highest, from_lane(highest, 2));
-
-      const float correction = quick_exp(top[row] - highest);
-      top[row] = highest;
-      total[row] *= correction;
-#pragma unroll
-      for (int i = 0; i < 4 * PAIRS; i++) results[i / 2][2 * row + i % 2] *= correction;
-#pragma unroll
-      for (int i = 0; i < KEYS / 4; i++) {
-        float& score = scores[i / 2][2 * row + i % 2];
-        score = quick_exp(score - highest);
-        total[row] += score;
-      }
-    }
-  }
-
-  // The weights of two cells are just the left operand of a product.
-  METHOD void add_values(int buffer, const float (*weights)[4]) {
-    const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int cell = 0; cell < KEYS / 8; cell += 2) {
-      const float *w = weights[cell], *next = weights[cell + 1];
-      const uint4 fragment = make_uint4(pack(w[0], w[1]), pack(w[2], w[3]), pack(next[0], next[1]), pack(next[2], next[3]));
-#pragma unroll
-      for (int pair = 0; pair < PAIRS; pair++) {
-        const uint4 values = load_four_transposed(buffer + VALUES + (2 * pair + lane / 16) * KEYS + 8 * cell + lane % 16);
-        mma_sync(results[2 * pair], fragment, make_uint2(values.x, values.y));
-        mma_sync(results[2 * pair + 1], fragment, make_uint2(values.z, values.w));
-      }
-    }
+    for (int i = 0; i < COUNT / 16; i++) weights[i] = pack_vector(scores + 8 * i);
+    multiply_values<COUNT>(results, weights, buffer_of(block));
   }
 
   // A result is a mean of values that fit fp16, so it cannot overflow.
@@ -168,31 +296,30 @@ struct Queries {
       total[row] += from_lane(total[row], 1);
       total[row] += from_lane(total[row], 2);
       if (numbers[row] >= job.size[0]) continue;
-      const float share = 1 / total[row];
-      u32* words = (u32*)(out + __ldg(head.query_sites + numbers[row])) + threadIdx.x % 4;
+      const float share = quick_reciprocal(total[row]);
+      u32* words = (u32*)(out + head.query_site(job, numbers[row])) + threadIdx.x % 4;
 #pragma unroll
       for (int chunk = 0; chunk < CHUNKS; chunk++)
-        words[4 * chunk * sites] = pack(results[chunk][2 * row] * share, results[chunk][2 * row + 1] * share);
+        words[4 * chunk * sites] = pack(results[4 * chunk + 2 * row] * share, results[4 * chunk + 2 * row + 1] * share);
     }
   }
 };
 
 INLINE void on_tensor_cores(const Job& job, const Head& head) {
-  fetch_block(job, head, 0, 0);
+  prepare_buffers(job);
+#pragma unroll
+  for (int block = 0; block < BUFFERS - 1; block++) fetch_block(job, head, block);
   Queries queries(job, head);
-  int buffer = 0;
-#pragma unroll 1
-  for (int first_key = 0; first_key < job.size[1]; first_key += KEYS) {
-    wait_copies<0>();
-    __syncthreads();  // This block is there, and all have finished with the one before.
-    if (first_key + KEYS < job.size[1]) fetch_block(job, head, first_key + KEYS, BUFFER - buffer);
 
-    float scores[KEYS / 8][4] = {};
-    queries.score(job, head, first_key, buffer, scores);
-    queries.weigh(scores);
-    queries.add_values(buffer, scores);
-    buffer = BUFFER - buffer;
+  const int last_block = (job.size[1] - 1) / KEYS;
+#pragma unroll 1
+  for (int block = 0; block < last_block; block++) {
+    await_block(job, block);
+    fetch_block(job, head, block + BUFFERS - 1);
+    queries.attend<KEYS, false>(job, head, block);
   }
+  await_block(job, last_block);
+  queries.attend<LAST_KEYS, true>(job, head, last_block);
   queries.store(job, head);
 }
 
@@ -206,7 +333,7 @@ INLINE void load_chunk(const Job& job, const Head& head, int map, int chunk, int
 INLINE void in_plain_fp32(const Job& job, const Head& head) {
   const int number = head.query_block * THREADS + threadIdx.x;
   if (number >= job.size[0]) return;
-  const int site = __ldg(head.query_sites + number);
+  const int site = head.query_site(job, number);
   float query[CHUNKS][8];
 #pragma unroll
   for (int chunk = 0; chunk < CHUNKS; chunk++) load_chunk(job, head, 0, chunk, site, query[chunk]);
@@ -216,7 +343,7 @@ INLINE void in_plain_fp32(const Job& job, const Head& head) {
   float results[CHUNKS][8] = {};
 #pragma unroll 1
   for (int key = 0; key < job.size[1]; key++) {
-    const int key_site = __ldg(head.key_sites + key);
+    const int key_site = head.key_site(job, key);
     float values[8];
     float product = 0;
 #pragma unroll
@@ -225,7 +352,7 @@ INLINE void in_plain_fp32(const Job& job, const Head& head) {
 #pragma unroll
       for (int i = 0; i < 8; i++) product += query[chunk][i] * values[i];
     }
-    const float score = product * job.scale + head.added(job, number, site, key);
+    const float score = product * job.scale + head.added(job, number, key);
 
     const float highest = fmaxf(top, score);
     const float correction = expf(top - highest);
@@ -250,8 +377,8 @@ INLINE void in_plain_fp32(const Job& job, const Head& head) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, FORMAT == HALF && CHUNKS <= 8 ? 2 : 1) layer(const Job job) {
-  const Head head(job);
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) layer(const Job job) {
+  const Head head(job, blockIdx.x);
   if constexpr (FORMAT == HALF) on_tensor_cores(job, head);
   else in_plain_fp32(job, head);
 }

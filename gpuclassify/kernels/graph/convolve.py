@@ -45,7 +45,7 @@ class Batch:
 
 @dataclass
 class Epilogue:
-    """What convolve.cu does with its results, besides the output's activations."""
+    """What a convolution does with its results, besides the output's activations."""
 
     residual: Value | None = None
     """A map to add, after the activations `before_sum`."""
@@ -53,6 +53,8 @@ class Epilogue:
     pooled: Output | None = None
     """Where the maxima of 2 x 2 sites go."""
     moments: bool = False
+    site_moments: bool = False
+    """Whether a layer norm could use the moments of each site. Only matmul.cu adds those up."""
     head: Conv | None = None
     """A last layer. The output is then that layer's, and the output's activations come before it."""
 
@@ -84,7 +86,7 @@ def workload(
     )
 
 
-def _columns(width: int) -> np.ndarray:
+def filter_columns(width: int) -> np.ndarray:
     """The filter in each column of a product, such that a lane gets runs of consecutive ones."""
     # (set, lane, cell, pair) -> (set, cell, lane, pair)
     return np.arange(width).reshape(-1, 4, min(width, 32) // 8, 2).transpose(0, 2, 1, 3).ravel()
@@ -100,7 +102,7 @@ def _stage_weights(filters: Filters, source: Value, tiling: GraphTiling) -> np.n
 
     # (product, group, filter, slice, chunk, channel, z, rows, row, cols, col)
     # -> (group, product, z, rows, cols, slice, row, col, chunk, filter, channel)
-    halves = halves[:, :, _columns(tiling.width)].transpose(1, 0, 6, 7, 9, 3, 8, 10, 4, 2, 5)
+    halves = halves[:, :, filter_columns(tiling.width)].transpose(1, 0, 6, 7, 9, 3, 8, 10, 4, 2, 5)
     halves = halves.reshape(tiling.groups, tiling.stages, -1)
     biases = bias.view(np.float16).reshape(tiling.groups, 1, -1).repeat(tiling.stages, 1)
     return np.concatenate([halves, biases], 2)
@@ -110,7 +112,7 @@ def _head_weights(head: Conv, width: int) -> np.ndarray:
     """A last layer's weights and biases, as `store_head` reads them."""
     scores = natural_order(len(head.bias), HEAD_SCORES)
     weights = take_channels(head.weights[:, :, 0, 0, 0], natural_order(head.weights.shape[1], width), 1)
-    weights = to_half(take_channels(weights, scores)[:, _columns(width)])
+    weights = to_half(take_channels(weights, scores)[:, filter_columns(width)])
     # (score, 16 channels, 8 channels, lane, pair) -> (16 channels, score, lane, 8 channels, pair)
     fragments = weights.reshape(HEAD_SCORES, -1, 2, 4, 2).transpose(1, 0, 3, 2, 4)
     bias = take_channels(head.bias, scores).astype(np.float32)

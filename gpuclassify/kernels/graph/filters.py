@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuclassify.box import Triple, triple
+from gpuclassify.box import NO_HALO, Triple, triple
 from gpuclassify.kernels.graph.launch import Shapes, Value
 from gpuclassify.kernels.operands import ceil_div, natural_order, round_up, split, take_channels
 from gpuclassify.model.operations import Conv, ConvTranspose
@@ -27,6 +27,8 @@ class Filters:
     dilation: Triple = (1, 1, 1)
     before: Triple = (0, 0, 0)
     """Padding."""
+    pads: bool = True
+    """Whether there may be any padding, before or after."""
     groups: int = 1
     phases: Triple = (1, 1, 1)
     trim: Triple = (0, 0, 0)
@@ -38,6 +40,11 @@ class Filters:
     @property
     def is_transposed(self) -> bool:
         return self.phases != (1, 1, 1)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether each site of the result is one matrix times that site of the source."""
+        return self.size == self.stride == self.phases == (1, 1, 1) and self.groups == 1 and not self.pads
 
     @property
     def constants(self) -> dict[str, int]:
@@ -112,6 +119,7 @@ def filters_of(operation: Conv | ConvTranspose, result: int) -> Filters:
         stride=operation.stride,
         dilation=operation.dilation,
         before=operation.padding.before,
+        pads=operation.padding != NO_HALO,
         groups=operation.groups,
     )
 

@@ -20,12 +20,12 @@ namespace activations {
 INLINE float expf(float x) { return FORMAT == HALF ? quick_exp(x) : ::expf(x); }
 INLINE float __fdividef(float a, float b) { return FORMAT == HALF ? a * quick_reciprocal(b) : ::__fdividef(a, b); }
 
-// The logarithm of 1 - erf is nearly a polynomial. This one gives erf to 1.4e-6.
-INLINE float erff(float x) {
-  if (FORMAT != HALF) return ::erff(x);
+// The logarithm of the normal distribution's tail is nearly a polynomial. This one gives GELU to 1e-6.
+INLINE float gelu(float x) {
+  if (FORMAT != HALF) return 0.5f * x * (1 + erff(0.70710678f * x));
   const float size = fabsf(x);
-  const float magnitude = 1 - quick_exp(size * (-1.1283474f + size * (-0.63679153f + size * (-0.10278598f + size * (0.020310656f - size * 0.0019903047f)))));
-  return x < 0 ? -magnitude : magnitude;
+  const float power = -1.0000245f + size * (-1.1508638f + size * (-0.45984858f + size * (-0.051944676f + size * (0.0071269493f - size * 0.00047885258f))));
+  return fmaf(-size, quick_exp2(power), fmaxf(x, 0));
 }
 
 ACTIVATIONS
@@ -57,6 +57,7 @@ struct Job {
   Source in[MAX_SOURCES], other;
   void *out, *pooled;
   float2* moments;  // [item][portion][channel]: the sum and the sum of squares of some sites.
+  const float2* source_moments;
   const void *weights, *head;
   const float* bias;
   const Tap* taps[3];
@@ -69,6 +70,9 @@ struct Job {
   int tiles, stages, slices, run_items, portions, moment_channels, first;
   float epsilon, scale;
 };
+
+INLINE float lowest() { return -__int_as_float(0x7f800000); }
+INLINE uint4 pack_vector(const float* v) { return make_uint4(pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])); }
 
 INLINE int sites_of(const int* shape) { return shape[0] * shape[1] * shape[2]; }
 INLINE int chunks_of(int channels) { return (channels + 7) / 8; }

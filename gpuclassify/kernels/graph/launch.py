@@ -10,6 +10,7 @@ import numpy as np
 from gpuclassify.box import Triple
 from gpuclassify.kernels.operands import LOW_SCALE, ceil_div, natural_order
 from gpuclassify.kernels.source import activation, assemble
+from gpuclassify.model.activations import ACTIVATIONS
 from gpuclassify.model.layers import Activation
 
 MapFormat = Literal["half", "split", "float"]
@@ -45,7 +46,7 @@ JOB = np.dtype(
     [
         ("in", SOURCE, MAX_SOURCES),
         ("other", SOURCE),
-        *_pointers("out pooled moments weights head bias"),
+        *_pointers("out pooled moments source_moments weights head bias"),
         *_pointers("taps", (3,)),
         *_pointers("tables", (4,)),
         *_pointers("overflow"),
@@ -96,6 +97,8 @@ class Piece:
     map: int
     """The map of the graph whose shape it is stored in."""
     channels: int
+    first_part: int = 0
+    """The parts of chunks that come before its own in the slot."""
     corner: Triple = (0, 0, 0)
     stride: Triple = (1, 1, 1)
     doublings: Triple = (0, 0, 0)
@@ -142,6 +145,11 @@ class Value:
     @property
     def is_one_complete_piece(self) -> bool:
         return len(self.pieces) == 1 and not self.pending
+
+    @property
+    def is_whole_map(self) -> bool:
+        """Whether it is stored just as it is read."""
+        return self.is_one_complete_piece and self.pieces[0].map == self.map
 
     def order(self, multiple: int = 8) -> np.ndarray:
         """The graph's channel in each stored one, or -1, if each piece is padded to a multiple of channels."""
@@ -236,6 +244,7 @@ def kernel(
         activation("after", output.activations),
     ]
     macro = "#define ACTIVATIONS " + " ".join(function.strip() for function in functions) + "\n"
+    macro = macro.replace(ACTIVATIONS["gelu"].cuda, "gelu(x)")  # job.cuh has a quicker form.
     return assemble(f"graph/{file}", {**common, **constants}, macro + definitions)
 
 

@@ -13,8 +13,6 @@ enum { COPY, REARRANGE, SUM, LARGEST };
 enum { NONE, ADD, MULTIPLY, MAXIMUM };
 static_assert(WORK <= LARGEST && COMBINE <= MAXIMUM, "see sites.py");
 
-INLINE float lowest() { return -__int_as_float(0x7f800000); }
-
 // The channels of one site. Each `AcrossChannels` operation is a function of these, and of the fields of its class.
 // The site's TEAM threads take its chunks in turn, so that a block's sites stay in the cache from one pass to the next.
 struct Channels {

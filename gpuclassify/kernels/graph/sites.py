@@ -17,6 +17,8 @@ RUN = 4
 """The sites of a thread, unless each has many taps."""
 MAX_UNROLLED_TAPS = 3
 """Along each axis."""
+MAX_ENTERED_VALUES = 48
+"""Those of a site that one thread stores, unless they fill no whole chunks."""
 MAX_TEAM = 8
 TEAM_MEMBER_CHUNKS = 4
 """The fewest that are worth a thread of their own, across the channels of a site."""
@@ -34,13 +36,15 @@ DEFAULTS = {
 
 def enter(name: str, unfold: Unfold, channels: int, is_thrice: bool, output: Output) -> GraphLaunch:
     """Stores the float image, which has this many channels."""
+    values = channels * math.prod(unfold.size)
+    share = 8 if values > MAX_ENTERED_VALUES and values % 8 == 0 else values
 
     def sized(shapes: Shapes, items: int) -> dict[str, Any]:
         shape = shapes[output.map]
-        blocks = ceil_div(items * math.prod(shape), THREADS)
+        blocks = ceil_div(items * math.prod(shape), THREADS) * (values // share)
         return {"blocks": blocks, "grid": divisors(shape), "in_shape": shapes[0], "out_shape": shape}
 
-    constants = {"THREADS": THREADS, "CHANNELS": channels, "THRICE": is_thrice}
+    constants = {"THREADS": THREADS, "CHANNELS": channels, "THRICE": is_thrice, "SHARE": share}
     constants |= zip(("BOX_Z", "BOX_Y", "BOX_X"), unfold.size, strict=True)
     fields = ends(None, output) | {"stride": unfold.stride, "before": unfold.padding.before}
     return GraphLaunch(name, kernel("enter.cu", None, output, constants), fields, sized, THREADS)

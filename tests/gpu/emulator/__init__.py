@@ -38,7 +38,8 @@ PRELUDE = """#define __device__
 inline float __fdividef(float a, float b) { return a / b; }
 extern "C" {
 float fmaxf(float, float), fminf(float, float), fabsf(float), fmaf(float, float, float);
-float expf(float), expm1f(float), log1pf(float), tanhf(float), erff(float), rintf(float), floorf(float), sqrtf(float);
+float expf(float), exp2f(float), expm1f(float), log1pf(float), tanhf(float), erff(float);
+float rintf(float), floorf(float), sqrtf(float);
 double fmax(double, double), fmin(double, double), sqrt(double);
 }
 """

@@ -13,8 +13,10 @@ INLINE void barrier_wait(int id, int threads) { emulator::arrive(id, threads, tr
 INLINE void barrier_pass(int id, int threads) { emulator::arrive(id, threads, false); }
 
 template <class T> INLINE T opaque(T value) { return value; }
+INLINE float quick_exp2(float x) { return exp2f(x); }
 INLINE float quick_exp(float x) { return expf(x); }
 INLINE float quick_reciprocal(float x) { return 1 / x; }
+INLINE float quick_reciprocal_root(float x) { return 1 / sqrtf(x); }
 
 INLINE u32 half_bits(float value) { return __builtin_bit_cast(unsigned short, (_Float16)value); }
 INLINE float half_value(u32 bits) { return __builtin_bit_cast(_Float16, (unsigned short)bits); }
@@ -93,6 +95,29 @@ __attribute__((noinline)) static void wgmma(float* d, Operand a, Operand b, bool
   const uint4 rows[] = {a(row, 0), a(row + 8, 0), a(row, 1), a(row + 8, 1)};
   multiply_cells(d, rows, b);
 }
+__attribute__((noinline)) static void wgmma_transposed(float* d, uint4 a, Operand b) {
+  const uint4* all = emulator::exchange(a);
+  uint4 rows[4], columns[4];
+  gather_rows(rows, [&](int lane) -> auto& { return all[lane]; });
+  for (int cell = 0; cell < CELLS; cell++) {
+    for (int i = 0; i < 32; i++)  // [8 rows][column][row]
+      ((short*)columns)[i] = ((const short*)&b(8 * cell + i % 8, i / 16))[threadIdx.x % 4 * 2 + i / 8 % 2];
+    emulator::multiply(d + 4 * cell, 1, rows, columns, 2, 0);
+  }
+}
+
+INLINE void make_signal(int signal, int arrivals) { emulator::make_signal(signal, arrivals); }
+INLINE void wait_for_signal(int signal, u32 phase) { emulator::wait_for_signal(signal, phase); }
+INLINE void expect_vectors(int signal, int count) { emulator::arrive_at_signal(signal, count); }
+INLINE void copy_in_bulk(int to, const uint4* from, int count, int signal) { emulator::start_bulk_copy(to, from, count, signal); }
+INLINE void prefetch_in_bulk(const uint4* from, int count) { __ldg(from), __ldg(from + count - 1); }
+INLINE bool is_elected() { return threadIdx.x % 32 == 0; }
+
+// Blocks run one after another, so each also does what the rest of its cluster would do for it.
+#define IN_CLUSTERS(BLOCKS)
+INLINE void sync_cluster() { __syncthreads(); }
+INLINE void signal_block(int signal, int) { emulator::arrive_at_signal(signal, 0); }
+template <int BLOCKS> INLINE void copy_to_cluster(int to, const uint4* from, int count, int signal) { copy_in_bulk(to, from, count, signal); }
 #endif
 template <int COUNT> INLINE void give_registers() {}
 template <int COUNT> INLINE void take_registers() {}
@@ -100,4 +125,8 @@ INLINE void pin(float*) {}
 INLINE void publish_to_products() {}
 INLINE void begin_products() {}
 INLINE void commit_products() {}
-template <int PENDING> INLINE void wait_products() {}
+template <int PENDING> INLINE void wait_products() {
+#ifdef WGMMA
+  sync_warp();
+#endif
+}

@@ -7,6 +7,7 @@
 
 #include <cstring>
 #include <deque>
+#include <map>
 #include <vector>
 
 Index threadIdx, blockIdx, gridDim;
@@ -22,10 +23,16 @@ struct Fiber {
   std::deque<std::vector<Copy>> groups;
 };
 struct Barrier { int arrived, generation; };
+struct Signal {
+  int arrivals, arrived, expected;
+  unsigned phase;
+  std::vector<Copy> copies;
+};
 
 constexpr int STACK = 1 << 16;
 static Fiber fibers[MAX_THREADS];
 static Barrier barriers[16 + MAX_THREADS / 32];  // The named ones, then one for each warp.
+static std::map<int, Signal> signals;
 static jmp_buf scheduler, failure;
 static std::vector<uint4> memory;
 static void (*body)();
@@ -50,13 +57,16 @@ uint4& vector(int at) {
   return memory[at];
 }
 
+static void yield() {
+  if (!_setjmp(self().place)) _longjmp(scheduler, 1);
+}
+
 void arrive(int id, int count, bool wait) {
   Barrier& barrier = barriers[id];
   const int generation = barrier.generation;
   progress++;
   if (++barrier.arrived == count) barrier = {0, generation + 1};
-  while (wait && barrier.generation == generation)
-    if (!_setjmp(self().place)) _longjmp(scheduler, 1);
+  while (wait && barrier.generation == generation) yield();
 }
 
 const void* exchange_bytes(const void* value, size_t size) {
@@ -81,6 +91,37 @@ void commit_copies() {
 void wait_copies(size_t pending) {
   for (auto& groups = self().groups; groups.size() > pending; groups.pop_front())
     for (auto copy : groups.front()) vector(copy.to) = copy.value;
+}
+
+void make_signal(int signal, int arrivals) {
+  vector(signal);
+  signals[signal] = {arrivals};
+}
+
+void arrive_at_signal(int number, int vectors) {
+  Signal& signal = signals[number];
+  if (++signal.arrived > signal.arrivals) fail("too many arrivals at a signal");
+  signal.expected += vectors;
+  progress++;
+}
+
+void start_bulk_copy(int to, const uint4* from, int count, int signal) {
+  for (int i = 0; i < count; i++) {
+    signals[signal].copies.push_back({to + i, __ldg(from + i)});
+    vector(to + i) = {~0u, ~0u, ~0u, ~0u};
+  }
+}
+
+// A phase ends, and its copies land, only when it is waited for.
+void wait_for_signal(int number, unsigned phase) {
+  Signal& signal = signals[number];
+  if (phase != signal.phase && phase + 1 != signal.phase) fail("a wait for a distant phase of a signal");
+  auto is_complete = [&] { return signal.arrived == signal.arrivals && signal.expected == (int)signal.copies.size(); };
+  while (signal.phase == phase && !is_complete()) yield();
+  if (signal.phase != phase) return;
+  for (auto copy : signal.copies) vector(copy.to) = copy.value;
+  signal = {signal.arrivals, 0, 0, phase + 1};
+  progress++;
 }
 
 typedef float Eight __attribute__((vector_size(32)));

@@ -44,6 +44,10 @@ const void* exchange_bytes(const void* value, size_t size);
 void start_copy(int to, uint4 value);
 void commit_copies();
 void wait_copies(size_t pending);
+void make_signal(int signal, int arrivals);
+void arrive_at_signal(int signal, int vectors);
+void start_bulk_copy(int to, const uint4* from, int count, int signal);
+void wait_for_signal(int signal, unsigned phase);
 void multiply(float* acc, int cells, const uint4* rows, const uint4* columns, int line, int cell_step);
 const char* run(void (*body)(), bool synchronises, const int* shape, const char* const* ranges);
 
