@@ -9,7 +9,9 @@ forest that is rooted in the seeds. Without one, a pixel's height is its distanc
 join one with a higher top, unless a neck parts them.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import scipy
@@ -31,6 +33,15 @@ NECK_LEVELS = 8
 
 MayJoin = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 """Whether some regions may join others, across edges of these levels."""
+
+
+class _Edges(NamedTuple):
+    """Edges, each with the regions on its two sides."""
+
+    first: np.ndarray
+    second: np.ndarray
+    ranks: np.ndarray
+    """Uint64: the lower pixel's level, the higher one's, and a number that rises with the edge's place in any box."""
 
 
 def axis_weights(search: Search) -> np.ndarray:
@@ -61,7 +72,7 @@ def _split_by_shape(foreground: np.ndarray, search: Search) -> np.ndarray:
         raise ObjectCut
 
     levels = np.sqrt(_squared_distances(~foreground, search)).astype(np.int32)
-    tops = np.append(0, levels)
+    tops = np.pad(levels.ravel(), (1, 0))  # By name.
 
     def may_join(own: np.ndarray, other: np.ndarray, edge_levels: np.ndarray) -> np.ndarray:
         is_lower = (tops[own] < tops[other]) | ((tops[own] == tops[other]) & (own < other))
@@ -106,46 +117,46 @@ def _grow_seeds(probabilities: np.ndarray, decoder: Watershed, search: Search) -
 
 def _merge(regions: np.ndarray, is_open: np.ndarray, levels: np.ndarray, may_join: MayJoin) -> np.ndarray:
     """The regions after all rounds. Only open pixels can change their region."""
-    pixels, neighbours, numbers = map(np.concatenate, zip(*_edges(is_open, regions > 0), strict=True))
-    lower = np.minimum(levels.take(pixels), levels.take(neighbours)).astype(np.uint64)
-    higher = np.maximum(levels.take(pixels), levels.take(neighbours)).astype(np.uint64)
-    ranks = lower << 48 | higher << 32 | numbers.astype(np.uint64)
-
-    own = regions.take(pixels)
-    other = regions.take(neighbours)
+    edges = [_edges_along(axis, regions, is_open, levels) for axis in range(3)]
     parents = np.arange(regions.size + 1, dtype=np.int32)
-    best = np.zeros(len(parents), np.uint64)
-    while (allowed := np.flatnonzero(may_join(own, other, (ranks >> 48).astype(np.int32)))).size:
-        best[own] = 0
-        np.maximum.at(best, own[allowed], ranks[allowed])
-        chosen = allowed[ranks[allowed] == best[own[allowed]]]
-        parents[own[chosen]] = other[chosen]
-
-        # Of two regions that choose each other, the first stays.
-        joining = own[chosen]
-        staying = joining[(parents[other[chosen]] == joining) & (joining < other[chosen])]
-        parents[staying] = staying
+    while (joining := _join_once(edges, parents, may_join)).size:
         _point_to_roots(parents, joining)
-
-        is_between = parents[own] != parents[other]
-        own = parents[own[is_between]]
-        other = parents[other[is_between]]
-        ranks = ranks[is_between]
+        for axis, (first, second, ranks) in enumerate(edges):
+            is_between = parents[first] != parents[second]
+            edges[axis] = _Edges(parents[first[is_between]], parents[second[is_between]], ranks[is_between])
 
     _point_to_roots(parents, regions[is_open])
     return parents[regions]
 
 
-def _edges(is_open: np.ndarray, foreground: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """For each direction: the open pixels that have a neighbour there, those neighbours, and the edges' numbers."""
-    pixels = np.flatnonzero(is_open)
-    _, rows, cols = is_open.shape
-    for axis, (length, pitch) in enumerate(zip(is_open.shape, (rows * cols, cols, 1), strict=True)):
-        positions = pixels // pitch % length
-        for step, last in ((-pitch, 0), (pitch, length - 1)):
-            own = pixels[positions != last]
-            own = own[foreground.take(own + step)]
-            yield own, own + step, 1 + 3 * (own + min(step, 0)) + axis
+def _edges_along(axis: int, regions: np.ndarray, is_open: np.ndarray, levels: np.ndarray) -> _Edges:
+    """The edges between an open pixel and any region."""
+    before = (slice(None),) * axis + (slice(None, -1),)
+    after = (slice(None),) * axis + (slice(1, None),)
+    has_edge = np.zeros(regions.shape, bool)
+    has_edge[before] = (is_open[before] | is_open[after]) & (regions[before] > 0) & (regions[after] > 0)
+    first = np.flatnonzero(has_edge)
+    second = first + math.prod(regions.shape[axis + 1 :])
+
+    ranks = np.minimum(levels.take(first), levels.take(second)).astype(np.uint64) << 48
+    ranks |= np.maximum(levels.take(first), levels.take(second)).astype(np.uint64) << 32
+    ranks |= (1 + 3 * first + axis).astype(np.uint64)
+    return _Edges(regions.take(first), regions.take(second), ranks)
+
+
+def _join_once(edges: list[_Edges], parents: np.ndarray, may_join: MayJoin) -> np.ndarray:
+    """Make each region's parent the neighbour across the highest edge that it may cross. Returns those regions."""
+    both_ways = [*edges, *(_Edges(second, first, ranks) for first, second, ranks in edges)]
+    best = np.zeros(len(parents), np.uint64)
+    for own, other, ranks in both_ways:
+        is_allowed = may_join(own, other, (ranks >> 48).astype(np.int32))
+        np.maximum.at(best, own[is_allowed], ranks[is_allowed])
+
+    for own, other, ranks in both_ways:
+        # Of two regions that choose each other, the first stays.
+        is_chosen = (best[own] == ranks) & ((best[other] != ranks) | (own > other))
+        parents[own[is_chosen]] = other[is_chosen]
+    return np.flatnonzero(best)
 
 
 def _point_to_roots(parents: np.ndarray, names: np.ndarray) -> None:
