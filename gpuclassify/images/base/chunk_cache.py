@@ -165,11 +165,19 @@ class ChunkCache(Stored):
 
     def fits(self, area: Area, planes: int) -> bool:
         """Whether there is room for an area, wherever it lies, through so many planes."""
+        return self._cached_bytes_for(area, planes) <= self._max_slab_bytes
+
+    def share_for(self, area: Area) -> int:
+        """The share with which each chunk is decoded once if this area is followed."""
+        return math.ceil(self._cached_bytes_for(area, math.prod(self._chunk_depths)) / self._part)
+
+    def _cached_bytes_for(self, area: Area, planes: int) -> int:
+        """The size of the pieces that an area may touch, through so many planes."""
         pixels = 1
         for side, piece_side, plane_side in zip(area, self._piece_area(area), self._plane_area, strict=True):
             pieces_touched = math.ceil(side / piece_side) + 1
             pixels *= min(pieces_touched * piece_side, plane_side)
-        return pixels * planes * self._pixel_bytes <= self._max_slab_bytes
+        return pixels * planes * self._pixel_bytes
 
     def slab(self, area: Area) -> tuple[int, ...]:
         """The slab's planes along each stack axis, if this area is followed."""

@@ -30,6 +30,8 @@ class BlockOrder:
         The source borrows from the `spare_bytes` if its chunks are then decoded less often.
         """
         self.borrowed_bytes = 0
+        self.useful_cache_bytes = math.inf
+        """A larger share of the cache would spare these planes' chunks no decoding."""
         self._geometry = geometry
         frame = geometry.output
         self.blocks = blocks or BlockGrid(frame, frame.extent.shape)
@@ -68,6 +70,7 @@ class BlockOrder:
             area = self._input_shape(shape)[1:]
             self._column = (1, 1)
             self.blocks = BlockGrid(self.blocks.frame, shape)
+            self.useful_cache_bytes = cache.share_for(area)
         cache.follow(area)
         self._slab = cache.slab(area)
         self._caches_planes = cache.fits(area, 1)

@@ -30,7 +30,7 @@ MIN_PIXEL_BYTES = 50 * 10**6
 USUAL_PIXEL_BYTES = 200 * 10**6
 MIN_CACHE_BYTES = 32 * 10**6
 PLANES_IN_MEMORY = 12
-"""A worker does with less than the usual memory for pixels if that holds so many of the input's planes."""
+"""A worker does with less than the usual memory for pixels if that holds so many planes, or a store's blocks."""
 CACHE_SHARE = 1 / 8
 """The share of a device's host memory that a worker's cache of decoded chunks may take."""
 GROUP_SHARE = 0.8
@@ -211,7 +211,8 @@ def _workload(units: Sequence[Unit], image: OpenImage, model: Model) -> Workload
 
     tile_bytes = USUAL_PIXEL_BYTES
     if model.footprint.axes == 2:
-        planes_bytes = PLANES_IN_MEMORY * plane_pixels * (2 * input_bytes + output_bytes)
+        tile_pixels = min(plane_pixels, math.prod(image.chunking.block)) if is_store else plane_pixels
+        planes_bytes = PLANES_IN_MEMORY * tile_pixels * (2 * input_bytes + output_bytes)
         tile_bytes = min(max(planes_bytes, MIN_PIXEL_BYTES), USUAL_PIXEL_BYTES)
     order = BlockOrder(source, image.geometry, image.blocks if is_store else None)
     pixel_bytes = tile_bytes + resident_bytes(image) + order.borrowed_bytes
@@ -219,7 +220,8 @@ def _workload(units: Sequence[Unit], image: OpenImage, model: Model) -> Workload
         pixel_bytes += storing_bytes(image.blocks[0].pixels * output_bytes)
 
     flops = run_pixels * max(model.body.flops_per_result, 1) * len(largest.settings.covering.views)
-    return Workload(seconds, flops / CARD_FLOPS, pixel_bytes, _useful_cache_bytes(source, model))
+    cache_bytes = min(_useful_cache_bytes(source, model), order.useful_cache_bytes)
+    return Workload(seconds, flops / CARD_FLOPS, pixel_bytes, cache_bytes)
 
 
 def _useful_cache_bytes(source: Source, model: Model) -> float:
