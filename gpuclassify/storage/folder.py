@@ -109,9 +109,8 @@ class LocalFolder(Folder):
         files = {name: data for name, data in files.items() if data is not None or (self.path / name).exists()}
         weight = super().write(files)
         for name, content in files.items():
-            if (
-                content is not None and not self._can_sync_folders
-            ):  # The library syncs a file and its folder, or neither.
+            # The library syncs a file and its folder, or neither.
+            if content is not None and not self._can_sync_folders:
                 sync_file(self.path / name)
         return weight
 

@@ -36,6 +36,8 @@ BLOCK_WINDOWS = 4
 COARSEST_SIDE = 256
 BLOCK_LEVELS = 4
 """The levels that are written with each block. In coarser ones its share would be too small for a chunk."""
+STRIP_BYTES = 2**19
+"""So much is halved at a time, which stays in a core's cache."""
 
 
 @dataclass(frozen=True)
@@ -144,16 +146,31 @@ def halve(pixels: np.ndarray, holds_classes: bool) -> np.ndarray:
         padding = [(0, 0)] * (pixels.ndim - 2) + [(0, rows % 2), (0, cols % 2)]
         pixels = np.pad(pixels, padding, "edge")
 
-    sum_type = {"uint8": np.uint16, "uint16": np.uint32, "float32": np.float32}[pixels.dtype.name]
-    pairs = np.add(pixels[..., ::2, :], pixels[..., 1::2, :], dtype=sum_type)
-    sums = pairs[..., ::2] + pairs[..., 1::2]
-    del pairs
     if pixels.dtype.kind == "f":
-        return sums / 4
+        pairs = pixels[..., ::2, :] + pixels[..., 1::2, :]
+        return (pairs[..., ::2] + pairs[..., 1::2]) / 4
 
-    # Halves go to even, or each level would brighten. It takes few steps, since after each one the GIL is waited for.
-    means = np.multiply(sums, 0.25, dtype=np.float32)
-    return np.rint(means, out=np.empty(means.shape, pixels.dtype), casting="unsafe")
+    *planes, rows, cols = pixels.shape
+    all_rows = np.ascontiguousarray(pixels).reshape(-1, cols)
+    means = np.empty((len(all_rows) // 2, cols // 2), pixels.dtype)
+    step = math.ceil(STRIP_BYTES / all_rows[:2].nbytes)
+    for top in range(0, len(means), step):
+        means[top : top + step] = _rounded_means(all_rows[2 * top : 2 * (top + step)])
+    return means.reshape(*planes, rows // 2, cols // 2)
+
+
+def _rounded_means(strip: np.ndarray) -> np.ndarray:
+    """The mean of each 2 x 2 unsigned values. Halves go to even, or each level would brighten.
+
+    Two neighbours are read as one number of twice the width, which spares NumPy its slow casts and strides.
+    """
+    neighbours = strip.view(f"u{2 * strip.itemsize}")
+    pair_sums = neighbours >> 8 * strip.itemsize
+    pair_sums += neighbours & np.iinfo(strip.dtype).max
+    sums = pair_sums[::2] + pair_sums[1::2]
+    is_odd = (sums >> 2) & 1
+    sums += is_odd + 1
+    return sums >> 2
 
 
 def plane_block(extent: Triple, pixel_bytes: int, packing: Packing) -> Triple:

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from gpuclassify.box import Box, Triple
-from gpuclassify.images.base.sink import Layout, stack_roles
+from gpuclassify.images.base.sink import Layout, stack_roles, stack_sizes
 from gpuclassify.images.writers.chunking import Chunking, at_level
 from gpuclassify.images.writers.colours import Colour, class_colour
 
 KINDS = {"T": "time", "C": "channel", "Z": "space", "Y": "space", "X": "space"}
 UNITS = {"time": "second", "space": "micrometer"}
+BLOSC_CODEC = "zstd"
+BLOSC_LEVEL = 1
 RAW_WINDOW = 10
 """OME demands a range to show. This one spans the scores that most networks give."""
 
@@ -21,7 +23,7 @@ RAW_WINDOW = 10
 def axis_sizes(layout: Layout) -> dict[str, int]:
     """The axes in the order that OME prescribes, which puts the class between time and depth."""
     grid = layout.grid
-    sizes = {role: grid.stack[axis] for role, axis in (stack_roles(grid) or {}).items()}
+    sizes = stack_sizes(grid)
     sizes.update(Y=grid.height, X=grid.width)
     if len(layout.bands) > 1:
         sizes["C"] = len(layout.bands)
@@ -90,7 +92,7 @@ def array_metadata(layout: Layout, chunking: Chunking, level: int) -> dict[str, 
             "shape": shape,
             "chunks": chunk,
             "dtype": dtype.str,
-            "compressor": {"id": "blosc", "cname": "zstd", "clevel": 1, "shuffle": 1, "blocksize": 0},
+            "compressor": {"id": "blosc", "cname": BLOSC_CODEC, "clevel": BLOSC_LEVEL, "shuffle": 1, "blocksize": 0},
             "fill_value": 0,
             "filters": None,
             "order": "C",
@@ -98,7 +100,7 @@ def array_metadata(layout: Layout, chunking: Chunking, level: int) -> dict[str, 
         }
 
     little_endian = _named("bytes", endian="little")
-    blosc = _named("blosc", cname="zstd", clevel=1, shuffle="shuffle", typesize=dtype.itemsize, blocksize=0)
+    blosc = _named("blosc", cname=BLOSC_CODEC, clevel=BLOSC_LEVEL, shuffle="shuffle", typesize=dtype.itemsize, blocksize=0)
     index = {"index_codecs": [little_endian, {"name": "crc32c"}], "index_location": "end"}
     return {
         "zarr_format": 3,

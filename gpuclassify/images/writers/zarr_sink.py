@@ -16,20 +16,41 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+import imagecodecs
 import numpy as np
 
-from gpuclassify.box import Box
+from gpuclassify.box import Box, Triple
 from gpuclassify.errors import OutputError
 from gpuclassify.images.base.record import KEY
 from gpuclassify.images.base.sink import Layout, writing
 from gpuclassify.images.writers import ome_zarr, zarr
 from gpuclassify.images.writers.chunking import Chunking, at_level, halve
-from gpuclassify.storage.folder import TEMPORARY_SUFFIX, LocalFolder, open_folder, tensorstore, wait
+from gpuclassify.storage.folder import TEMPORARY_SUFFIX, LocalFolder, open_folder, tensorstore
 from gpuclassify.storage.location import Location
 
 MAX_ENCODING_BYTES = 2**27
 """The most of a block that is encoded at once."""
 MAX_THREADS = 8
+BLOSC_BLOCK_BYTES = 2**17
+"""Blosc sets Zstandard up anew for each of its blocks. Left to itself, it makes them a quarter of this size."""
+
+
+def _encode_chunk(pixels: np.ndarray, shape: Triple) -> bytes | None:
+    """The file of one band's chunk, or None for zeros. At the image's edge it is filled up with zeros."""
+    if pixels.shape != shape:
+        pixels = np.pad(pixels, [(0, side - length) for side, length in zip(shape, pixels.shape, strict=True)])
+    data = np.ascontiguousarray(pixels).view(np.uint8)
+    if not data.max():
+        return None
+    return imagecodecs.blosc_encode(
+        data,
+        level=ome_zarr.BLOSC_LEVEL,
+        compressor=ome_zarr.BLOSC_CODEC,
+        shuffle=imagecodecs.BLOSC.SHUFFLE.SHUFFLE,
+        typesize=pixels.itemsize,
+        blocksize=BLOSC_BLOCK_BYTES,
+        numthreads=1,
+    )
 
 
 class ZarrSink:
@@ -129,16 +150,27 @@ class ZarrSink:
 
         They are encoded in memory, so their weight is known without asking the disk or the server.
         """
-        memory = tensorstore().KvStore.open("memory://").result()
-        views = [(self._view(memory, level, box), pixels) for level, box, pixels in parts]
-        wait([view.write(pixels, can_reference_source_data_indefinitely=True) for view, pixels in views])
-
-        files = {}
-        for level, box, _ in parts:
-            for name in ome_zarr.files(self._layout, self._chunking, level, box):
-                files[name] = memory.read(name).result().value or None
-        del views, memory
+        encode = self._encode_shards if self._chunking.is_sharded else self._encode_chunks
+        files: dict[str, bytes | None] = {}
+        for level, box, pixels in parts:
+            files |= encode(level, box, pixels)
         return self.folder.write(files)
+
+    def _encode_chunks(self, level: int, box: Box, pixels: np.ndarray) -> dict[str, bytes | None]:
+        """The files of Zarr 2, which are plain Blosc. Through tensorstore they would take twice the time."""
+        shape = self._chunking.chunk(level)
+        files = {}
+        for part in box.split(shape):
+            names = ome_zarr.files(self._layout, self._chunking, level, part)
+            for name, band in zip(names, pixels[:, *part.within(box)], strict=True):
+                files[name] = _encode_chunk(band, shape)
+        return files
+
+    def _encode_shards(self, level: int, box: Box, pixels: np.ndarray) -> dict[str, bytes | None]:
+        memory = tensorstore().KvStore.open("memory://").result()
+        self._view(memory, level, box).write(pixels, can_reference_source_data_indefinitely=True).result()
+        names = ome_zarr.files(self._layout, self._chunking, level, box)
+        return {name: memory.read(name).result().value or None for name in names}
 
     def _fill_from_finer(self, level: int) -> None:
         chunking = self._chunking

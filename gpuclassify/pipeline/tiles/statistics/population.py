@@ -21,8 +21,10 @@ from gpuclassify.pipeline.tiles.frame import Frame
 PART_BYTES = 2**22
 SLAB_PARTS = 32
 """A part of wide values is this many times smaller where planes share their chunks, as a slab's are read at once."""
-SLAB_PART_FACTOR = 8
-"""A part of narrow values, through all the planes of a slab, is this many times larger than the usual."""
+SLAB_PART_FACTOR = 4
+"""A part of narrow values, through all the planes of a slab, is this many times larger than the usual.
+
+Any larger, and the allocator would take fresh pages from the system for each."""
 MAX_THREADS = 12
 SAMPLE_PIXELS = 4096
 
