@@ -100,7 +100,9 @@ def array_metadata(layout: Layout, chunking: Chunking, level: int) -> dict[str, 
         }
 
     little_endian = _named("bytes", endian="little")
-    blosc = _named("blosc", cname=BLOSC_CODEC, clevel=BLOSC_LEVEL, shuffle="shuffle", typesize=dtype.itemsize, blocksize=0)
+    blosc = _named(
+        "blosc", cname=BLOSC_CODEC, clevel=BLOSC_LEVEL, shuffle="shuffle", typesize=dtype.itemsize, blocksize=0
+    )
     index = {"index_codecs": [little_endian, {"name": "crc32c"}], "index_location": "end"}
     return {
         "zarr_format": 3,

@@ -39,10 +39,10 @@ def _encode_chunk(pixels: np.ndarray, shape: Triple) -> bytes | None:
     """The file of one band's chunk, or None for zeros. At the image's edge it is filled up with zeros."""
     if pixels.shape != shape:
         pixels = np.pad(pixels, [(0, side - length) for side, length in zip(shape, pixels.shape, strict=True)])
-    data = np.ascontiguousarray(pixels).view(np.uint8)
+    data: Any = np.ascontiguousarray(pixels).view(np.uint8)
     if not data.max():
         return None
-    return imagecodecs.blosc_encode(
+    encoded = imagecodecs.blosc_encode(
         data,
         level=ome_zarr.BLOSC_LEVEL,
         compressor=ome_zarr.BLOSC_CODEC,
@@ -51,6 +51,7 @@ def _encode_chunk(pixels: np.ndarray, shape: Triple) -> bytes | None:
         blocksize=BLOSC_BLOCK_BYTES,
         numthreads=1,
     )
+    return bytes(encoded)
 
 
 class ZarrSink:
@@ -157,7 +158,7 @@ class ZarrSink:
         return self.folder.write(files)
 
     def _encode_chunks(self, level: int, box: Box, pixels: np.ndarray) -> dict[str, bytes | None]:
-        """The files of Zarr 2, which are plain Blosc. Through tensorstore they would take twice the time."""
+        """The files of Zarr 2, which are plain Blosc. Through tensorstore they would take nearly twice the time."""
         shape = self._chunking.chunk(level)
         files = {}
         for part in box.split(shape):

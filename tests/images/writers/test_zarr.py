@@ -45,6 +45,15 @@ def test_each_level_is_the_mean_of_the_one_before(tmp_path, deep, dtype):
         assert_allclose(level, halved(levels[number]), rtol=0, atol=1e-7)
 
 
+def test_only_a_chunk_of_zero_bits_leaves_no_file(tmp_path, deep):
+    values = np.zeros((1, 40, 70), np.float32)
+    values[0, 3, 40] = -0.0
+    values[0, 39, 69] = 1
+    store = write(tmp_path / "a.zarr", values, (64, 64))
+    assert {name.as_posix() for name in contents(store / "0")} == {".zarray", "0/1", "1/2"}
+    assert zarr_group(store)["0"][...].tobytes() == values.tobytes()
+
+
 def test_class_numbers_are_never_averaged(tmp_path, deep):
     values = noise((1, 40, 33))
     group = zarr_group(write(tmp_path / "a.zarr", values, content="labels"))

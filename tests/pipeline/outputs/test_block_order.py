@@ -253,8 +253,13 @@ def test_shards_that_follow_columns_complete_a_store(monkeypatch, run):
 
 def test_a_compressed_tiff_is_decoded_once(tmp_path, monkeypatch):
     tifffile.imwrite(tmp_path / "a.tif", noise(2, 300, 300, dtype="u2"), compression="lzw", rowsperstrip=4)
-    decoded, decode = [], pages._decode
-    monkeypatch.setattr(pages, "_decode", lambda *given: decoded.append(given[1:3]) or decode(*given))
+    decoded, make_decoder = [], pages._decoder
+
+    def counting_decoder(page, layout):
+        decode = make_decoder(page, layout)
+        return lambda data, strip: decoded.append((page.index, strip)) or decode(data, strip)
+
+    monkeypatch.setattr(pages, "_decoder", counting_decoder)
     classify(monkeypatch, FLAT, tmp_path / "a.tif", tmp_path / "out", normalize="percentile", tile=100)
     assert sorted(decoded) == list(np.ndindex(2, 75))
 

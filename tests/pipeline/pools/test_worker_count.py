@@ -12,7 +12,10 @@ import pytest
 import gpuclassify
 from gpuclassify.engines import choose
 from gpuclassify.gpu.cards import Card
+from gpuclassify.images.base import chunk_cache
 from gpuclassify.pipeline.run import job
+from gpuclassify.pipeline.run.outputs.block_order import BlockOrder
+from gpuclassify.pipeline.run.outputs.open_image import OpenImage
 from gpuclassify.pipeline.run.outputs.store_parts import split_store
 from gpuclassify.pipeline.run.outputs.writers import FileWriter
 from gpuclassify.pipeline.run.pools import process_pool, task, worker, worker_count
@@ -23,6 +26,7 @@ from tests.pipeline import runs
 
 @pytest.fixture
 def large_machine(monkeypatch):
+    monkeypatch.setattr(chunk_cache, "_share", chunk_cache._share)  # Counting sets it.
     monkeypatch.setattr(worker_count, "find_card", lambda _: Card(0, "card", 90, 132, 0))
     monkeypatch.setattr(worker_count, "total_bytes", lambda _: 80 * 2**30)
     monkeypatch.setattr(worker_count, "usable_cores", lambda: 16)
@@ -68,6 +72,23 @@ def test_all_workers_fit_the_bound_and_the_control_group(count_for, monkeypatch,
     for count in range(2, counted.max_workers + 1):
         assert count * (counted.process_bytes + counted.cache_bytes + counted.pixel_bytes(count)) <= min(memory, group)
     assert (f"--workers is cut to {counted.max_workers}" in caplog.text) == bool(workers)
+
+
+def test_four_workers_follow_columns_of_cubes_within_the_default_memory(tmp_path, large_machine):
+    pytest.importorskip("tensorstore")
+    array = {"shape": [128, 4096, 4096], "chunks": [64, 64, 64], "dtype": "|u1", "order": "C", "zarr_format": 2}
+    (tmp_path / "a.zarr").mkdir()
+    (tmp_path / "a.zarr/.zarray").write_text(json.dumps(array | dict.fromkeys(("compressor", "filters", "fill_value"))))
+    run = job.Run("sem-myelin", {"format": "zarr", "classes": [0]})
+    run.plan_folder([tmp_path / "a.zarr"], tmp_path / "out")
+    counted = worker_count.count_workers(run._units, run._model, run._engine, ["cuda"], None, 4e9)
+    assert counted.initial_workers == 4
+
+    chunk_cache.set_share(counted.cache_bytes)
+    with OpenImage(run._units[0], run._model) as image:
+        order = BlockOrder(image.source, image.geometry, image.blocks)
+        assert order.has_planes_by_columns and not order.borrowed_bytes
+        assert image.source.chunk_cache.decodings((2100, 2100)) == 1
 
 
 def test_more_join_only_where_the_card_waits_and_the_run_is_long():
