@@ -39,6 +39,9 @@ STAINED_TILES = 32
 
 LOADER_WORKERS = 16
 BATCH = 128
+MAX_ERROR = 0.1
+"""Each side may be half of this from the exact probability."""
+MIN_PROBABILITY = 1e-30
 
 
 def make_slide(original: Path, path: Path, number: int) -> None:
@@ -124,6 +127,21 @@ def run_peer(network: torch.nn.Module, patches: Patches, seconds: float) -> tupl
     return probabilities, (len(probabilities) - BATCH) / (time.perf_counter() - began)
 
 
+def check_agreement(ours: np.ndarray, theirs: np.ndarray) -> None:
+    """A random network may be sure of one class everywhere. The logarithms still tell one patch from the next."""
+    error = abs(ours - theirs).max()
+    our_logs, their_logs = np.log(np.maximum([ours, theirs], MIN_PROBABILITY))
+    log_error = abs(our_logs - their_logs).mean()
+    log_spread = abs(np.diff(their_logs, axis=0)).mean()
+    print(
+        f"    The probabilities differ by at most {error:.1e}. "
+        f"Their logarithms differ by {log_error:.1e} on average, and those of neighbours by {log_spread:.1e}.",
+        flush=True,
+    )
+    if error > MAX_ERROR:
+        raise click.ClickException("the two disagree")
+
+
 def compare(name: str, slides: Path, model: Path, options: tuple[str, ...], peer_seconds: float) -> None:
     with tempfile.TemporaryDirectory(dir=model.parent) as folder:
         results = Path(folder, "out")
@@ -143,9 +161,7 @@ def compare(name: str, slides: Path, model: Path, options: tuple[str, ...], peer
     print(
         f"    PyTorch: {their_rate:,.0f} patches/s, over {len(theirs):,}. Ours is {rate / their_rate:.2f} times that."
     )
-    error = abs(probabilities[: len(theirs)] - theirs).max()
-    spread = np.ptp(theirs, axis=0).max()
-    print(f"    The probabilities differ by at most {error:.1e}, and between patches by {spread:.1e}.", flush=True)
+    check_agreement(probabilities[: len(theirs)], theirs)
 
 
 @click.command(context_settings=PASS_ON, help=__doc__)
@@ -153,7 +169,7 @@ def compare(name: str, slides: Path, model: Path, options: tuple[str, ...], peer
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 @click.argument("options", nargs=-1, type=click.UNPROCESSED)
 @click.option("--network", "names", multiple=True, default=list(BACKBONES), type=click.Choice(list(BACKBONES)))
-@click.option("--slides", "count", default=6, show_default=True)
+@click.option("--slides", "count", default=8, show_default=True)
 @click.option("--peer-seconds", default=3.0, show_default=True, help="0 leaves the peer out.")
 @click.option("--prepare", is_flag=True, help="Only fill FOLDER, and compile the kernels.")
 def main(

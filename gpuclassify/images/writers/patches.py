@@ -112,13 +112,12 @@ class _TableSink(Sink):
 
 class CsvSink(_TableSink):
     def finish(self) -> None:
-        size = self._size_in_finest()
+        width, height = self._size_in_finest()
+        row_format = f"%d,%d,{width},{height}" + ",%.9g" * len(self._columns) + "\n"  # Nine digits keep a float32.
         with writing(self._path), self._spool, self._path.open("w", encoding="utf-8", newline="") as file:
-            table = csv.writer(file, lineterminator="\n")
-            table.writerow(["minx", "miny", "width", "height", *self._titles()])
+            csv.writer(file, lineterminator="\n").writerow(["minx", "miny", "width", "height", *self._titles()])
             for corners, values in self._parts():
-                rows = zip(corners.tolist(), values.astype(str).tolist(), strict=True)
-                table.writerows([*corner, *size, *probabilities] for corner, probabilities in rows)
+                file.writelines(row_format % tuple(row) for row in np.hstack([corners, values]).tolist())
 
     def _titles(self) -> list[str]:
         """With `prob_` in front, no spreadsheet takes a name for a formula or a date. Equal names get a count."""

@@ -79,7 +79,8 @@ def tile_shape(
 def bytes_per_result(source: Source, geometry: Geometry, product_bytes: int, on_card: bool) -> int:
     """Roughly the host's memory for each result of a tile: for its pixels, its scores and its products."""
     growth = max(math.prod(geometry.scale.factors), 1)
-    pixel_bytes = 2 * source.channels * source.dtype.itemsize
+    copies = 1 if geometry.packs_patches else 2  # Patches are read a row at a time.
+    pixel_bytes = copies * source.channels * source.dtype.itemsize
     score_bytes = 0 if on_card else 8 * _map_count(geometry) * growth
     pixels_per_result = math.prod(geometry.steps)
     if geometry.packs_patches:

@@ -16,7 +16,7 @@ from gpuclassify.pipeline.run.outputs.open_image import OpenImage
 from gpuclassify.pipeline.run.outputs.target import Target
 
 PYRAMID_FORMATS = ("zarr", "ome-tiff")
-ROW_BYTES = {"table": (24, 14), "features": (16, 4)}
+ROW_BYTES = {"table": (24, 15), "features": (16, 4)}
 """The most that a row of patches takes for its place and for each value, as text and in HDF5."""
 
 

@@ -49,6 +49,8 @@ BLOCK_SECONDS = 0.008
 """The time for each block of a store."""
 MEASURING_SECONDS = 0.002
 """The time for the statistics of each block's pixels."""
+PATCH_SECONDS = 2e-9
+"""The time for each pixel of a slide's patches, most of it to decode them."""
 OVERLAY_SECONDS = 2e-8
 """The time for each pixel of an overlay."""
 NAMING_SECONDS = 1e-8
@@ -202,6 +204,8 @@ def _workload(units: Sequence[Unit], image: OpenImage, model: Model) -> Workload
 
     files = len(units) * (1 + len(image.targets))
     seconds = files * FILE_SECONDS + run_pixels * (input_bytes + output_bytes) / BYTES_PER_SECOND
+    if image.geometry.patch:
+        seconds += run_pixels * math.prod(image.geometry.steps) * PATCH_SECONDS
     if largest.settings.products.has_picture:
         seconds += len(units) * plane_pixels * OVERLAY_SECONDS
     if model.decoder:
