@@ -168,7 +168,7 @@ INLINE void commit_copies() {}
 template <int PENDING> INLINE void wait_copies() {}
 #endif
 
-// Products of one warpgroup, on Hopper.
+// What only Hopper has: products of a whole warpgroup, the copy engine and clusters.
 #ifdef WGMMA
 // An operand's first 8 channels start `at`; its other 8 are a `line` further; its cells are `cell_step` apart.
 INLINE u64 describe(int at, int line, int cell_step) {

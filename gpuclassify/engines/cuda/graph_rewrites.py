@@ -202,7 +202,10 @@ def _parts(operation: Operation, source_size: Triple, first: int) -> Iterator[Op
 
 
 def _unfolding(channels: int, size: np.ndarray, stride: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The box of pixels that become the channels of a site, and the step from one box to the next."""
+    """The box of pixels that become the channels of a site, and the step from one box to the next.
+
+    It is the cell of a stride, or else the planes under the taps along z.
+    """
     if np.array_equal(size, stride) and size[2] >= 8:  # A transformer's patches, in rows of whole chunks.
         return np.array([*size[:2], round_up(int(size[2]), 8)]), stride
 
@@ -219,7 +222,7 @@ def _unfolding(channels: int, size: np.ndarray, stride: np.ndarray) -> tuple[np.
 def _first_layer(conv: Conv, first: int) -> Iterator[Operation]:
     """A convolution of the image, whose few channels would leave most of each product empty.
 
-    So the pixels of each stride's cell become channels, or else the planes under the taps along z.
+    So boxes of its pixels become channels.
     """
     filters, channels, *size = conv.weights.shape
     stride = np.array(conv.stride)

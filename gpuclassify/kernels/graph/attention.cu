@@ -1,9 +1,9 @@
-// Attention, without storing the scores: the keys come in blocks, and the softmax is corrected as its maximum grows.
+// Attention, without storing the scores: the keys come in *stages*, and the softmax is corrected as its maximum grows.
 // A *sequence* is the tokens of one window, or of a whole map. Tables give their sites, so any windows cost nothing.
 // In fp16 a warp takes 16 queries on the tensor cores. In the other formats a thread takes one, in plain fp32.
 // Parameters:
 //   THREADS: those of a block.  BLOCKS: how many a multiprocessor is to hold.  CHUNKS: those of a head.
-//   KEYS: those of a block.  LAST_KEYS: those of the last one, rounded up.  BUFFERS: the blocks in shared memory.
+//   KEYS: those of a stage.  LAST_KEYS: those of the last one, rounded up to 16.  SLOTS: the stages that shared memory holds.
 //   CELLS: a head's chunks, rounded up to pairs.  IN_ORDER: the tables of sites only count up, and need not be read.
 //   IN_BULK: defined if Hopper's copy engine brings the keys and the values, which then lie in order.
 //   BIAS: a matrix of floats [query][key] is added to the scores.
@@ -69,21 +69,21 @@ struct Head {
   }
 };
 
-// On the tensor cores. Each buffer in shared memory holds a block's keys and then its values, as [chunk][key].
-constexpr int PAIRS = (CHUNKS + 1) / 2;  // A product takes two chunks. One that is missing is 0.
+// On the tensor cores. Each slot in shared memory holds a stage's keys, their marks and their values, each as [chunk][key].
+constexpr int PAIRS = (CHUNKS + 1) / 2;  // A product takes two chunks. A query's missing one is 0.
 constexpr int KEY_PAIRS = PAIRS + TERM_PAIRS;
 constexpr int MARKS = 2 * PAIRS * KEYS;
 constexpr int VALUES = 2 * KEY_PAIRS * KEYS;
-constexpr int BUFFER = VALUES + MARKS;
+constexpr int SLOT = VALUES + MARKS;
 constexpr float LOG2_E = 1.44269504f;
 
-INLINE int buffer_of(u32 block) { return block % BUFFERS * BUFFER; }
+INLINE int slot_of(u32 stage) { return stage % SLOTS * SLOT; }
 
 #ifdef IN_BULK
-INLINE int signal_of(u32 block) { return BUFFERS * BUFFER + block % BUFFERS; }
+INLINE int signal_of(u32 stage) { return SLOTS * SLOT + stage % SLOTS; }
 
-INLINE void prepare_buffers(const Job& job) {
-  if (threadIdx.x < BUFFERS) make_signal(signal_of(threadIdx.x), 1);
+INLINE void prepare_slots(const Job& job) {
+  if (threadIdx.x < SLOTS) make_signal(signal_of(threadIdx.x), 1);
   __syncthreads();
 #ifdef AHEAD
   const Head later(job, blockIdx.x + AHEAD);
@@ -94,81 +94,81 @@ INLINE void prepare_buffers(const Job& job) {
 #endif
 }
 
-// Each warp copies some chunks. The last block is filled up with the first keys, for its values must be finite.
-INLINE void fetch_block(const Job& job, const Head& head, int block) {
-  constexpr int RUNS = BUFFER / KEYS;
+// Each warp copies some chunks. The last stage is filled up with the first keys, for its values must be finite.
+INLINE void fetch_stage(const Job& job, const Head& head, int stage) {
+  constexpr int RUNS = SLOT / KEYS;
   const int keys = job.size[1];
-  const int count = min(keys - block * KEYS, KEYS);
+  const int count = min(keys - stage * KEYS, KEYS);
   const int warp = warp_number();
   if (count > 0 && is_elected()) {
     const int filling = -count & 15;
-    if (warp == 0) expect_vectors(signal_of(block), RUNS * (count + filling));
+    if (warp == 0) expect_vectors(signal_of(stage), RUNS * (count + filling));
 #pragma unroll 1
     for (int run = warp; run < RUNS; run += THREADS / 32) {
       const bool is_value = run >= 2 * KEY_PAIRS;
       const int chunk = min(is_value ? run - 2 * KEY_PAIRS : run, CHUNKS - 1);
       const uint4* from = (is_value ? head.maps[2] : head.maps[1]) + (chunk * job.in[1].part + head.key_site(job, 0));
       if (!is_value && run >= 2 * PAIRS) from = (const uint4*)job.weights + (run - 2 * PAIRS) * keys;
-      copy_in_bulk(buffer_of(block) + run * KEYS, from + block * KEYS, count, signal_of(block));
-      if (filling) copy_in_bulk(buffer_of(block) + run * KEYS + count, from, filling, signal_of(block));
+      copy_in_bulk(slot_of(stage) + run * KEYS, from + stage * KEYS, count, signal_of(stage));
+      if (filling) copy_in_bulk(slot_of(stage) + run * KEYS + count, from, filling, signal_of(stage));
     }
   }
   sync_warp();
 }
 
-INLINE void await_block(const Job& job, int block) {
-  if (block > 0 && (block + BUFFERS - 1) * KEYS < job.size[1]) __syncthreads();  // All have finished with the buffer to refill.
-  wait_for_signal(signal_of(block), block / BUFFERS);
+INLINE void await_stage(const Job& job, int stage) {
+  if (stage > 0 && (stage + SLOTS - 1) * KEYS < job.size[1]) __syncthreads();  // All have finished with the slot to refill.
+  wait_for_signal(signal_of(stage), stage / SLOTS);
 }
 #else
-INLINE void prepare_buffers(const Job&) {}
+INLINE void prepare_slots(const Job&) {}
 
-// Calls fetch(vector, chunk, key) for this thread's share of so many chunks of a block.
-template <int COUNT, class Fetch> INLINE void each_vector(int block, Fetch fetch) {
+// Calls fetch(vector, chunk, key) for this thread's share of so many chunks of a stage.
+template <int COUNT, class Fetch> INLINE void each_vector(int stage, Fetch fetch) {
 #pragma unroll
   for (int first = 0; first < COUNT * KEYS; first += THREADS) {
     const u32 i = first + threadIdx.x;
-    if (first + THREADS <= COUNT * KEYS || i < COUNT * KEYS) fetch(buffer_of(block) + i, i / KEYS, block * KEYS + i % KEYS);
+    if (first + THREADS <= COUNT * KEYS || i < COUNT * KEYS) fetch(slot_of(stage) + i, i / KEYS, stage * KEYS + i % KEYS);
   }
 }
 
-// Past the last block, it commits an empty group of copies.
-INLINE void fetch_block(const Job& job, const Head& head, int block) {
+// Past the last stage, it commits an empty group of copies.
+INLINE void fetch_stage(const Job& job, const Head& head, int stage) {
   const int keys = job.size[1];
-  if (block * KEYS < keys) {
-    each_vector<2 * PAIRS>(block, [&](int vector, int chunk, int key) {
+  if (stage * KEYS < keys) {
+    each_vector<2 * PAIRS>(stage, [&](int vector, int chunk, int key) {
       const bool real = (key < keys) & (chunk < CHUNKS);
       const int offset = real ? chunk * job.in[1].part + head.key_site(job, key) : 0;
       copy_async_cached(vector, head.maps[1] + offset, real);
       copy_async_cached(vector + VALUES, head.maps[2] + offset, real);
     });
-    each_vector<2 * TERM_PAIRS>(block, [&](int vector, int chunk, int key) {
+    each_vector<2 * TERM_PAIRS>(stage, [&](int vector, int chunk, int key) {
       copy_async(vector + MARKS, (const uint4*)job.weights + (chunk * keys + min(key, keys - 1)));
     });
   }
   commit_copies();
 }
 
-INLINE void await_block(const Job&, int) {
-  wait_copies<BUFFERS - 2>();
+INLINE void await_stage(const Job&, int) {
+  wait_copies<SLOTS - 2>();
   publish_to_products();
-  __syncthreads();  // This block is there, and all have finished with the one before.
+  __syncthreads();  // This stage is there, and all have finished with the one before.
 }
 #endif
 
 // A lane has two queries, 8 apart. In each cell of scores it has two neighbouring keys, and in each of results two channels.
-// These are the products of the queries and a block's keys, and of the weights of COUNT keys and their values.
+// These are the products of the queries and a stage's keys, and of the weights of COUNT keys and their values.
 #ifdef WGMMA
 static_assert(CELLS == 2 * PAIRS && KEYS % (8 * CELLS) == 0, "both products have one shape");
 
-INLINE void multiply_keys(float* scores, const uint4* queries, int buffer) {
+INLINE void multiply_keys(float* scores, const uint4* queries, int slot) {
 #pragma unroll
   for (int cell = 0; cell < KEYS / 8; cell += CELLS) pin(scores + 4 * cell);
   begin_products();
 #pragma unroll
   for (int cell = 0; cell < KEYS / 8; cell += CELLS) {
 #pragma unroll
-    for (int pair = 0; pair < KEY_PAIRS; pair++) wgmma(scores + 4 * cell, queries[pair], describe(buffer + 2 * pair * KEYS + 8 * cell, KEYS, 8));
+    for (int pair = 0; pair < KEY_PAIRS; pair++) wgmma(scores + 4 * cell, queries[pair], describe(slot + 2 * pair * KEYS + 8 * cell, KEYS, 8));
   }
   commit_products();
   wait_products<0>();
@@ -176,36 +176,36 @@ INLINE void multiply_keys(float* scores, const uint4* queries, int buffer) {
   for (int cell = 0; cell < KEYS / 8; cell += CELLS) pin(scores + 4 * cell);
 }
 
-template <int COUNT> INLINE void multiply_values(float* results, const uint4* weights, int buffer) {
+template <int COUNT> INLINE void multiply_values(float* results, const uint4* weights, int slot) {
   pin(results);
   begin_products();
 #pragma unroll
-  for (int key = 0; key < COUNT; key += 16) wgmma_transposed(results, weights[key / 16], describe(buffer + VALUES + key, 8, KEYS));
+  for (int key = 0; key < COUNT; key += 16) wgmma_transposed(results, weights[key / 16], describe(slot + VALUES + key, 8, KEYS));
   commit_products();
   wait_products<0>();
   pin(results);
 }
 #else
-INLINE void multiply_keys(float* scores, const uint4* queries, int buffer) {
+INLINE void multiply_keys(float* scores, const uint4* queries, int slot) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int cell = 0; cell < KEYS / 8; cell += 2) {
 #pragma unroll
     for (int pair = 0; pair < KEY_PAIRS; pair++) {
-      const uint4 keys = load_four_matrices(buffer + (2 * pair + lane / 8 % 2) * KEYS + (cell + lane / 16) * 8 + lane % 8);
+      const uint4 keys = load_four_matrices(slot + (2 * pair + lane / 8 % 2) * KEYS + (cell + lane / 16) * 8 + lane % 8);
       mma_sync(scores + 4 * cell, queries[pair], make_uint2(keys.x, keys.y));
       mma_sync(scores + 4 * cell + 4, queries[pair], make_uint2(keys.z, keys.w));
     }
   }
 }
 
-template <int COUNT> INLINE void multiply_values(float* results, const uint4* weights, int buffer) {
+template <int COUNT> INLINE void multiply_values(float* results, const uint4* weights, int slot) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int key = 0; key < COUNT; key += 16) {
 #pragma unroll
     for (int pair = 0; pair < PAIRS; pair++) {
-      const uint4 values = load_four_transposed(buffer + VALUES + (2 * pair + lane / 16) * KEYS + key + lane % 16);
+      const uint4 values = load_four_transposed(slot + VALUES + (2 * pair + lane / 16) * KEYS + key + lane % 16);
       mma_sync(results + 8 * pair, weights[key / 16], make_uint2(values.x, values.y));
       mma_sync(results + 8 * pair + 4, weights[key / 16], make_uint2(values.z, values.w));
     }
@@ -263,15 +263,15 @@ struct Queries {
     }
   }
 
-  // Takes the first COUNT keys of a block. Only the last block has any that do not exist.
-  template <int COUNT, bool IS_LAST> METHOD void attend(const Job& job, const Head& head, int block) {
+  // Takes the first COUNT keys of a stage. Only the last stage has any that do not exist.
+  template <int COUNT, bool IS_LAST> METHOD void attend(const Job& job, const Head& head, int stage) {
     float scores[KEYS / 2] = {};
-    multiply_keys(scores, fragments, buffer_of(block));
+    multiply_keys(scores, fragments, slot_of(stage));
 
     const float factor = job.scale * LOG2_E;
 #pragma unroll
     for (int i = 0; i < COUNT / 2; i++) {
-      const int key = block * KEYS + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+      const int key = stage * KEYS + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
       const int query = min(numbers[i / 2 % 2], job.size[0] - 1);
       const bool real = !IS_LAST || i / 4 * 8 < COUNT - 16 || key < job.size[1];
       if (SCALES_FIRST && real) scores[i] = fmaf(scores[i], factor, LOG2_E * head.added(job, query, key));
@@ -284,7 +284,7 @@ struct Queries {
     uint4 weights[COUNT / 16];
 #pragma unroll
     for (int i = 0; i < COUNT / 16; i++) weights[i] = pack_vector(scores + 8 * i);
-    multiply_values<COUNT>(results, weights, buffer_of(block));
+    multiply_values<COUNT>(results, weights, slot_of(stage));
   }
 
   // A result is a mean of values that fit fp16, so it cannot overflow.
@@ -306,20 +306,20 @@ struct Queries {
 };
 
 INLINE void on_tensor_cores(const Job& job, const Head& head) {
-  prepare_buffers(job);
+  prepare_slots(job);
 #pragma unroll
-  for (int block = 0; block < BUFFERS - 1; block++) fetch_block(job, head, block);
+  for (int stage = 0; stage < SLOTS - 1; stage++) fetch_stage(job, head, stage);
   Queries queries(job, head);
 
-  const int last_block = (job.size[1] - 1) / KEYS;
+  const int last_stage = (job.size[1] - 1) / KEYS;
 #pragma unroll 1
-  for (int block = 0; block < last_block; block++) {
-    await_block(job, block);
-    fetch_block(job, head, block + BUFFERS - 1);
-    queries.attend<KEYS, false>(job, head, block);
+  for (int stage = 0; stage < last_stage; stage++) {
+    await_stage(job, stage);
+    fetch_stage(job, head, stage + SLOTS - 1);
+    queries.attend<KEYS, false>(job, head, stage);
   }
-  await_block(job, last_block);
-  queries.attend<LAST_KEYS, true>(job, head, last_block);
+  await_stage(job, last_stage);
+  queries.attend<LAST_KEYS, true>(job, head, last_stage);
   queries.store(job, head);
 }
 

@@ -12,10 +12,11 @@ from gpuclassify.model.token_operations import Attention
 WARP_QUERIES = 16
 MAX_WARPS = 8
 PLAIN_THREADS = 64
-MAX_BUFFERS = 4
+MAX_SLOTS = 4
 MAX_WGMMA_CELLS = 16
 """The chunks of a head whose results and scores fit the registers together."""
 MAX_TERM_CHANNELS = 128
+"""The most different relative terms that a query keeps in registers. More are looked up for each score."""
 MIN_SCALE_FOR_TERMS = 1 / 64
 """The terms in a query are divided by the scale, and must still fit fp16."""
 LOWEST_BIAS = -1e30
@@ -43,7 +44,8 @@ class Blocking(NamedTuple):
     query_blocks: int
     threads: int
     keys: int = 16
-    buffers: int = 2
+    """Those of a stage."""
+    slots: int = 2
     shared_bytes: int = 0
     uses_wgmma: bool = False
 
@@ -55,12 +57,12 @@ def _tensor_core_blocking(queries: int, cells: int, term_pairs: int, target: Arc
         keys = 8 * cells * max(8 // cells, 1)
     else:
         keys = next(count for count in (64, 32, 16) if 2 * (count * key_bytes + 16) <= target.shared_bytes)
-    buffer_bytes = keys * key_bytes + 16  # With its signal.
-    buffers = min(max(target.shared_bytes // 2 // buffer_bytes, 2), MAX_BUFFERS)
+    slot_bytes = keys * key_bytes + 16  # With its signal.
+    slots = min(max(target.shared_bytes // 2 // slot_bytes, 2), MAX_SLOTS)
 
     query_blocks = ceil_div(queries, WARP_QUERIES * MAX_WARPS)
     warps = round_up(ceil_div(queries, WARP_QUERIES * query_blocks), 4 if uses_wgmma else 1)
-    return Blocking(query_blocks, 32 * warps, keys, buffers, buffers * buffer_bytes, uses_wgmma)
+    return Blocking(query_blocks, 32 * warps, keys, slots, slots * slot_bytes, uses_wgmma)
 
 
 def attend(name: str, operation: Attention, sources: Value, output: Output, target: Architecture | None) -> GraphLaunch:
@@ -76,7 +78,9 @@ def attend(name: str, operation: Attention, sources: Value, output: Output, targ
     if operation.bias is not None:
         fields["bias"] = operation.bias.matrices.clip(LOWEST_BIAS).astype(np.float32)
         tables[2] = operation.bias.numbers
-    terms = term_pairs = vectors = 0
+    terms = 0
+    term_pairs = 0
+    vectors = 0
     if operation.relative is not None:
         vectors = sources.pieces[3].channels // operation.heads
         channels, marks = _terms_as_channels(operation.relative)
@@ -111,7 +115,7 @@ def attend(name: str, operation: Attention, sources: Value, output: Output, targ
         "CHUNKS": head_chunks,
         "KEYS": blocking.keys,
         "LAST_KEYS": round_up((keys - 1) % blocking.keys + 1, 16),
-        "BUFFERS": blocking.buffers,
+        "SLOTS": blocking.slots,
         "CELLS": cells,
         "IN_ORDER": is_in_order,
         "BIAS": operation.bias is not None,

@@ -158,10 +158,7 @@ INLINE void store_head(const Job& job, const Tile& tile, int consumer, const Sum
   for (int patch = 0; patch < PATCHES; patch++) {
     float scores[] = {bias.x, bias.y, bias.x, bias.y};
 #pragma unroll
-    for (int i = 0; i < CELLS / 2; i++) {
-      const float* s = sums[patch] + 8 * i;
-      mma_sync(scores, make_uint4(pack(s[0], s[1]), pack(s[2], s[3]), pack(s[4], s[5]), pack(s[6], s[7])), weights[i]);
-    }
+    for (int i = 0; i < CELLS / 2; i++) mma_sync(scores, pack_vector(sums[patch] + 8 * i), weights[i]);
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       const int score = lane % 4 * 2 + i % 2;

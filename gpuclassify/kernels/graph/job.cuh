@@ -57,7 +57,7 @@ struct Job {
   Source in[MAX_SOURCES], other;
   void *out, *pooled;
   float2* moments;  // [item][portion][channel]: the sum and the sum of squares of some sites.
-  const float2* source_moments;
+  const float2* source_moments;  // Those of each site of the input: see matmul.cu.
   const void *weights, *head;
   const float* bias;
   const Tap* taps[3];

@@ -127,6 +127,7 @@ struct Row {
 
 INLINE int chunk_of(const Tile& tile, int set) { return tile.group * CELLS + 4 * set + threadIdx.x % 4; }
 
+// The sum over the four lanes that share a row.
 INLINE float over_row(float value) {
   value += from_lane(value, 1);
   return value + from_lane(value, 2);
@@ -147,7 +148,7 @@ INLINE float scale_of(const Job& job, const Row& row) {
   return quick_reciprocal_root(fmaxf(over_row(total.y) * job.scale - mean * mean, 0) + job.epsilon);
 }
 
-// They are needed only after the products, which hide the wait.
+// The biases are needed only after the products, which hide the wait.
 INLINE void fetch_biases(const Job& job, const Tile& tile) {
 #pragma unroll
   for (int first = 0; first < FILTERS / 4; first += 32) {
@@ -192,6 +193,7 @@ INLINE void multiply(int slot, Sums& sums) {
   commit_products();
 }
 
+// Each warp tells every block of the cluster, as all of them refill the slot.
 INLINE void release(int slot) {
   if (threadIdx.x % 32 < CLUSTER) signal_block(emptied_signal(slot), threadIdx.x % 32);
 }
