@@ -2,6 +2,7 @@
 
 import csv
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ import tifffile
 from PIL import Image
 from scipy.ndimage import binary_dilation, binary_erosion
 
+from gpuclassify.engines.base.host import HostEngine
+from gpuclassify.images import tissue
 from gpuclassify.images.writers import heat_map
 from gpuclassify.images.writers.colours import class_colour
 from tests.slides import makers
@@ -44,6 +47,31 @@ def test_what_is_no_bright_field_is_refused(pixels, run, tmp_path):
     path = makers.svs(tmp_path / "a.svs", pixels)
     assert "bright background" in run("--mask", "tissue", inputs=[path], status=1).output
     assert not (tmp_path / "out").exists()
+
+
+def test_only_tissue_is_classified_and_the_next_slides_is_found_meanwhile(run, slide, tmp_path, monkeypatch):
+    shutil.copy(slide, slide.with_stem("b"))
+    found = []
+    both_found = threading.Event()
+    patches = []
+    find_tissue = tissue.find_tissue
+    engine_run = HostEngine.run
+
+    def finding(colours):
+        found.append(find_tissue(colours))
+        if len(found) == 2:
+            both_found.set()
+        return found[-1]
+
+    def waiting(engine, tile, request):
+        assert both_found.wait(30)
+        patches.append(tile.results.pixels)
+        return engine_run(engine, tile, request)
+
+    monkeypatch.setattr(tissue, "find_tissue", finding)
+    monkeypatch.setattr(HostEngine, "run", waiting)
+    run(*AT_HALF, "--mask", "tissue", "--tile", 2, "--workers", 1)
+    assert sum(patches) == 2 * len(table_in(tmp_path)) < 12 * 17
 
 
 def test_a_result_of_another_mask_is_not_done(run, slide):
