@@ -6,9 +6,9 @@ from onnx import helper
 
 from gpuclassify.model.network import Model
 from gpuclassify.model.onnx.file import parse_apart
-from gpuclassify.model.onnx.graph.trace import Trace, TracedNode, Tracer, has_dilated_same_padding
+from gpuclassify.model.onnx.graph.trace import Trace, TracedNode, Tracer
 from gpuclassify.model.onnx.large import Weights
-from gpuclassify.model.onnx.structure import graphs_in
+from gpuclassify.model.onnx.structure import graphs_in, has_dilated_same_padding
 
 COMMON_OPSET = 22
 """Every supported ONNX Runtime loads the operator sets up to this one."""

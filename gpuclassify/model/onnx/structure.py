@@ -7,6 +7,7 @@ import numpy as np
 
 from gpuclassify.model import limits
 from gpuclassify.model.errors import InvalidModel, quote
+from gpuclassify.model.onnx.node import POOLS
 
 if TYPE_CHECKING:
     from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
@@ -98,3 +99,11 @@ def attributes_of(node: "NodeProto", decode: Callable[["TensorProto"], np.ndarra
         value = decode(attribute.t) if attribute.type == attribute.TENSOR else get_attribute_value(attribute)
         attributes[attribute.name] = text(value) if isinstance(value, bytes) else value
     return attributes
+
+
+def has_dilated_same_padding(proto: "NodeProto") -> bool:
+    """Whether it is a dilated convolution or pool whose auto_pad is SAME. ONNX Runtime pads those as if undilated."""
+    attributes = {attribute.name: attribute for attribute in proto.attribute}
+    if proto.op_type not in ("Conv", *POOLS) or not {"auto_pad", "dilations"} <= attributes.keys():
+        return False
+    return attributes["auto_pad"].s.startswith(b"SAME") and max(attributes["dilations"].ints, default=1) > 1

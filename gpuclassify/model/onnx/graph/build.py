@@ -22,9 +22,9 @@ from gpuclassify.model.onnx import large
 from gpuclassify.model.onnx.file import parse_apart
 from gpuclassify.model.onnx.graph import ends, freeing, sizes
 from gpuclassify.model.onnx.graph.probabilities import gives_probabilities, sums_to_one
-from gpuclassify.model.onnx.graph.trace import Trace, Tracer, has_dilated_same_padding
+from gpuclassify.model.onnx.graph.trace import Trace, Tracer
 from gpuclassify.model.onnx.node import POOLS, Sides
-from gpuclassify.model.onnx.structure import declared_sides, text
+from gpuclassify.model.onnx.structure import declared_sides, has_dilated_same_padding, text
 
 log = logging.getLogger(__name__)
 

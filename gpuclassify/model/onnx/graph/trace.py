@@ -348,14 +348,6 @@ def _resized(proto: onnx.NodeProto, feeds: dict[str, np.ndarray], opset: int) ->
     return session.run(None, {})
 
 
-def has_dilated_same_padding(proto: onnx.NodeProto) -> bool:
-    """Whether it is a dilated convolution or pool whose auto_pad is SAME. ONNX Runtime pads those as if undilated."""
-    attributes = {attribute.name: attribute for attribute in proto.attribute}
-    if proto.op_type not in ("Conv", *POOLS) or not {"auto_pad", "dilations"} <= attributes.keys():
-        return False
-    return attributes["auto_pad"].s.startswith(b"SAME") and max(attributes["dilations"].ints, default=1) > 1
-
-
 def _conv_transpose_shape(node: Node, source: Sides, inferred: Sides) -> Sides:
     """The output's shape as the standard defines it. `onnx` is wrong where the padding follows from the sizes."""
     axes = len(source) - 2
