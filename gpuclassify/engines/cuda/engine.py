@@ -70,7 +70,7 @@ class Replays:
         self._recordings.clear()
 
 
-MAX_PATCH_LANE_BYTES = 96 << 20
+MAX_PATCH_LANE_BYTES = 160 << 20
 """The limit on a patch model's pixels and results in one lane, counted as if all were floats."""
 MAX_LANE_BYTES = 6 << 30
 """The same limit for an image model. Its halo is wide, so its tiles are as large as the host has room for."""
