@@ -60,6 +60,12 @@ INLINE int emptied_barrier(int slot) { return 3 * slot + 2; }
 INLINE int consumer_barrier(int consumer) { return 3 * SLOTS + consumer; }
 INLINE void hand_over(int barrier, int threads) { DRIFT ? barrier_pass(barrier, threads) : barrier_wait(barrier, threads); }
 
+// A second wait at once after the first orders nothing more. But without it, racecheck takes the first copies into a
+// slot for a race with the reads before the barrier, and those reports would hide true ones.
+INLINE void repeat_emptied_barrier(int slot) {
+  if (!DRIFT) barrier_wait(emptied_barrier(slot), CONSUMERS + TEAM);
+}
+
 struct Tile {
   int group;
   int portion;  // Its number among those of its group.
@@ -107,7 +113,10 @@ INLINE void consume(const Job& job, int consumer, int tiles) {
 #pragma unroll 1
     for (int stage = 0;;) {
       add_stage(job, stage, slot, consumer, sums);
-      if (refills-- > 0) hand_over(emptied_barrier(slot), CONSUMERS + TEAM);
+      if (refills-- > 0) {
+        hand_over(emptied_barrier(slot), CONSUMERS + TEAM);
+        repeat_emptied_barrier(slot);
+      }
       if (++slot == SLOTS) slot = 0;
       if (++stage == job.stages) break;
       barrier_wait(filled_barrier(slot, consumer), 128 + TEAM);

@@ -172,7 +172,10 @@ INLINE void produce(const Job& job, int stages) {
   for (int count = slot; count < stages; count += SLOTS) {
     const Stage stage(job, count);
     const bool is_pending = PENDING && stage.source.affine;
-    if (count >= SLOTS) barrier_wait(emptied_barrier(slot), CONSUMERS + TEAM);
+    if (count >= SLOTS) {
+      barrier_wait(emptied_barrier(slot), CONSUMERS + TEAM);
+      repeat_emptied_barrier(slot);
+    }
 
     if (is_pending) fetch_affine(stage, slot);
     const u32 real_places = fetch_input(job, stage, slot);
