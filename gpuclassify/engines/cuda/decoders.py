@@ -116,6 +116,7 @@ class CardDecoder(ABC):
 
 class CardFlows(CardDecoder):
     kernel_names = "reset follow seed grow assign find_middles diffuse compare drop fill_holes name_pixels"
+    threads = 256  # One block spreads the heat through the largest object, and all others wait for it.
 
     @classmethod
     def source(cls, decoder: Decoder) -> str:
