@@ -81,7 +81,7 @@ def test_probabilities_and_embeddings(on_device, network, slide, tmp_path):
 def test_turned_patches_under_a_ragged_mask(stride, on_device, network, slide, tmp_path):
     mask = np.random.default_rng(stride).random((50, 70)) < 0.6
     tifffile.imwrite(tmp_path / "mask.tif", mask.astype("u1"))
-    bound = on_device("--stride", stride, "--mask", tmp_path / "mask.tif", "--symmetries", 8, "--tile", 4)
+    bound = on_device("--stride", stride, "--mask", tmp_path / "mask.tif", "--symmetries", 8, "--tile", "4x11")
 
     boxes, patches = plain_loop(slide, 1, WINDOW, stride)
     x, y = (boxes[:, :2].T + WINDOW) // 8

@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+import tifffile
 
 from gpuclassify.images.base.source import ReadOptions
 from gpuclassify.images.base.stored import Pyramid
 from gpuclassify.images.find import find_inputs
 from gpuclassify.images.read import open_source
+from gpuclassify.images.readers.tiff import jpeg_tiles
 from tests.images.readers.reading import load, read_whole, refusal
 from tests.slides import makers
 
@@ -62,6 +64,26 @@ def test_the_pictures_of_a_vms_slide_are_no_inputs(tmp_path):
     for name in ("a_0.jpg", "a_macro.jpg", "b.jpg"):
         (tmp_path / name).touch()
     assert [image.name for image in find_inputs([tmp_path])] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("subsampling", "colours", "damage", "is_joined"),
+    [((1, 1), "rgb", b"", True), ((1, 1), "ycbcr", b"", True), ((2, 2), "ycbcr", b"", False), ((1, 1), "rgb", b"\xff\xd9", False)],
+)
+def test_jpeg_tiles_give_the_same_pixels_together(subsampling, colours, damage, is_joined, tmp_path, monkeypatch):
+    path = tmp_path / "a.tif"
+    encoding = {"subsampling": subsampling, "compressionargs": {"outcolorspace": colours}}
+    tifffile.imwrite(path, PIXELS[:450, :610], tile=(48, 64), compression="jpeg", photometric="rgb", **encoding)
+    with tifffile.TiffFile(path) as tiff, path.open("r+b") as file:
+        file.seek(tiff.pages[0].dataoffsets[42] + 1000)
+        file.write(damage)
+
+    joints = []
+    joined = jpeg_tiles._joined
+    monkeypatch.setattr(jpeg_tiles, "MIN_PIXELS", 0)
+    monkeypatch.setattr(jpeg_tiles, "_joined", lambda *given: joints.append(joined(*given)) or joints[-1])
+    np.testing.assert_array_equal(np.moveaxis(load(path, 3)[1], 0, -1), tifffile.imread(path))
+    assert joints and all(joints) == is_joined
 
 
 def test_a_label_is_not_read_even_by_number(tmp_path):

@@ -1,8 +1,9 @@
 """Packs a tile's patches into one column, so that only those under the mask are read and classified."""
 
-from itertools import groupby
+from collections.abc import Iterator
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from gpuclassify.box import Box
 from gpuclassify.engines.base.interface import Pass, Tile
@@ -10,25 +11,30 @@ from gpuclassify.pipeline.tiles.reader import TileReader
 
 CARD_MULTIPLE = 8
 """For a card, a column is filled up to a multiple of so many patches: each new size of batch has to be set up."""
+PART_COLUMNS = 8
+"""So many columns of patches are read at once. Each read costs the interpreter time, and a large one costs memory."""
 
 
 def read_packed(reader: TileReader, results: Box, wanted: np.ndarray, multiple: int) -> Tile:
-    """The engine's tile for the `wanted` (z, y, x) of a box of results. Its first results are theirs, row by row."""
+    """The engine's tile for the `wanted` (z, y, x) of a box of results. Theirs come first, column by column."""
     geometry = reader.geometry
     model = geometry.model
     _, height, width = model.footprint.least
+    stride = geometry.covering.stride
     count = int(wanted.sum())
     total = count + -count % multiple
     patches = np.empty((reader.source.channels, total, height, width), reader.source.dtype)
 
     filled = 0
-    for run in _runs(results, wanted):
-        strip = reader.read(geometry.locate(run).grow(model.footprint.halo))[:, 0]
-        windows = np.lib.stride_tricks.sliding_window_view(strip, width, axis=2)[:, :, :: geometry.covering.stride]
+    for part in _parts(results, wanted):
+        pixels = reader.read(geometry.locate(part).grow(model.footprint.halo))
+        windows = sliding_window_view(pixels[:, 0], (height, width), (1, 2))[:, ::stride, ::stride]
+        cols, rows = np.nonzero(wanted[part.within(results)][0].T)
         if not filled:
-            patches = patches.astype(strip.dtype, copy=False)  # A reader that normalises gives floats.
-        patches[:, filled : filled + run.pixels] = windows.swapaxes(1, 2)
-        filled += run.pixels
+            patches = patches.astype(pixels.dtype, copy=False)  # A reader that normalises gives floats.
+        for channel, of_channel in zip(patches, windows, strict=True):
+            channel[filled : filled + len(rows)] = of_channel[rows, cols]
+        filled += len(rows)
     patches[:, count:] = patches[:, count - 1 : count]
 
     source = Box((0, 0, 0), (1, total * height, width))
@@ -42,19 +48,16 @@ def read_packed(reader: TileReader, results: Box, wanted: np.ndarray, multiple: 
 def unpack(packed: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """A packed tile's (band, z, y, x) in the places of the `wanted` results, and 0 in the others."""
     values = np.zeros((len(packed), *wanted.shape), packed.dtype)
-    values[:, wanted] = packed[:, 0, : wanted.sum(), 0]
+    values.swapaxes(2, 3)[:, wanted.swapaxes(1, 2)] = packed[:, 0, : wanted.sum(), 0]
     return values
 
 
-def _runs(results: Box, wanted: np.ndarray) -> list[Box]:
-    """The boxes of wanted results that lie side by side in a row."""
+def _parts(results: Box, wanted: np.ndarray) -> Iterator[Box]:
+    """The boxes to read, from left to right: those around the wanted results of every `PART_COLUMNS`."""
     _, top, left = results.start
-    runs = []
-    for y, row in enumerate(wanted[0].tolist(), top):
-        x = left
-        for is_wanted, neighbours in groupby(row):
-            length = len(list(neighbours))
-            if is_wanted:
-                runs.append(Box((0, y, x), (1, 1, length), results.index))
-            x += length
-    return runs
+    for first in range(0, results.shape[2], PART_COLUMNS):
+        rows, cols = np.nonzero(wanted[0, :, first : first + PART_COLUMNS])
+        if rows.size:
+            start = 0, top + rows.min(), left + first + cols.min()
+            stop = 1, top + rows.max() + 1, left + first + cols.max() + 1
+            yield results.between(start, stop)

@@ -18,6 +18,10 @@ ROWS_PER_WINDOW = 16
 """A patch model's tiles are at least this many windows tall, where memory allows, so that little of them is halo."""
 MASKED_SIDE = 512
 """Under a mask a patch model's tiles are small, so that many are empty."""
+PACKED_PIXELS = 256 * 224**2
+"""The limit on the patches of a tile, if they are packed. So many keep a card busy."""
+PACKED_ROWS = 8
+"""Such a tile is flat, since each of its rows takes a call to write, for each class."""
 MAX_PIXELS = 2**24
 """The limit on an image model's tile, as the network sees it."""
 MAX_LARGE_PIXELS = 2**27
@@ -70,6 +74,8 @@ def tile_shape(
         tile = largest_fitting_shape(shape, lambda part: math.prod(part) <= max_results, margins(footprint))
 
     def fits_device(part: Triple) -> bool:
+        if geometry.packs_patches:  # The engine gets them as one column.
+            return limits.fits((1, (math.prod(part) - 1) * footprint.least[1] + 1, 1))
         network_shape = geometry.scale.shape(geometry.span(part))
         return limits.fits(network_shape)
 
@@ -79,7 +85,7 @@ def tile_shape(
 def bytes_per_result(source: Source, geometry: Geometry, product_bytes: int, on_card: bool) -> int:
     """Roughly the host's memory for each result of a tile: for its pixels, its scores and its products."""
     growth = max(math.prod(geometry.scale.factors), 1)
-    copies = 1 if geometry.packs_patches else 2  # Patches are read a row at a time.
+    copies = 1.25 if geometry.packs_patches else 2  # Patches are read a few at a time.
     pixel_bytes = copies * source.channels * source.dtype.itemsize
     score_bytes = 0 if on_card else 8 * _map_count(geometry) * growth
     pixels_per_result = math.prod(geometry.steps)
@@ -118,6 +124,10 @@ def _patch_model_tile(
     side = max(math.isqrt(min(int(windows), affordable)), 1)
     if footprint.axes == 3:
         return largest_fitting_shape(shape, lambda part: math.prod(part) <= side**2, margins(footprint))
+    if geometry.packs_patches:
+        patches = max(min(int(windows), affordable, PACKED_PIXELS // math.prod(footprint.least)), 1)
+        rows = min(shape[1], PACKED_ROWS, math.isqrt(patches))
+        return 1, rows, _even_part(shape[2], patches // rows)
     if is_masked:
         masked_side = max(MASKED_SIDE // geometry.covering.stride, 16)
         return 1, *patch_tile(shape[1:], min(side, masked_side))

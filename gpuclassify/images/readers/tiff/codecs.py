@@ -98,9 +98,15 @@ def _is_left_as_stored(data: bytearray) -> bool:
 
 def _segment(data: bytearray, markers: tuple[bytes, ...]) -> bytearray:
     """The first bytes of the first segment with one of these markers, in JPEG or JPEG 2000. Empty if there is none."""
+    offset = segment_offset(data, markers)
+    return bytearray() if offset is None else data[offset : offset + 16]
+
+
+def segment_offset(data: bytearray, markers: tuple[bytes, ...]) -> int | None:
+    """Where the first segment with one of these markers starts, if there is one."""
     offset = 2
     while data.startswith(b"\xff", offset):
         if data.startswith(markers, offset):
-            return data[offset : offset + 16]
+            return offset
         offset += 2 + int.from_bytes(data[offset + 2 : offset + 4])
-    return bytearray()
+    return None

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -25,7 +26,7 @@ from gpuclassify.images.base.stored import (
     lengths,
     overlaps,
 )
-from gpuclassify.images.readers.tiff import codecs
+from gpuclassify.images.readers.tiff import codecs, jpeg_tiles
 
 _thread_state = threading.local()
 
@@ -95,6 +96,9 @@ class TiffPages(Stored):
         self._page = lru_cache(maxsize=16)(self._load_page)
 
         segment = segment_shape(self._first)
+        self._has_jpeg_tiles = jpeg_tiles.suits(self._first)
+        if self._has_jpeg_tiles:
+            segment = 1, 1, jpeg_tiles.GROUP_SIDE * segment[2], jpeg_tiles.GROUP_SIDE * segment[3], segment[4]
         if not self._first.is_final:  # tifffile's word for pixels that lie as they would in memory.
             header.chunks = (1,) * len(self._leading_shape) + tuple(segment[axis] for axis in page_axes)
 
@@ -186,7 +190,32 @@ class TiffPages(Stored):
             if page.is_final:
                 dtype = self.header.dtype.newbyteorder(page.parent.byteorder)
                 return file.read_array(page.dataoffsets[0], self._first.shaped, dtype, index)
-            return self._read_segments(file, page, number, index)
+            pixels = self._read_jpeg_tiles(file, page, index) if self._has_jpeg_tiles else None
+            return self._read_segments(file, page, number, index) if pixels is None else pixels
+
+    def _read_jpeg_tiles(self, file: RawFile, page: Page, index: Index) -> np.ndarray | None:
+        """Part of a page, from all its tiles at once. None if some are unwritten, unusual or damaged."""
+        if not isinstance(page, TiffPage) or not jpeg_tiles.suits(page):
+            return None
+        _, _, rows, cols, samples = index
+        _, _, height, width, _ = segment_shape(page)
+        down = range(rows.start // height, math.ceil(rows.stop / height))
+        across = range(cols.start // width, math.ceil(cols.stop / width))
+        tiles_in_row = math.ceil(page.imagewidth / width)
+        tiles = [
+            tile
+            for row in down
+            for tile in _read_run(file, page, row * tiles_in_row + across.start, row * tiles_in_row + across.stop)
+        ]
+        pixels = jpeg_tiles.decode_together(page, tiles)
+        if pixels is None:
+            return None
+
+        plane = pixels.reshape(len(down), len(across), height, width, -1).swapaxes(1, 2)
+        plane = plane.reshape(1, 1, len(down) * height, len(across) * width, -1)
+        top = rows.start % height
+        left = cols.start % width
+        return plane[:, :, top : top + rows.stop - rows.start, left : left + cols.stop - cols.start, samples]
 
     def _read_segments(self, file: RawFile, page: Page, number: int, index: Index) -> np.ndarray:
         """Part of an encoded page, from the strips or tiles that it touches. Unwritten ones are read as 0."""
@@ -209,6 +238,18 @@ class TiffPages(Stored):
                     raise Unreadable(f"page {number + 1} is damaged: a strip or tile is too small")
                 place[0] = wanted
         return out
+
+
+def _read_run(file: RawFile, page: Page, first: int, stop: int) -> list[bytearray]:
+    """The bytes of consecutive tiles. They mostly lie together, and then take one call of the system."""
+    offsets = page.dataoffsets[first:stop]
+    counts = page.databytecounts[first:stop]
+    start = min(offsets)
+    length = max(map(operator.add, offsets, counts)) - start
+    if length > 2 * sum(counts):
+        return list(map(file.read, offsets, counts))
+    data = file.read(start, length)
+    return [data[offset - start : offset - start + count] for offset, count in zip(offsets, counts, strict=True)]
 
 
 def _segments(page: TiffPage, index: Index) -> Iterator[tuple[int, Index, Index]]:
