@@ -68,7 +68,12 @@ def test_the_pictures_of_a_vms_slide_are_no_inputs(tmp_path):
 
 @pytest.mark.parametrize(
     ("subsampling", "colours", "damage", "is_joined"),
-    [((1, 1), "rgb", b"", True), ((1, 1), "ycbcr", b"", True), ((2, 2), "ycbcr", b"", False), ((1, 1), "rgb", b"\xff\xd9", False)],
+    [
+        ((1, 1), "rgb", b"", True),
+        ((1, 1), "ycbcr", b"", True),
+        ((2, 2), "ycbcr", b"", False),
+        ((1, 1), "rgb", b"\xff\xd9", False),
+    ],
 )
 def test_jpeg_tiles_give_the_same_pixels_together(subsampling, colours, damage, is_joined, tmp_path, monkeypatch):
     path = tmp_path / "a.tif"
