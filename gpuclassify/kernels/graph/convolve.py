@@ -143,7 +143,7 @@ def _constants(filters: Filters, tiling: GraphTiling, epilogue: Epilogue) -> dic
         "THROUGH_CACHE": tiling.copies_through_cache,
         "PRODUCERS": tiling.producer_threads,
         "IN_REGISTERS": tiling.in_registers,
-        "DRIFT": tiling.work.target.wgmma,
+        "DRIFT": tiling.drifts,
         "RESIDUAL": residual_timing if epilogue.residual else 0,
         "POOL": epilogue.pooled is not None,
         "MOMENTS": epilogue.moments,

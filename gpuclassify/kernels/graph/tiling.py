@@ -123,6 +123,11 @@ class GraphTiling:
         runs = items // self.run_items(items)
         return runs * math.prod(self.counts(grid, items)) * self.groups
 
+    @property
+    def drifts(self) -> bool:
+        """Whether the consumers may run apart. That gains nothing on maps of one site, where a block has one tile."""
+        return self.work.target.wgmma and math.prod(self.work.grid) > 1
+
     # Registers, for each consumer thread
 
     @property
