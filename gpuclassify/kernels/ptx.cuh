@@ -219,10 +219,6 @@ INLINE void copy_in_bulk(int to, const uint4* from, int count, int signal) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                ::"r"(shared_start() + 16 * to), "l"(from), "r"(16 * count), "r"(shared_start() + 16 * signal) : "memory");
 }
-// Has it bring them into the L2 cache.
-INLINE void prefetch_in_bulk(const uint4* from, int count) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(16 * count) : "memory");
-}
 // True in one lane of the warp.
 INLINE bool is_elected() {
   u32 elected;

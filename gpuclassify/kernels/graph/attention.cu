@@ -35,8 +35,8 @@ struct Head {
   const float* bias;
   int item, sequence, number, first_chunk, query_block;
 
-  METHOD Head(const Job& job, u32 block) {
-    const Site place = site_at(block, job.counts);
+  METHOD Head(const Job& job) {
+    const Site place = site_at(blockIdx.x, job.counts);
     sequence = place.z;
     item = place.item;
     number = place.y;
@@ -82,16 +82,9 @@ INLINE int slot_of(u32 stage) { return stage % SLOTS * SLOT; }
 #ifdef IN_BULK
 INLINE int signal_of(u32 stage) { return SLOTS * SLOT + stage % SLOTS; }
 
-INLINE void prepare_slots(const Job& job) {
+INLINE void prepare_slots() {
   if (threadIdx.x < SLOTS) make_signal(signal_of(threadIdx.x), 1);
   __syncthreads();
-#ifdef AHEAD
-  const Head later(job, blockIdx.x + AHEAD);
-  if (warp_number() == 3 && later.item < job.items && later.query_block == 0 && is_elected()) {
-#pragma unroll
-    for (int map = 0; map < 3; map++) prefetch_in_bulk(later.maps[map], CHUNKS * job.in[map].part);
-  }
-#endif
 }
 
 // Each warp copies some chunks. The last stage is filled up with the first keys, for its values must be finite.
@@ -121,7 +114,7 @@ INLINE void await_stage(const Job& job, int stage) {
   wait_for_signal(signal_of(stage), stage / SLOTS);
 }
 #else
-INLINE void prepare_slots(const Job&) {}
+INLINE void prepare_slots() {}
 
 // Calls fetch(vector, chunk, key) for this thread's share of so many chunks of a stage.
 template <int COUNT, class Fetch> INLINE void each_vector(int stage, Fetch fetch) {
@@ -306,7 +299,7 @@ struct Queries {
 };
 
 INLINE void on_tensor_cores(const Job& job, const Head& head) {
-  prepare_slots(job);
+  prepare_slots();
 #pragma unroll
   for (int stage = 0; stage < SLOTS - 1; stage++) fetch_stage(job, head, stage);
   Queries queries(job, head);
@@ -378,7 +371,7 @@ INLINE void in_plain_fp32(const Job& job, const Head& head) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) layer(const Job job) {
-  const Head head(job, blockIdx.x);
+  const Head head(job);
   if constexpr (FORMAT == HALF) on_tensor_cores(job, head);
   else in_plain_fp32(job, head);
 }

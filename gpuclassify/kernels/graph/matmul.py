@@ -34,7 +34,7 @@ class MatmulTile(NamedTuple):
         return ceil_div(rows, CLUSTER_BLOCKS * self.rows) * ceil_div(filters, self.filters)
 
 
-TILES = (MatmulTile(128, 192, 1), MatmulTile(192, 128, 1.04), MatmulTile(128, 128, 1.1))
+TILES = (MatmulTile(128, 192, 1), MatmulTile(192, 128, 1.1), MatmulTile(128, 128, 1.15))
 
 
 class SiteMoments(NamedTuple):

@@ -110,7 +110,6 @@ INLINE void make_signal(int signal, int arrivals) { emulator::make_signal(signal
 INLINE void wait_for_signal(int signal, u32 phase) { emulator::wait_for_signal(signal, phase); }
 INLINE void expect_vectors(int signal, int count) { emulator::arrive_at_signal(signal, count); }
 INLINE void copy_in_bulk(int to, const uint4* from, int count, int signal) { emulator::start_bulk_copy(to, from, count, signal); }
-INLINE void prefetch_in_bulk(const uint4* from, int count) { __ldg(from), __ldg(from + count - 1); }
 INLINE bool is_elected() { return threadIdx.x % 32 == 0; }
 
 // Blocks run one after another, so each also does what the rest of its cluster would do for it.
