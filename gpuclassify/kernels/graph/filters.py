@@ -1,6 +1,7 @@
 """A convolution or a transposed one in the one form that the kernels take. phases.cuh explains the phases."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -71,8 +72,12 @@ class Filters:
             sides[axis] = max(sides[axis], last_tap + 1, source + max(self.before[axis], 0))
         return triple(sides)
 
-    def flops(self, shapes: Shapes) -> int:
-        return 2 * self.multiplications * math.prod(shapes[self.source if self.is_transposed else self.result])
+    @property
+    def flops(self) -> Callable[[Shapes], int]:
+        """Their work for an item. A launch keeps this function, and a method would keep the weights alive too."""
+        site_flops = 2 * self.multiplications
+        counted_map = self.source if self.is_transposed else self.result
+        return lambda shapes: site_flops * math.prod(shapes[counted_map])
 
     def first_chunks(self, width: int) -> np.ndarray:
         """The first chunk of the input that each `width` filters of a grouped convolution read."""
