@@ -31,17 +31,17 @@ class Stretch(NamedTuple):
 
     offset: float = 0.0
     scale: float = 1.0
-    least: float = -math.inf
-    most: float = math.inf
+    low: float = -math.inf
+    high: float = math.inf
 
     def then(self, other: "Stretch") -> "Stretch":
         """The one stretch that does this and then the other."""
         if self == Stretch():
             return other
-        lower, upper = sorted((bound - other.offset) / other.scale for bound in (self.least, self.most))
-        least = min(max(lower, other.least), other.most)
-        most = min(max(upper, other.least), other.most)
-        return Stretch(self.offset + other.offset * self.scale, self.scale * other.scale, least, most)
+        lower, upper = sorted((bound - other.offset) / other.scale for bound in (self.low, self.high))
+        low = min(max(lower, other.low), other.high)
+        high = min(max(upper, other.low), other.high)
+        return Stretch(self.offset + other.offset * self.scale, self.scale * other.scale, low, high)
 
 
 Scaling = tuple[Stretch, ...]
@@ -147,9 +147,9 @@ class NormalizationStep:
             case "range":
                 return between(first, second)[0]
             case "clip":
-                return Stretch(least=first, most=second)
+                return Stretch(low=first, high=second)
             case "linear":
-                return Stretch(-second / first, 1 / first) if first else Stretch(least=second, most=second)
+                return Stretch(-second / first, 1 / first) if first else Stretch(low=second, high=second)
             case "moments":
                 return Stretch(first, second)
             case "percentile":

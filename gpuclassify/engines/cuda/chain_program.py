@@ -41,7 +41,7 @@ class ChainSchedule(Schedule):
 class ChainPlan(Plan):
     """A chain as a list of steps. The first `shared` of them make maps that all windows share."""
 
-    most_bytes = 6 << 30
+    addressable_bytes = 6 << 30
 
     def __init__(
         self, model: Model, chain: Chain, steps: Sequence[ChainLaunch], instructions: str | None = None
@@ -56,12 +56,12 @@ class ChainPlan(Plan):
         """Windows for each launch."""
         self._schedule = lru_cache(MAX_CACHED_SCHEDULES)(self._make_schedule)
 
-    def suit(self, card: Card, room: int) -> None:
-        super().suit(card, room)
+    def suit(self, card: Card, max_buffer_bytes: int) -> None:
+        super().suit(card, max_buffer_bytes)
         max_flops_per_window = max([1, *(step.flops for step in self.steps[self.shared :])])
-        windows_per_second = int(self.second / max_flops_per_window)
+        windows_per_second = int(self.max_flops_per_launch / max_flops_per_window)
         limit_by_time = max(windows_per_second // BUNDLE, 1) * BUNDLE
-        limit_by_memory = self.best_batch(room // 2, card.multiprocessors)
+        limit_by_memory = self.best_batch(max_buffer_bytes // 2, card.multiprocessors)
         self.batch = min(limit_by_memory, limit_by_time)
 
     @property
@@ -86,7 +86,7 @@ class ChainPlan(Plan):
         return (index + 1) % 2 + 2 * (index >= self.shared)
 
     def bytes_for(self, results: Triple) -> float:
-        if any(step.flops * math.prod(results) > self.second for step in self.steps[: self.shared]):
+        if any(step.flops * math.prod(results) > self.max_flops_per_launch for step in self.steps[: self.shared]):
             return math.inf
         return sum(self._schedule(*results[1:], 1, self.batch).sizes)
 

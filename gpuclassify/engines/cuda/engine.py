@@ -129,7 +129,8 @@ class GpuEngine(Engine):
     def share(self, engines: int) -> None:
         free_bytes = self._free_bytes // engines
         max_lane_bytes = MAX_PATCH_LANE_BYTES if self.model.footprint.tiling == "windows" else MAX_LANE_BYTES
-        max_plan_bytes = min(free_bytes // 2, self.plan.most_bytes)  # The rest is for cuBLAS, and others on the card.
+        # The other half is for cuBLAS, and for other programs on the card.
+        max_plan_bytes = min(free_bytes // 2, self.plan.addressable_bytes)
         with self._lock:
             self._max_lane_bytes = min(free_bytes // (4 * LANES), max_lane_bytes)
             self._edges.max_bytes = free_bytes // 8
@@ -139,7 +140,7 @@ class GpuEngine(Engine):
     def exact_plan(self) -> Plan:
         """The model in plain fp32."""
         plan = self.plan.exact()
-        plan.suit(self.driver.card, self.plan.room)
+        plan.suit(self.driver.card, self.plan.max_buffer_bytes)
         return plan
 
     def keep_fp32_for(self, values: str, make_plan: Callable[[], Plan]) -> None:
@@ -152,7 +153,7 @@ class GpuEngine(Engine):
         log.info("This model needs fp32 for %s pixel values, so such tiles get it", self._fp32_values)
         self.info = replace(self.info, precision=f"{self.info.precision}, but fp32 for {self._fp32_values} values")
         plan = self._make_fp32_plan()
-        plan.suit(self.driver.card, self.plan.room)
+        plan.suit(self.driver.card, self.plan.max_buffer_bytes)
         return plan
 
     def fits(self, shape: Triple) -> bool:
@@ -171,7 +172,7 @@ class GpuEngine(Engine):
             lane_bytes += 4 * results
             if (model.maps + 1) * results >= 2**31:  # The kernels count in 32 bits.
                 return False
-        return buffer_bytes <= self.plan.room and lane_bytes <= self._max_lane_bytes
+        return buffer_bytes <= self.plan.max_buffer_bytes and lane_bytes <= self._max_lane_bytes
 
     def _largest_side(self) -> int:
         """The side of the largest tile that fits the memory, and is either small or done in about a second."""
@@ -179,12 +180,13 @@ class GpuEngine(Engine):
         axes = self.model.footprint.axes
         for side in SIDES:
             is_small = side <= 64 // 2 ** (axes - 2)
-            is_quick = side**axes * flops <= self.plan.second
+            is_quick = side**axes * flops <= self.plan.max_flops_per_launch
             if self.fits((1, side, side)) and (is_small or is_quick):
                 return side
         raise DeviceError(
             f"{self.info.device} has too little free memory for this model: the smallest tile takes "
-            f"{self.plan.bytes_for((1, side, side)) / 2**20:.0f} MiB, and {self.plan.room >> 20} MiB can be used"
+            f"{self.plan.bytes_for((1, side, side)) / 2**20:.0f} MiB, "
+            f"and {self.plan.max_buffer_bytes >> 20} MiB can be used"
         )
 
     def run(self, tile: Tile, request: Request) -> Result:
@@ -298,7 +300,7 @@ class GpuEngine(Engine):
         if wanted != allocated:
             self.driver.drain(self._stream)
             self._buffers = []
-            if sum(wanted) > self.plan.room:
+            if sum(wanted) > self.plan.max_buffer_bytes:
                 wanted = list(sizes)
             self._buffers = [self.driver.allocate(size) if size else NO_BUFFER for size in wanted]
         return [buffer.address for buffer in self._buffers]

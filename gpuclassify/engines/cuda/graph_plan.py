@@ -34,7 +34,7 @@ def usual_items(shape: Triple) -> int:
 class GraphPlan(Plan):
     """A graph model's launches. Making one raises `Unsupported` for an operator outside the vocabulary."""
 
-    most_bytes = 30 << 30
+    addressable_bytes = 30 << 30
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class GraphPlan(Plan):
         scale = math.prod(shape) / math.prod(self._shape)
         image_bytes = 4 * self.model.channels * math.prod(shape)
         longest = max(step.flops(memory.shapes) for step in self._typical.steps)
-        return scale * memory.size + image_bytes, scale * longest / self.second
+        return scale * memory.size + image_bytes, scale * longest / self.max_flops_per_launch
 
     def bytes_for(self, results: Triple) -> float:
         footprint = self.model.footprint
@@ -128,7 +128,7 @@ class GraphPlan(Plan):
         windows = triple(np.subtract(source, item) // step + 1)
 
         item_bytes, seconds = self._costs(item)
-        max_items = min(usual_items(item), self.room / 2 // item_bytes, 1 // max(seconds, 1e-9))
+        max_items = min(usual_items(item), self.max_buffer_bytes / 2 // item_bytes, 1 // max(seconds, 1e-9))
         wanted_items = math.prod(windows) if is_patch else passes
         items = max(min(int(max_items), wanted_items), 1)
         passes = 1 if is_patch else items

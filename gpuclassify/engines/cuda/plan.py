@@ -84,18 +84,18 @@ class Plan(ABC):
     instructions: str | None
     """The tensor cores' instructions that it uses, or None for plain fp32."""
     folds = 1
-    most_bytes: int
+    addressable_bytes: int
     """The most that its buffers may take: with no more, every index in its kernels fits 32 bits."""
 
-    def suit(self, card: Card, room: int) -> None:
-        """Fit the plan to a card, on which its buffers may take `room` bytes. This comes before any schedule."""
+    def suit(self, card: Card, max_buffer_bytes: int) -> None:
+        """Fit the plan to a card and a limit on its buffers. This comes before any schedule."""
         if self.instructions:
             rate = TENSOR_RATES.get(card.capability, SLOWEST_TENSOR_RATE)
         else:
             rate = PLAIN_RATES.get(card.capability, SLOWEST_PLAIN_RATE)
-        self.room = room
-        self.second = card.multiprocessors * rate
-        """A launch does at most a `second` of operations: on a card with a display, Windows ends it after two."""
+        self.max_buffer_bytes = max_buffer_bytes
+        self.max_flops_per_launch = card.multiprocessors * rate
+        """About a second of work: on a card with a display, Windows ends a launch after two."""
 
     @property
     @abstractmethod

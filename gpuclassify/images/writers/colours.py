@@ -2,6 +2,8 @@
 
 import colorsys
 
+from gpuclassify.images.base.sink import Layout
+
 Colour = tuple[int, int, int]
 
 FIRST_COLOURS: tuple[Colour, ...] = (
@@ -29,3 +31,9 @@ def class_colour(number: int) -> Colour:
     value = (1.0, 0.6, 0.8)[number % 3]
     red, green, blue = (round(255 * share) for share in colorsys.hsv_to_rgb(hue, saturation, value))
     return red, green, blue
+
+
+def band_colours(layout: Layout) -> list[Colour]:
+    """Each band's colour: that of its class if there are several bands, and else white."""
+    numbers = {name: number for number, name in enumerate(layout.class_names) if len(layout.bands) > 1}
+    return [class_colour(numbers[band]) if band in numbers else (255, 255, 255) for band in layout.bands]

@@ -14,7 +14,7 @@ from gpuclassify.images.base.record import describe
 from gpuclassify.images.base.sink import Layout, Sink, check_two_stack_axes, stack_sizes
 from gpuclassify.images.writers import tiff as plain_tiff
 from gpuclassify.images.writers.chunking import count_levels, halve
-from gpuclassify.images.writers.ome_zarr import band_colours
+from gpuclassify.images.writers.colours import band_colours
 from gpuclassify.images.writers.raw_planes import Spool, SpooledSink, deflated
 
 TILE = 512, 512

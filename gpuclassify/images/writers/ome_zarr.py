@@ -10,7 +10,7 @@ import numpy as np
 from gpuclassify.box import Box, Triple
 from gpuclassify.images.base.sink import Layout, stack_roles, stack_sizes
 from gpuclassify.images.writers.chunking import Chunking, at_level
-from gpuclassify.images.writers.colours import Colour, class_colour
+from gpuclassify.images.writers.colours import band_colours, class_colour
 
 KINDS = {"T": "time", "C": "channel", "Z": "space", "Y": "space", "X": "space"}
 UNITS = {"time": "second", "space": "micrometer"}
@@ -169,12 +169,6 @@ def _transformations(layout: Layout, level: int) -> list[dict[str, Any]]:
         scale.append(spacing * (2**level if is_reduced else 1))
         translation.append(spacing * (origin + (shift if is_reduced else 0)))
     return [{"type": "scale", "scale": scale}, {"type": "translation", "translation": translation}]
-
-
-def band_colours(layout: Layout) -> list[Colour]:
-    """Each band's colour: that of its class if there are several bands, and else white."""
-    numbers = {name: number for number, name in enumerate(layout.class_names) if len(layout.bands) > 1}
-    return [class_colour(numbers[band]) if band in numbers else (255, 255, 255) for band in layout.bands]
 
 
 def _channels(layout: Layout) -> list[dict[str, Any]]:

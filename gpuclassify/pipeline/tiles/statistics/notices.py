@@ -78,7 +78,7 @@ def _judge_channel(values: np.ndarray, stretch: Stretch) -> Remark | None:
         return None
 
     # The stored values from `low` to `high` are those that occur and are not clipped.
-    clip_low, clip_high = sorted(stretch.offset + stretch.scale * end for end in (stretch.least, stretch.most))
+    clip_low, clip_high = sorted(stretch.offset + stretch.scale * end for end in (stretch.low, stretch.high))
     low = max(float(values[0]), clip_low)
     high = min(float(values[-1]), clip_high)
     width = high - low
