@@ -59,12 +59,23 @@ class Replays:
         key = (key, self._driver.drains)
         replay = None
         if key in self._recordings:
-            replay = self._recordings.pop(key) or self._driver.capture(launches, self._stream)
+            replay = self._recordings.pop(key) or self._record(launches)
         elif len(self._recordings) == MAX_RECORDINGS:
             least_recently_used = next(iter(self._recordings))
             del self._recordings[least_recently_used]
         self._recordings[key] = replay
         return replay
+
+    def _record(self, launches: Callable[[], None]) -> Callable[[], None] | None:
+        """A new recording, or None if it was spoilt. The tile's launches then go one by one, with the same result.
+
+        Any thread spoils it by waiting for the whole card meanwhile, as PyTorch's `synchronize` and cuBLAS's end do.
+        """
+        try:
+            return self._driver.capture(launches, self._stream)
+        except (DeviceError, *self._driver.errors) as error:
+            log.debug("A tile's launches could not be recorded: %s", error)
+            return None
 
     def clear(self) -> None:
         self._recordings.clear()

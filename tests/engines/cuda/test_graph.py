@@ -105,6 +105,14 @@ def test_a_backbone_on_an_odd_size(driver, build, axes, way):
     check(build(axes, 24), driver, way, (0, 3, 9)[-axes:], count=3)
 
 
+@pytest.mark.parametrize(("driver", "build"), [on("cupy", classifier), on("cupy", upsampling)], indirect=["driver"])
+def test_hopper_with_full_barriers_on_an_odd_size(monkeypatch, driver, build):
+    """For racecheck, which can follow the slots only where both sides wait at each barrier."""
+    monkeypatch.setattr("gpuclassify.kernels.graph.tiling.GraphTiling.drifts", False)
+    driver.card = replace(driver.card, multiprocessors=2)
+    check(build(2, 24), driver, "fp16", (3, 9), count=3)
+
+
 @pytest.mark.parametrize(
     ("driver", "seed", "way"),
     [on("cupy", seed, way) for seed, way in enumerate(["fp16", "fp16", "fp16", "fp32", "sm_86 fp16", "sm_75 fp16"])]

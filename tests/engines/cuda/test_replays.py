@@ -11,6 +11,8 @@ from gpuclassify.box import Box
 from gpuclassify.engines.base.interface import Draw, Pass, Request, Tile
 from gpuclassify.engines.cuda import engine as gpu_engine
 from gpuclassify.engines.cuda.choose import make_engine
+from gpuclassify.errors import DeviceError
+from gpuclassify.gpu import libcuda
 from gpuclassify.model.normalization import Stretch, between
 from gpuclassify.pipeline.tiles import symmetries
 from gpuclassify.pipeline.tiles.cover import Patches
@@ -91,6 +93,31 @@ def test_tiles_that_differ_in_any_way_keep_their_own_launches(driver, calls):
         right = one_by_one(engine, cases)
         assert_same([engine.run(*case) for case in cases * 3], right * 3)
     assert calls["capture"] == len(cases)
+
+
+def wait_for_the_whole_card(driver):
+    if driver.name == "emulator":
+        raise DeviceError("operation not permitted when stream is capturing")
+    libcuda.library().cuCtxSynchronize()
+
+
+@everywhere
+def test_a_recording_that_another_program_spoils_is_made_again(driver, monkeypatch):
+    model = two_layers()
+    cases = [(valid_tile(model, (6, 9), seed), every_class(model)) for seed in range(4)]
+    capture = driver.capture
+    attempts = []
+
+    def spoil_the_first(launches, stream):
+        attempts.append(launches)
+        if len(attempts) > 1:
+            return capture(launches, stream)
+        return capture(lambda: (wait_for_the_whole_card(driver), launches()), stream)
+
+    monkeypatch.setattr(driver, "capture", spoil_the_first)
+    with make_engine(model, driver, "dense", "fp16") as engine:
+        assert_same([engine.run(*case) for case in cases], one_by_one(engine, cases))
+    assert len(attempts) == 2
 
 
 @everywhere

@@ -156,7 +156,7 @@ def test_a_process_for_each_device_and_the_death_of_one(workload, cli, tmp_path,
     )
     assert result.exit_code == 1
     assert "the worker process for cpu died" in result.stderr
-    assert "2 workers" in cli("classify", *arguments).stdout
+    assert "Workers: 2." in cli("classify", *arguments, "--verbose").output
     runs.assert_same_results(output, workload.undisturbed)
 
 
@@ -168,8 +168,8 @@ def test_two_workers_on_one_device_are_right(classify, request, tmp_path, model,
         options = "--dask", request.getfixturevalue("cluster").scheduler_address, "--device", device
     else:
         options = "--workers=2", "--device", device
-    summary = classify(*options, "--dtype=float32", "--precision=fp32").stdout
-    assert pool == "dask" or "2 workers" in summary
+    summary = classify(*options, "--dtype=float32", "--precision=fp32", "--verbose").output
+    assert pool == "dask" or "Workers: 2." in summary
     for number, image in enumerate(images):
         assert (
             worst_error(tifffile.imread(tmp_path / f"out/{number}_classified.tif"), runs.expected(model, image)[0])
