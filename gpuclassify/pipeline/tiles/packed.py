@@ -29,12 +29,16 @@ def read_packed(reader: TileReader, results: Box, wanted: np.ndarray, multiple: 
     for part in _parts(results, wanted):
         pixels = reader.read(geometry.locate(part).grow(model.footprint.halo))
         windows = sliding_window_view(pixels[:, 0], (height, width), (1, 2))[:, ::stride, ::stride]
-        cols, rows = np.nonzero(wanted[part.within(results)][0].T)
+        by_column = windows.swapaxes(1, 2)
+        is_wanted = wanted[part.within(results)][0].T
         if not filled:
             patches = patches.astype(pixels.dtype, copy=False)  # A reader that normalises gives floats.
-        for channel, of_channel in zip(patches, windows, strict=True):
-            channel[filled : filled + len(rows)] = of_channel[rows, cols]
-        filled += len(rows)
+        place = patches[:, filled : filled + is_wanted.sum()]
+        if is_wanted.all():  # This spares a copy.
+            place.reshape(by_column.shape)[...] = by_column
+        else:
+            place[...] = by_column[:, is_wanted]
+        filled += place.shape[1]
     patches[:, count:] = patches[:, count - 1 : count]
 
     source = Box((0, 0, 0), (1, total * height, width))
