@@ -4,8 +4,10 @@ Their large weights stay where they lie in the file's bytes, and only the rest i
 rest, followed by one small model for each large tensor. Protocol buffers merge those, so it is still an ONNX file.
 """
 
+import io
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -34,7 +36,7 @@ BYTES = 2
 FIXED_SIZES = {1: 8, 5: 4}
 DAMAGED = "it is truncated, damaged or not an ONNX file"
 
-Weights = Mapping[str, np.ndarray]
+Weights = dict[str, np.ndarray]
 """The values of the stored tensors that a parsed model holds without their data, by name."""
 
 
@@ -44,6 +46,14 @@ class Field(NamedTuple):
     """The field as it is written."""
     content: memoryview | None
     """Its bytes or its message, if it holds such."""
+
+
+class Part(NamedTuple):
+    """Some bytes of a file that is being written."""
+
+    content: bytes | memoryview
+    tensor: str | None = None
+    """The tensor whose data they are."""
 
 
 def is_large(model: "ModelProto") -> bool:
@@ -96,29 +106,60 @@ def _without_large_data(field: Field, weights: dict[str, np.ndarray]) -> bytes |
 
 def join(model: "ModelProto", weights: Weights) -> bytes:
     """The ONNX file of a model and its weights. The same network gives the same bytes, however it was split."""
+    return b"".join(part.content for part in _parts(model, weights))
+
+
+def join_in_place(model: "ModelProto", weights: Weights, source: bytes = b"") -> bytes:
+    """As `join`, but the weights become views of the file one by one, so that they are never all in memory twice.
+
+    `source` is the file that they came from. If nothing has changed, it is the result.
+    """
+    if not weights:
+        return join(model, weights)
+    parts = _parts(model, weights)
+    *starts, size = accumulate((len(part.content) for part in parts), initial=0)
+    if size == len(source) and all(map(source.startswith, (part.content for part in parts), starts)):
+        return source
+
+    places = {}
+    stream = io.BytesIO(bytes(size))  # Its pages cost nothing until they are written.
+    for start in reversed(starts):  # An allocator gives back most readily what it handed out last.
+        content, name = parts.pop()
+        stream.seek(start)
+        stream.write(content)
+        if name in weights:
+            places[name] = start, weights.pop(name).shape
+
+    file = stream.getvalue()  # This makes no copy.
+    for name, (start, shape) in places.items():
+        weights[name] = np.frombuffer(file, "<f4", math.prod(shape), start).reshape(shape)
+    return file
+
+
+def _parts(model: "ModelProto", weights: Weights) -> list[Part]:
     from onnx import ModelProto, TensorProto, numpy_helper
 
     if not weights and not is_large(model):
-        return model.SerializeToString()
+        return [Part(model.SerializeToString())]
     rest = ModelProto()
     rest.CopyFrom(model)
     if not is_large(model):  # Its file was large for another reason.
         for tensor in rest.graph.initializer:
             if tensor.name in weights:
                 tensor.raw_data = weights[tensor.name].tobytes()
-        return rest.SerializeToString()
+        return [Part(rest.SerializeToString())]
 
     del rest.graph.initializer[:]
     rest.graph.initializer.extend(tensor for tensor in model.graph.initializer if not is_kept_apart(tensor))
-    parts: list[bytes | memoryview] = [rest.SerializeToString()]
-    size = len(parts[0])
+    parts = [Part(rest.SerializeToString())]
+    size = len(parts[0].content)
     for tensor in filter(is_kept_apart, model.graph.initializer):
         values = weights[tensor.name] if tensor.name in weights else numpy_helper.to_array(tensor)
         content = values.reshape(-1).view(np.uint8).data
         start = _aligned_start(TensorProto(name=tensor.name, data_type=FLOAT, dims=tensor.dims), len(content), size)
-        parts += [start, content]
+        parts += [Part(start), Part(content, tensor.name)]
         size += len(start) + len(content)
-    return b"".join(parts)
+    return parts
 
 
 def _aligned_start(tensor: "TensorProto", data_bytes: int, position: int) -> bytes:

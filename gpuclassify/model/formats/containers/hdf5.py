@@ -1,5 +1,6 @@
 """Reads values from an HDF5 model file that may be damaged or hostile."""
 
+import io
 import math
 import zlib
 from collections.abc import Iterator
@@ -52,7 +53,10 @@ class Hdf5File:
         dataset = self._dataset(path)
         if dataset.dtype != np.uint8:
             raise InvalidModel(f"/{path} does not hold bytes")
-        return self._read(path, dataset, is_file=True).tobytes()
+        self._check(path, dataset, is_file=True)
+        stream = io.BytesIO(bytes(dataset.size))  # Unlike an array, it gives its bytes without a copy.
+        dataset.read_direct(np.frombuffer(stream.getbuffer(), np.uint8).reshape(dataset.shape))
+        return stream.getvalue()
 
     def integer(self, path: str) -> int:
         return self._integers(path, 1)[0]
@@ -101,7 +105,12 @@ class Hdf5File:
             raise InvalidModel(f"the dataset /{path} is missing")
         return dataset
 
-    def _read(self, path: str, dataset: h5py.Dataset, is_file: bool = False) -> np.ndarray:
+    def _read(self, path: str, dataset: h5py.Dataset) -> np.ndarray:
+        self._check(path, dataset)
+        return np.asarray(dataset[()])
+
+    def _check(self, path: str, dataset: h5py.Dataset, is_file: bool = False) -> None:
+        """Refuse a dataset that may not be read, and charge any other to the budget."""
         # This comes first: even asking a virtual dataset for its shape can open its sources.
         storage = dataset.id.get_create_plist()
         if storage.get_layout() == h5d.VIRTUAL or storage.get_external_count():
@@ -117,7 +126,6 @@ class Hdf5File:
             self._check_chunks(path, dataset, filters)
         elif not dataset.id.get_storage_size():
             raise InvalidModel(f"/{path} was never written")
-        return np.asarray(dataset[()])
 
     def _check_chunks(self, path: str, dataset: h5py.Dataset, filters: list[int]) -> None:
         if filters != [code for code in FILTERS if code in filters]:

@@ -85,7 +85,7 @@ def graph_model(
 
     `axes` and `output_axes` spell the graphs' tensors with b, c, z, y and x, and are guessed where None. `window` is
     what a global network or a patch model sees at once. The description holds fields of `Model`.
-    A `ModelProto` is changed in place.
+    A `ModelProto` and its weights are changed in place.
     """
     folds = (_read_fold(graph, axes, output_axes, window, ending) for graph in graphs.values())
     first = next(folds)
@@ -235,10 +235,12 @@ def _read_fold(
     editor.close(output_axes, "bc" if is_patch else ends.usual_order(reading), shape)
     if not is_rewritten:
         model.metadata_props.add(key=SIZE_KEY, value=" ".join(map(str, trace.size)))
-    tracer.forget_traces()
 
     channels = trace.shapes[trace.input][1]
-    fold = _Fold(large.join(model, weights), tracer, channels, trace.size, declared, split_ending)
+    size = trace.size
+    del trace  # It holds the weights, which are about to move.
+    file = tracer.to_file(graph if isinstance(graph, bytes) else b"")
+    fold = _Fold(file, tracer, channels, size, declared, split_ending)
     if failure := fold.trace(fold.size).failure:
         raise InvalidModel(failure)
     return fold

@@ -19,7 +19,7 @@ from gpuclassify.model.onnx.budget import ReadingBudget
 from gpuclassify.model.onnx.file import decode, decode_among
 from gpuclassify.model.onnx.graph import checks
 from gpuclassify.model.onnx.graph.checks import Misfit
-from gpuclassify.model.onnx.large import Weights
+from gpuclassify.model.onnx.large import Weights, join_in_place
 from gpuclassify.model.onnx.node import MEASURES, POOLS, Node, Sides, measure
 from gpuclassify.model.onnx.structure import STANDARD_DOMAINS, attributes_of, needed, node_label, text
 from gpuclassify.model.onnx.writer import IR_VERSION
@@ -158,6 +158,14 @@ class Tracer:
         """To be called when the graph's nodes have changed."""
         self._traces.clear()
         self._evaluators.clear()
+
+    def to_file(self, source: bytes) -> bytes:
+        """The graph's file, in which its large weights lie from now on. See `join_in_place`."""
+        self.forget_traces()
+        shapes = {name: self._fixed.pop(name).shape for name in self.weights if name in self._fixed}
+        file = join_in_place(self.model, self.weights, source)
+        self._fixed |= {name: self.weights[name].reshape(shape) for name, shape in shapes.items()}
+        return file
 
     def trace(self, shape: Sides) -> Trace:
         """The graph at this input shape. Raises `InvalidModel` for what no other shape would mend."""
