@@ -18,6 +18,7 @@ import numpy as np
 
 from gpuclassify.box import NO_HALO, Halo, Triple, triple
 from gpuclassify.model.layers import Activation
+from gpuclassify.model.lazy_weights import LazyWeights
 
 FACTOR_TOLERANCE = 1e-7
 """The relative error of a factor that a file has rounded to float32."""
@@ -92,7 +93,7 @@ class AcrossChannels(SiteBySite):
 class Conv(Operation):
     """Correlation and bias. A dense layer is one that covers its input."""
 
-    weights: np.ndarray
+    weights: np.ndarray | LazyWeights
     """Float32 (outputs, inputs of a group, z, y, x)."""
     bias: np.ndarray
     stride: Triple = (1, 1, 1)
@@ -127,10 +128,11 @@ class Conv(Operation):
 
     def reference(self, x: np.ndarray, *others: np.ndarray) -> np.ndarray:
         size = triple(self.weights.shape[2:])
-        channels = self.weights.shape[1]
+        weights = np.asarray(self.weights)
+        channels = weights.shape[1]
         result = _per_channel(self.bias)
         for tap, part in _under_taps(_padded(x, self.padding, 0), size, self.stride, self.dilation):
-            matrices = self.weights[:, :, *tap].astype(float).reshape(self.groups, -1, channels)
+            matrices = weights[:, :, *tap].astype(float).reshape(self.groups, -1, channels)
             products = matrices @ part.reshape(self.groups, channels, -1)
             result = result + products.reshape(-1, *part.shape[1:])
         return result
@@ -140,7 +142,7 @@ class Conv(Operation):
 class ConvTranspose(Operation):
     """A transposed convolution: tap t of input i adds to output i * stride + t - trim.before."""
 
-    weights: np.ndarray
+    weights: np.ndarray | LazyWeights
     """Float32 (outputs, inputs, z, y, x), with groups and dilation spelled out."""
     bias: np.ndarray
     stride: Triple
@@ -170,9 +172,10 @@ class ConvTranspose(Operation):
         return bool((np.subtract(self.weights.shape[2:], self.stride) > np.array(self.trim)).any())
 
     def reference(self, x: np.ndarray, *others: np.ndarray) -> np.ndarray:
-        full = np.zeros((len(self.weights), *self._full_size(x.shape[1:])))
+        weights = np.asarray(self.weights)
+        full = np.zeros((len(weights), *self._full_size(x.shape[1:])))
         for tap, part in _under_taps(full, triple(self.weights.shape[2:]), self.stride, (1, 1, 1)):
-            part += np.tensordot(self.weights[:, :, *tap].astype(float), x, 1)
+            part += np.tensordot(weights[:, :, *tap].astype(float), x, 1)
         crop = Pad((), Halo(*map(triple, np.negative(self.trim))))
         return crop.reference(full) + _per_channel(self.bias)
 

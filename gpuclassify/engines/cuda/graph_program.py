@@ -12,11 +12,24 @@ from gpuclassify.box import Triple
 from gpuclassify.engines.cuda.plan import Mark, Program, Schedule, Scores
 from gpuclassify.gpu.cache import compile_all
 from gpuclassify.gpu.driver import Buffer, Driver, Kernel, Stream
-from gpuclassify.kernels.graph.launch import AFFINE_CHUNK_BYTES, JOB, GraphLaunch, Piece, Shapes, Slot, Value, divisors
+from gpuclassify.kernels.graph.launch import (
+    AFFINE_CHUNK_BYTES,
+    JOB,
+    GraphLaunch,
+    Packed,
+    Piece,
+    Shapes,
+    Slot,
+    Value,
+    divisors,
+)
 from gpuclassify.kernels.operands import round_up
 from gpuclassify.model.operations import Graph
 
 BINDINGS_KEPT = 32
+
+Constant = Packed | np.ndarray
+"""What the host copies to the card for a step."""
 
 
 class Memory(NamedTuple):
@@ -82,7 +95,7 @@ class GraphSchedule(Schedule):
 class _Binding:
     """The arguments of a graph's steps for one shape, batch and place in memory."""
 
-    def __init__(self, lowered: Lowered, shape: Triple, items: int, base: int, stage: Callable[[np.ndarray], int]):
+    def __init__(self, lowered: Lowered, shape: Triple, items: int, base: int, stage: Callable[[Constant], int]):
         self._memory = lowered.memory(shape)
         self._items = items
         self._base = base
@@ -91,7 +104,7 @@ class _Binding:
         self.scores = self._address(lowered.scores)
         self.scores_shape = self._memory.shapes[-1]
 
-    def _address(self, memory: Slot | np.ndarray) -> int:
+    def _address(self, memory: Slot | Constant) -> int:
         if isinstance(memory, Slot):
             return self._base + self._items * self._memory.offsets[memory]
         return self._stage(memory)
@@ -127,7 +140,7 @@ class _Binding:
                 job[name][: len(value)] = [self._stage(table) for table in value]
             elif isinstance(value, Value):
                 job[name] = self._source(value.pieces[0])
-            elif isinstance(value, Slot | np.ndarray):
+            elif isinstance(value, Slot | Constant):
                 job[name] = self._address(value)
             else:
                 job[name] = value
@@ -141,13 +154,14 @@ class _Staged:
         self._driver = driver
         self._stream = stream
         self._lowered = lowered
-        self.kernels = self._load_kernels()
-        """The kernel of each step."""
         self._weights: dict[int, Buffer] = {}
         for step in lowered.steps:
             for array in step.memory():
-                if isinstance(array, np.ndarray) and id(array) not in self._weights:
-                    self._weights[id(array)] = driver.stage(array, stream)
+                if isinstance(array, Constant) and id(array) not in self._weights:
+                    values = array.make() if isinstance(array, Packed) else array
+                    self._weights[id(array)] = driver.stage(values, stream)
+        self.kernels = self._load_kernels()
+        """The kernel of each step."""
         self._tables: dict[bytes, Buffer] = {}
         """The arrays that depend on a shape, by their contents."""
         self._bindings: dict[tuple[Triple, int, int], _Binding] = {}
@@ -161,10 +175,11 @@ class _Staged:
             kernels[source, entry, shared_bytes] = self._driver.load(codes[source], entry, shared_bytes)
         return [kernels[key] for key in keys]
 
-    def _stage(self, array: np.ndarray) -> int:
+    def _stage(self, array: Constant) -> int:
         """An array's address on the card."""
         if id(array) in self._weights:
             return self._weights[id(array)].address
+        assert isinstance(array, np.ndarray)
         contents = array.tobytes()
         if contents not in self._tables:
             self._tables[contents] = self._driver.stage(array, self._stream)

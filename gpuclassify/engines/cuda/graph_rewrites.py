@@ -11,6 +11,7 @@ from gpuclassify.box import NO_HALO, Halo, Triple, triple
 from gpuclassify.kernels.graph.launch import MAX_SOURCES
 from gpuclassify.kernels.operands import round_up
 from gpuclassify.model.layers import Activation
+from gpuclassify.model.lazy_weights import scaled
 from gpuclassify.model.operations import (
     AcrossChannels,
     Activate,
@@ -68,8 +69,8 @@ def _with_norm_scales_in_weights(graph: Graph) -> Graph:
             and affine.sources != (0,)
             and isinstance(operations[affine.sources[0] - 1], LayerNorm)
         ):
-            weights = conv.weights * affine.scale[:, None, None, None]
-            bias = conv.bias + conv.weights.sum((2, 3, 4), float) @ affine.shift
+            weights = scaled(conv.weights, affine.scale[:, None, None, None])
+            bias = conv.bias + np.asarray(conv.weights).sum((2, 3, 4), float) @ affine.shift
             operations[index] = replace(conv, sources=affine.sources, weights=weights, bias=bias)
     return Graph(graph.channels, tuple(operations))
 
@@ -238,7 +239,7 @@ def _first_layer(conv: Conv, first: int) -> Iterator[Operation]:
     unfolded_padding = np.where(box > 1, np.add(padding, [0 * zeros, zeros]), 0)
     yield Unfold((0,), triple(box), triple(step), Halo(*map(triple, unfolded_padding)))
 
-    weights = np.pad(conv.weights, [(0, 0), (0, 0), *((0, count) for count in zeros)])
+    weights = np.pad(np.asarray(conv.weights), [(0, 0), (0, 0), *((0, count) for count in zeros)])
     # (filter, channel, tap z, box z, tap y, box y, tap x, box x) -> (filter, channel, box z, y, x, tap z, y, x)
     weights = weights.reshape(filters, channels, *np.ravel([taps, box], "F")).transpose(0, 1, 3, 5, 7, 2, 4, 6)
     other_padding = Halo(*map(triple, np.where(box > 1, 0, padding)))

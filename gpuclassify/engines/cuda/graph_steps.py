@@ -21,6 +21,7 @@ from gpuclassify.kernels.graph.launch import MAX_SOURCES, GraphLaunch, MapFormat
 from gpuclassify.kernels.operands import take_channels
 from gpuclassify.model import operations as ops
 from gpuclassify.model.layers import Activation
+from gpuclassify.model.lazy_weights import stacked
 from gpuclassify.model.token_operations import Attention, Rearrange
 
 MIN_FUSED_MOMENT_SITES = 256
@@ -328,7 +329,7 @@ class Planner:
     def _project_together(self, name: str, layers: dict[int, ops.Conv]) -> None:
         """One launch for several dense layers of one map. Their results are the pieces of one slot."""
         first = min(layers)
-        weights = np.concatenate([layer.weights for layer in layers.values()])
+        weights = stacked([layer.weights for layer in layers.values()])
         bias = np.concatenate([layer.bias for layer in layers.values()])
         filters = filters_of(replace(layers[first], weights=weights, bias=bias), first)
         output = Output(first, len(bias), self._format)

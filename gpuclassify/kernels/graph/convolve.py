@@ -9,7 +9,18 @@ import numpy as np
 from gpuclassify.box import Triple
 from gpuclassify.kernels.architecture import Architecture
 from gpuclassify.kernels.graph.filters import Filters
-from gpuclassify.kernels.graph.launch import GraphLaunch, Output, Shapes, Slot, Value, divisor, divisors, ends, kernel
+from gpuclassify.kernels.graph.launch import (
+    GraphLaunch,
+    Output,
+    Packed,
+    Shapes,
+    Slot,
+    Value,
+    divisor,
+    divisors,
+    ends,
+    kernel,
+)
 from gpuclassify.kernels.graph.norm import Moments
 from gpuclassify.kernels.graph.tiling import CONSUMER_THREADS, WIDTHS, GraphTiling, Workload, choose_tiling
 from gpuclassify.kernels.operands import ceil_div, natural_order, round_up, split, take_channels, to_half
@@ -94,7 +105,7 @@ def filter_columns(width: int) -> np.ndarray:
 
 def _stage_weights(filters: Filters, source: Value, tiling: GraphTiling) -> np.ndarray:
     """(group, stage, fp16 values): each stage's weights, and after them its group's biases, which stay floats."""
-    weights, bias = filters.arranged(source, tiling.width, tiling.depth)
+    weights = filters.arranged(source, tiling.width, tiling.depth)
     halves = split(weights)[[0, 1, 0]] if tiling.work.is_split else to_half(weights)[None]
     planes, rows, cols = filters.size
     taps = planes, rows // tiling.tap_rows, tiling.tap_rows, cols // tiling.tap_cols, tiling.tap_cols
@@ -104,14 +115,14 @@ def _stage_weights(filters: Filters, source: Value, tiling: GraphTiling) -> np.n
     # -> (group, product, z, rows, cols, slice, row, col, chunk, filter, channel)
     halves = halves[:, :, filter_columns(tiling.width)].transpose(1, 0, 6, 7, 9, 3, 8, 10, 4, 2, 5)
     halves = halves.reshape(tiling.groups, tiling.stages, -1)
-    biases = bias.view(np.float16).reshape(tiling.groups, 1, -1).repeat(tiling.stages, 1)
+    biases = filters.padded_bias(tiling.width).view(np.float16).reshape(tiling.groups, 1, -1).repeat(tiling.stages, 1)
     return np.concatenate([halves, biases], 2)
 
 
 def _head_weights(head: Conv, width: int) -> np.ndarray:
     """A last layer's weights and biases, as `store_head` reads them."""
     scores = natural_order(len(head.bias), HEAD_SCORES)
-    weights = take_channels(head.weights[:, :, 0, 0, 0], natural_order(head.weights.shape[1], width), 1)
+    weights = take_channels(np.asarray(head.weights)[:, :, 0, 0, 0], natural_order(head.weights.shape[1], width), 1)
     weights = to_half(take_channels(weights, scores)[:, filter_columns(width)])
     # (score, 16 channels, 8 channels, lane, pair) -> (16 channels, score, lane, 8 channels, pair)
     fragments = weights.reshape(HEAD_SCORES, -1, 2, 4, 2).transpose(1, 0, 3, 2, 4)
@@ -177,7 +188,7 @@ def convolve(
         return fields
 
     fields = ends(source, output) | filters.fields
-    fields["weights"] = _stage_weights(filters, source, tiling)
+    fields["weights"] = Packed(lambda: _stage_weights(filters, source, tiling))
     fields |= {"groups": divisor(tiling.groups), "stages": tiling.stages, "slices": tiling.slices}
     if epilogue.residual:
         fields["other"] = epilogue.residual
@@ -251,7 +262,7 @@ def depthwise(
 
     order = source.order()
     # (chunk, channel, z, y, x) -> (chunk, z, x, y, channel)
-    weights = take_channels(filters.weights, order).reshape(-1, 8, *filters.size).transpose(0, 2, 4, 3, 1)
+    weights = take_channels(filters.values(), order).reshape(-1, 8, *filters.size).transpose(0, 2, 4, 3, 1)
     fields = ends(source, output) | filters.fields
     fields |= {"weights": weights, "bias": take_channels(filters.bias, order), "groups": divisor(source.chunks)}
     moments = None
@@ -275,9 +286,13 @@ def depthwise(
 
 def direct(name: str, filters: Filters, source: Value, output: Output) -> GraphLaunch:
     """A convolution in plain fp32."""
-    weights, bias = filters.arranged(source, 8, 1)
+    bias = filters.padded_bias(8)
     groups = len(bias) // 8
-    channels = weights.shape[1]
+    slices = source.chunks if filters.groups == 1 else filters.band_chunks(8)
+
+    def packed() -> np.ndarray:
+        # (chunk, filter, channel, tap) -> (chunk, tap, channel, filter)
+        return filters.arranged(source, 8, 1).reshape(groups, 8, 8 * slices, -1).transpose(0, 3, 2, 1)
 
     def sized(shapes: Shapes, items: int) -> dict[str, Any]:
         grid = filters.grid(shapes)
@@ -285,8 +300,6 @@ def direct(name: str, filters: Filters, source: Value, output: Output) -> GraphL
         return {"blocks": blocks, "grid": divisors(grid), "out_shape": shapes[output.map]}
 
     fields = ends(source, output) | filters.fields
-    # (chunk, filter, channel, tap) -> (chunk, tap, channel, filter)
-    fields["weights"] = weights.reshape(groups, 8, channels, -1).transpose(0, 3, 2, 1)
-    fields |= {"bias": bias, "groups": divisor(groups), "slices": channels // 8}
+    fields |= {"weights": Packed(packed), "bias": bias, "groups": divisor(groups), "slices": slices}
     text = kernel("direct.cu", source, output, filters.constants | {"THREADS": DIRECT_THREADS, "SITES": DIRECT_SITES})
     return GraphLaunch(name, text, fields, sized, DIRECT_THREADS, flops=filters.flops)

@@ -1,7 +1,6 @@
 """A convolution or a transposed one in the one form that the kernels take. phases.cuh explains the phases."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,12 +9,13 @@ import numpy as np
 from gpuclassify.box import NO_HALO, Triple, triple
 from gpuclassify.kernels.graph.launch import Shapes, Value
 from gpuclassify.kernels.operands import ceil_div, natural_order, round_up, split, take_channels
+from gpuclassify.model.lazy_weights import LazyWeights
 from gpuclassify.model.operations import Conv, ConvTranspose
 
 
 @dataclass(frozen=True, eq=False)
 class Filters:
-    weights: np.ndarray
+    weights: np.ndarray | LazyWeights
     """(filter, channel of its group, z, y, x)."""
     bias: np.ndarray
     source: int
@@ -33,6 +33,10 @@ class Filters:
     groups: int = 1
     phases: Triple = (1, 1, 1)
     trim: Triple = (0, 0, 0)
+
+    def values(self) -> np.ndarray:
+        """The weights as an array."""
+        return np.asarray(self.weights, np.float32)
 
     @property
     def size(self) -> Triple:
@@ -72,12 +76,10 @@ class Filters:
             sides[axis] = max(sides[axis], last_tap + 1, source + max(self.before[axis], 0))
         return triple(sides)
 
-    @property
-    def flops(self) -> Callable[[Shapes], int]:
-        """Their work for an item. A launch keeps this function, and a method would keep the weights alive too."""
-        site_flops = 2 * self.multiplications
+    def flops(self, shapes: Shapes) -> int:
+        """Their work for an item."""
         counted_map = self.source if self.is_transposed else self.result
-        return lambda shapes: site_flops * math.prod(shapes[counted_map])
+        return 2 * self.multiplications * math.prod(shapes[counted_map])
 
     def first_chunks(self, width: int) -> np.ndarray:
         """The first chunk of the input that each `width` filters of a grouped convolution read."""
@@ -91,32 +93,36 @@ class Filters:
         stop_channels = (last_filters // (count // self.groups) + 1) * self.weights.shape[1]
         return int(((stop_channels + 7) // 8 - self.first_chunks(width)).max())
 
-    def arranged(self, source: Value, width: int, depth: int) -> tuple[np.ndarray, np.ndarray]:
-        """The weights and biases for a kernel that takes `width` filters and `depth` chunks of the source at a time.
+    def padded_bias(self, width: int) -> np.ndarray:
+        """The biases for a kernel that takes `width` filters at a time."""
+        return take_channels(self.bias, natural_order(len(self.bias), width))
+
+    def arranged(self, source: Value, width: int, depth: int) -> np.ndarray:
+        """The weights for a kernel that takes `width` filters and `depth` chunks of the source at a time.
 
         A grouped convolution's weights are those of a band of channels, from `first_chunks` on.
         """
         order = natural_order(len(self.bias), width)
         if self.groups == 1:
-            weights = take_channels(self.weights, source.order(8 * depth), 1)
+            weights = take_channels(self.values(), source.order(8 * depth), 1)
         else:
             count, channels = self.weights.shape[:2]
             filters = np.arange(count)
             starts = filters // (count // self.groups) * channels - 8 * self.first_chunks(width)[filters // width]
             weights = np.zeros((count, 8 * round_up(self.band_chunks(width), depth), *self.size), np.float32)
-            weights[filters[:, None], starts[:, None] + np.arange(channels)] = self.weights
-        return take_channels(weights, order), take_channels(self.bias, order)
+            weights[filters[:, None], starts[:, None] + np.arange(channels)] = self.values()
+        return take_channels(weights, order)
 
     def thrice(self) -> "Filters":
         """The same filters, for an input of high, low and high parts."""
-        high = split(self.weights)[0].astype(np.float32)
-        return replace(self, weights=np.concatenate([high, high, self.weights - high], 1))
+        weights = self.values()
+        high = split(weights)[0].astype(np.float32)
+        return replace(self, weights=np.concatenate([high, high, weights - high], 1))
 
 
 def filters_of(operation: Conv | ConvTranspose, result: int) -> Filters:
-    weights = np.asarray(operation.weights, np.float32)
     bias = np.asarray(operation.bias, np.float32)
-    filters = Filters(weights, bias, operation.sources[0], result, weights.size)
+    filters = Filters(operation.weights, bias, operation.sources[0], result, operation.weights.size)
     if isinstance(operation, ConvTranspose):
         return _in_phases(filters, operation.stride, operation.trim.before)
     return replace(
@@ -136,7 +142,7 @@ def _in_phases(filters: Filters, phases: Triple, trim: Triple) -> Filters:
     taps = triple(map(ceil_div, zeros_before + filters.size, phases))
     zeros_after = np.multiply(taps, phases) - zeros_before - filters.size
     order = natural_order(len(filters.bias), 8)
-    weights = take_channels(filters.weights, order)
+    weights = take_channels(filters.values(), order)
     weights = np.pad(weights, [(0, 0), (0, 0), *zip(zeros_before, zeros_after, strict=True)])
 
     # (chunk, filter, channel, tap z, phase z, tap y, phase y, tap x, phase x), with the taps reversed

@@ -90,6 +90,14 @@ class Slot:
 
 
 @dataclass(frozen=True, eq=False)
+class Packed:
+    """Weights in a kernel's own order. They are made on their way to the card, and the host does not keep them."""
+
+    make: Callable[[], np.ndarray]
+    """Raises `Unsupported` if they do not fit the kernel's type."""
+
+
+@dataclass(frozen=True, eq=False)
 class Piece:
     """Some channels of a value: a stored map, perhaps cropped, then subsampled, and then upsampled."""
 
@@ -191,7 +199,7 @@ class GraphLaunch:
     source: str
     """The kernel's text."""
     fields: Mapping[str, Any]
-    """The fields of its `Job`. A `Value`, a `Slot` or an array stands for its place on the device."""
+    """The fields of its `Job`. A `Value`, a `Slot`, `Packed` weights or an array stands for its place on the device."""
     sized: Callable[[Shapes, int], Mapping[str, Any]]
     """The fields that depend on the shapes and on the number of items, and under `blocks` the size of its launch."""
     threads: int = 256
@@ -205,10 +213,10 @@ class GraphLaunch:
         """Whether it reads the float image, which is no `Value`."""
         return self.entry == "layer" and "in" not in self.fields
 
-    def memory(self) -> Iterator[Slot | np.ndarray]:
+    def memory(self) -> Iterator[Slot | Packed | np.ndarray]:
         """All that it reads or writes."""
         for value in self.fields.values():
-            if isinstance(value, Slot | np.ndarray):
+            if isinstance(value, Slot | Packed | np.ndarray):
                 yield value
             elif isinstance(value, list):
                 yield from (table for table in value if isinstance(table, np.ndarray))

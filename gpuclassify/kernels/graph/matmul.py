@@ -9,7 +9,18 @@ import numpy as np
 from gpuclassify.kernels.architecture import Architecture
 from gpuclassify.kernels.graph.convolve import Batch, Epilogue, filter_columns
 from gpuclassify.kernels.graph.filters import Filters
-from gpuclassify.kernels.graph.launch import GraphLaunch, Output, Shapes, Slot, Value, divisor, divisors, ends, kernel
+from gpuclassify.kernels.graph.launch import (
+    GraphLaunch,
+    Output,
+    Packed,
+    Shapes,
+    Slot,
+    Value,
+    divisor,
+    divisors,
+    ends,
+    kernel,
+)
 from gpuclassify.kernels.operands import ceil_div, round_up, to_half
 from gpuclassify.model.operations import LayerNorm
 
@@ -101,12 +112,16 @@ def matmul(
     if norm:
         fields |= {"source_moments": norm.moments.slot, "scale": 1 / source.channels, "epsilon": norm.operation.epsilon}
     is_centred = norm is not None and norm.operation.centred
-    if is_centred:  # Weights that add up to 0 take no notice of a site's mean.
-        filters = replace(filters, weights=filters.weights - filters.weights.mean(1, keepdims=True))
-    weights, fields["bias"] = filters.arranged(source, tile.filters, depth)
-    # (group, filter, chunk, channel) -> (group, chunk, filter, channel)
-    halves = to_half(weights).reshape(groups, tile.filters, -1, 8)[:, filter_columns(tile.filters)].swapaxes(1, 2)
-    fields["weights"] = np.ascontiguousarray(halves)
+
+    def packed() -> np.ndarray:
+        weights = filters.values()
+        if is_centred:  # Weights that add up to 0 take no notice of a site's mean.
+            weights = weights - weights.mean(1, keepdims=True)
+        weights = replace(filters, weights=weights).arranged(source, tile.filters, depth)
+        # (group, filter, chunk, channel) -> (group, chunk, filter, channel)
+        return to_half(weights).reshape(groups, tile.filters, -1, 8)[:, filter_columns(tile.filters)].swapaxes(1, 2)
+
+    fields |= {"weights": Packed(packed), "bias": filters.padded_bias(tile.filters)}
 
     moments = None
     if epilogue.site_moments and output.channels % 8 == 0:  # The padding of a chunk would count too.

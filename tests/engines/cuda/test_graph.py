@@ -167,7 +167,7 @@ def test_a_grouped_convolution_multiplies_few_zeros():
     net = graphs.Net(0, 2)
     net.conv(net.conv("x", 512, 1), 512, 3, pads=(1, 1), groups=32)
     plan = make_plan(net.model(), "fp16", Architecture(True, 227 << 10, 132))
-    stored_weights = plan.lowered(0, (1, 8, 8)).steps[-1].fields["weights"].size
+    stored_weights = plan.lowered(0, (1, 8, 8)).steps[-1].fields["weights"].make().size
     assert stored_weights < 3 * 512 * 16 * 9
 
 
@@ -225,6 +225,17 @@ def test_other_peoples_heads(driver, data, name, factor, head, way):
 def test_the_probe_refuses_fp16_where_it_would_miss_its_bound(driver, data, name):
     with open_on_gpu(load_model(data / f"networks/{name}.onnx"), driver, EngineOptions(), "graph", "")[0] as engine:
         assert (engine.info.precision, bool(engine.plan.instructions)) == ("fp32", True)
+
+
+@drivers("emulator")
+def test_weights_too_large_for_tensor_cores_run_in_plain_fp32(driver):
+    net = graphs.Net(0, 2)
+    scores = net.conv("x", 2, 1)
+    net.means(net.node("Mul", scores, [1e6]), lambda x: 1e6 * x, scores)
+    engine, reason = open_on_gpu(net.model(), driver, EngineOptions(), "graph", "")
+    with engine:
+        assert (engine.info.engine, engine.info.precision, engine.plan.instructions) == ("graph", "fp32", None)
+    assert "weights are too large" in reason
 
 
 def test_each_choice_of_folds_is_probed_once(monkeypatch, tmp_path):

@@ -1,6 +1,8 @@
 """Transformers, and networks whose weights are too large for protocol buffers. Small ones stand in for those."""
 
 import random
+import tracemalloc
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -9,12 +11,16 @@ import pytest
 
 from gpuclassify import Classifier
 from gpuclassify.engines.cpu.runtime import OnnxRuntime
+from gpuclassify.engines.cuda.choose import make_plan
 from gpuclassify.errors import ModelError
+from gpuclassify.kernels.architecture import Architecture
 from gpuclassify.model import limits
 from gpuclassify.model.errors import InvalidModel
+from gpuclassify.model.formats import native
 from gpuclassify.model.load import load_model
 from gpuclassify.model.onnx import large
 from gpuclassify.model.onnx.file import parse_apart
+from gpuclassify.model.onnx.read import read
 from tests.graphs import softmax
 from tests.model.onnx.graphs import save
 
@@ -55,6 +61,32 @@ def test_its_file_is_still_onnx_and_its_weights_are_not_copied(network):
     assert list(weights) == ["a", "b"] and model.ByteSize() < 1000
     for values in weights.values():
         assert values.flags.aligned and np.shares_memory(values, np.frombuffer(file, "u1"))
+
+
+def test_a_large_network_is_read_and_sent_to_a_card_in_little_more_than_its_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(large, "MAX_PLAIN_VALUES", 1000)
+    monkeypatch.setattr(native, "GRAPH_CHUNK_BYTES", 2**18)
+    monkeypatch.setattr("gpuclassify.engines.cuda.graph_program.compile_all", lambda driver, sources: sources)
+    layers = "".join(f"c{n} = Conv(h{n}, w{n}); s{n} = Mul(c{n}, gain); h{n + 1} = Relu(s{n});" for n in range(16))
+    body = f"h0 = Conv(x, w); {layers} g = GlobalAveragePool(h16); y = Flatten(g)"
+    shapes = {f"w{n}": (576, 576, 1, 1) for n in range(16)}
+    path = save(tmp_path / "m.onnx", body, "1,1,6,6", w=(576, 1, 1, 1), gain=(576, 1, 1), **shapes)
+    native.write(read(path, as_graph=True), tmp_path / "m.h5")
+    driver = Mock(stage=lambda array, stream: None)
+
+    tracemalloc.start()
+    try:
+        model = load_model(tmp_path / "m.h5")
+        _, reading_peak = tracemalloc.get_traced_memory()
+        plan = make_plan(model, "fp16", Architecture(True, 227 << 10, 132))
+        plan.load(driver, None)
+        plan.exact().load(driver, None)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    weight_bytes = 4 * model.body.parameters
+    assert reading_peak < 1.3 * weight_bytes
+    assert peak < 1.5 * weight_bytes
 
 
 def test_a_large_network_that_gets_fewer_channels_keeps_its_weights_in_place(network, tmp_path):

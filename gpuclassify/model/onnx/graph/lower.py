@@ -11,6 +11,7 @@ from gpuclassify.model import limits
 from gpuclassify.model import operations as ops
 from gpuclassify.model.errors import InvalidModel
 from gpuclassify.model.footprint import Footprint
+from gpuclassify.model.lazy_weights import scaled
 from gpuclassify.model.onnx.file import parse_apart
 from gpuclassify.model.onnx.graph.recognise import recognised
 from gpuclassify.model.onnx.graph.sizes import roomy
@@ -146,7 +147,7 @@ def _merged(first: ops.Operation, then: ops.Operation, alone: bool) -> ops.Opera
     match first, then:
         case ops.Conv() | ops.ConvTranspose(), ops.Affine(scale=scale, shift=shift) if alone:
             is_bias = (scale == 1).all()  # Most of a transformer's weights then need no copy.
-            weights = first.weights if is_bias else first.weights * scale[:, None, None, None, None]
+            weights = first.weights if is_bias else scaled(np.asarray(first.weights), scale[:, None, None, None, None])
             return replace(first, weights=weights, bias=first.bias * scale + shift)
         case ops.Affine() | ops.Normalize(), ops.Affine(scale=scale, shift=shift) if alone:
             return replace(first, scale=first.scale * scale, shift=first.shift * scale + shift)
@@ -175,7 +176,7 @@ def _merged(first: ops.Operation, then: ops.Operation, alone: bool) -> ops.Opera
 def _with_outputs(conv: ops.Conv | ops.ConvTranspose, chosen: np.ndarray) -> ops.Operation:
     """The convolution that makes these outputs alone. Consecutive ones share its weights."""
     rows = slice(chosen[0], chosen[-1] + 1) if (np.diff(chosen) == 1).all() else chosen
-    return replace(conv, weights=conv.weights[rows], bias=conv.bias[rows])
+    return replace(conv, weights=np.asarray(conv.weights)[rows], bias=conv.bias[rows])
 
 
 def _selection(conv: ops.Conv) -> np.ndarray | None:
@@ -183,6 +184,6 @@ def _selection(conv: ops.Conv) -> np.ndarray | None:
     outputs, inputs = conv.weights.shape[:2]
     if outputs > inputs or not conv.is_pointwise or conv.bias.any():
         return None
-    matrix = conv.weights.reshape(outputs, inputs)
+    matrix = np.asarray(conv.weights).reshape(outputs, inputs)
     only_copies = np.count_nonzero(matrix) == outputs and (matrix.max(1) == 1).all()
     return matrix.argmax(1) if only_copies else None

@@ -69,7 +69,7 @@ def _is_simple(operation: ops.Operation) -> bool:
     """Whether an operation works value by value, or takes a mean over all sites or some channels."""
     match operation:
         case ops.Conv():
-            return operation.is_pointwise and not operation.bias.any() and operation.weights.min() >= 0
+            return operation.is_pointwise and not operation.bias.any() and np.min(operation.weights) >= 0
         case Foreign(function=function):
             return function is not None
         case ops.Pool(kind=kind, size=size):
@@ -108,7 +108,7 @@ def _evaluate(steps: dict[int, ops.Operation], root: int, probes: np.ndarray) ->
             case ops.Pool():
                 x = x.mean(2, keepdims=True)
             case ops.Conv(weights=weights):
-                x = np.tensordot(weights[:, :, 0, 0, 0], x, 1)
+                x = np.tensordot(np.asarray(weights)[:, :, 0, 0, 0], x, 1)
             case Foreign(function=function, constants=constants) if function:
                 x = function(x, *others, *map(_per_channel, constants))
         maps[index] = x
