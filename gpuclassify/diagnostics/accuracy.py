@@ -71,7 +71,7 @@ def _graph_errors(engine: Engine, model: Model, body: Graphs) -> Errors | None:
     tile = sample(model, (1, 1, CHECKED_WINDOWS) if is_patch else fitting(model, wanted))
     actual = engine.run(tile, Request(tuple(range(model.classes)))).probabilities
     image = network_input(tile)
-    inputs = [image[..., x : x + footprint.least[2]] for x in range(CHECKED_WINDOWS)] if is_patch else [image]
+    inputs = [image[..., x : x + footprint.min_input[2]] for x in range(CHECKED_WINDOWS)] if is_patch else [image]
     try:
         shape = triple(inputs[0].shape[1:])
         graphs = [lower(file, footprint, model.channels, shape) for file in body.files.values()]

@@ -186,7 +186,9 @@ def chain_model(layers: tuple[Layer, ...], window: Pair, channels: int = 1, **de
         raise InvalidModel(f"{len(names)} class names for {classes} classes")
     rows, cols = window
     halo = Halo((0, rows // 2, cols // 2), (0, (rows - 1) // 2, (cols - 1) // 2))
-    footprint = Footprint("windows", 2, halo, halo, least=(1, rows, cols), window=(1, rows, cols), bound=True)
+    footprint = Footprint(
+        "windows", 2, halo, halo, min_input=(1, rows, cols), window=(1, rows, cols), is_fixed_size=True
+    )
     return Model(chain, Head(classes, "softmax", is_fixed=True), footprint, channels, **description)
 
 

@@ -22,21 +22,21 @@ class Footprint:
     """What the output lacks of the input. A patch model's rim is its halo."""
     alignment: Triple = (1, 1, 1)
     """The total stride: moving the input by a multiple of it moves the output likewise."""
-    least: Triple = (1, 1, 1)
+    min_input: Triple = (1, 1, 1)
     """The smallest input. The others that the stride fits are larger by multiples of `alignment`."""
     window: Triple | None = None
     """The input taken at once: a patch, a global network's window, or the one size that the network takes."""
-    bound: bool = False
+    is_fixed_size: bool = False
     """Whether the network takes no other input than `window`."""
     reason: str = ""
     """Why the network has this tiling, naming the operator that decided it."""
 
     def fitted(self, wanted: Iterable[int]) -> Triple:
-        """The smallest input that the network takes and that is as large as wanted, unless it is bound to one."""
-        if self.bound:
-            return self.least
+        """The smallest input that the network takes and that is as large as wanted, unless its size is fixed."""
+        if self.is_fixed_size:
+            return self.min_input
         sides = []
-        for side, min_side, stride in zip(wanted, self.least, self.alignment, strict=True):
+        for side, min_side, stride in zip(wanted, self.min_input, self.alignment, strict=True):
             aligned = side + (min_side - side) % stride
             sides.append(max(aligned, min_side))
         return triple(sides)
@@ -50,9 +50,9 @@ def with_window(footprint: Footprint, window: Triple) -> Footprint:
 
     if tuple(window) == footprint.window:
         return footprint
-    if footprint.bound:
+    if footprint.is_fixed_size:
         raise InvalidModel(
-            f"it takes {spelled(footprint.least)} pixels and no other size, so --window cannot change it"
+            f"it takes {spelled(footprint.min_input)} pixels and no other size, so --window cannot change it"
         )
     if footprint.tiling == "tiles":
         raise InvalidModel("it is fully convolutional, and runs as on the whole image, so it has no window")

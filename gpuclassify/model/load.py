@@ -61,7 +61,7 @@ def read_model(name: str | os.PathLike[str], hints: Hints, run_code: bool = Fals
 
 def _check_hints(hints: Hints, model: Model, source_format: str) -> None:
     """Refuse a hint that the reader had no use for."""
-    window = model.footprint.least[1:]
+    window = model.footprint.min_input[1:]
     is_2d_patch_model = model.footprint.tiling == "windows" and model.footprint.axes == 2
     if is_2d_patch_model and hints.window not in (None, window):
         raise InvalidModel("it stores a window of {} x {}, which --window cannot change".format(*window))

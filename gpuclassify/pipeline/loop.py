@@ -217,12 +217,12 @@ def _check_window(engine: Engine, window: Triple, footprint: Footprint) -> None:
         return
 
     fitting_shape = largest_fitting_shape(window, engine.fits, footprint.alignment)
-    excess = np.subtract(fitting_shape, footprint.least).clip(0)
-    smaller = footprint.least + excess - excess % footprint.alignment
+    excess = np.subtract(fitting_shape, footprint.min_input).clip(0)
+    smaller = footprint.min_input + excess - excess % footprint.alignment
 
     wanted = "x".join(map(str, window[-footprint.axes :]))
     fitted = "x".join(map(str, smaller[-footprint.axes :]))
-    advice = "it takes no other size" if footprint.bound else f"--window {fitted} would fit"
+    advice = "it takes no other size" if footprint.is_fixed_size else f"--window {fitted} would fit"
     raise UsageError(f"{engine.info.device} has too little memory for this network's window of {wanted}: {advice}")
 
 

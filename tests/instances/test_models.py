@@ -96,7 +96,11 @@ def test_stardist_folders_give_their_networks_numbers(tmp_path, changes, file, s
     model = load_model(folder)
     rows, cols = grid = tuple(network.config["grid"])
     assert model.decoder == Polygons(
-        threshold=0.47, nms_threshold=0.3, rays=network.config["n_rays"], grid=grid, alignment=model.footprint.least[1:]
+        threshold=0.47,
+        nms_threshold=0.3,
+        rays=network.config["n_rays"],
+        grid=grid,
+        alignment=model.footprint.min_input[1:],
     )
     image = np.random.default_rng(0).normal(size=(model.channels, 32, 64))
     assert_close(network_gives(model, image)[:, ::rows, ::cols], network(image))

@@ -67,7 +67,7 @@ class _CpuChain(HostEngine):
         """Scores as (y, x, score), for the (y, x, channel) that holds exactly so many windows, `step` apart."""
 
     def scores(self, image: np.ndarray, step: int) -> np.ndarray:
-        _, height, width = self.model.footprint.least
+        _, height, width = self.model.footprint.min_input
         plane = image[:, 0].transpose(1, 2, 0)
         rows = (plane.shape[0] - height) // step + 1
         cols = (plane.shape[1] - width) // step + 1

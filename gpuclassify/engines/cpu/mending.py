@@ -26,7 +26,7 @@ def mended(file: bytes, model: Model) -> tuple[bytes, Weights]:
     if needs_pads:
         # Every input differs from the smallest by whole strides, so the same pads serve all.
         footprint = model.footprint
-        trace = Tracer(proto, weights).trace((1, model.channels, *footprint.least[-footprint.axes :]))
+        trace = Tracer(proto, weights).trace((1, model.channels, *footprint.min_input[-footprint.axes :]))
         steps = {step.outputs[0]: step for step in trace.steps}
         for node in needs_pads:
             if node.output[0] in steps:

@@ -92,7 +92,7 @@ class OnnxRuntime(HostEngine):
             if size.prod() > np.prod(halo + 1):
                 max_bytes = TILE_BYTES
             size = np.array(footprint.window or size + halo + footprint.alignment - 1)
-        input_pixels = math.prod(np.maximum(size, footprint.least).tolist())
+        input_pixels = math.prod(np.maximum(size, footprint.min_input).tolist())
         needed_bytes = BYTES_PER_VALUE * self._graphs.peak_values * input_pixels
         if needed_bytes <= ALWAYS_FITS_BYTES:
             return True
@@ -105,7 +105,7 @@ class OnnxRuntime(HostEngine):
             result = self._threads.submit(self._run, batch).result()[0]
             return result[:, None] if is_2d else result
 
-        windows = sliding_window_view(image, self.model.footprint.least, (1, 2, 3))[:, ::step, ::step, ::step]
+        windows = sliding_window_view(image, self.model.footprint.min_input, (1, 2, 3))[:, ::step, ::step, ::step]
         grid = windows.shape[1:4]
         if is_2d:
             windows = windows[..., 0, :, :]
@@ -151,7 +151,7 @@ class OnnxRuntime(HostEngine):
         if windows <= 1:
             return 1
 
-        shape = (3, model.channels, *model.footprint.least[-model.footprint.axes :])
+        shape = (3, model.channels, *model.footprint.min_input[-model.footprint.axes :])
         probe = np.random.default_rng(0).random(shape, np.float32)
         alone = np.concatenate([self._run(window[None]) for window in probe])
         with suppress(GpuClassifyError):

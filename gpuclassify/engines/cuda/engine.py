@@ -71,9 +71,10 @@ class Replays:
 
         Any thread spoils it by waiting for the whole card meanwhile, as PyTorch's `synchronize` and cuBLAS's end do.
         """
+        errors: tuple[type[Exception], ...] = (DeviceError, *self._driver.errors)
         try:
             return self._driver.capture(launches, self._stream)
-        except (DeviceError, *self._driver.errors) as error:
+        except errors as error:
             log.debug("A tile's launches could not be recorded: %s", error)
             return None
 

@@ -114,7 +114,7 @@ class GraphPlan(Plan):
             source += 2 * np.subtract(footprint.alignment, 1)
         item_bytes, seconds = self._costs(footprint.window or footprint.fitted(source))
 
-        can_shrink = footprint.tiling == "tiles" and not footprint.bound
+        can_shrink = footprint.tiling == "tiles" and not footprint.is_fixed_size
         if seconds > 1 and can_shrink:
             return math.inf
         if footprint.tiling == "windows":  # The windows are cut from an image of their own.

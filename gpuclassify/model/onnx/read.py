@@ -60,7 +60,8 @@ def read_chain(file: File, window: Pair | None = None) -> Model:
             continue
         if reading.axes == "flat" and window is None:
             log.info(
-                "The model's flat input is taken as a grey window of %d x %d, row by row.", *model.footprint.least[1:]
+                "The model's flat input is taken as a grey window of %d x %d, row by row.",
+                *model.footprint.min_input[1:],
             )
         return model
 

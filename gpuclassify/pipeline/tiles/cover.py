@@ -146,7 +146,7 @@ class Halos(Cover):
     def passes(self, results: Box, view: Symmetry) -> Iterable[Pass]:
         rim = view.halo_before_turning(self.footprint.rim)
         axes = list(zip(self._axes(view, rim), results.start, results.stop, strict=True))
-        if not self.footprint.bound:
+        if not self.footprint.is_fixed_size:
             source = _box([axis.around(start, stop) for axis, start, stop in axes], results)
             yield Pass(source, source.shrink(rim), view)
             return
@@ -161,7 +161,7 @@ class Halos(Cover):
     def _axes(self, view: Symmetry, rim: Halo) -> Iterator[_Axis]:
         footprint = self.footprint
         whole = self.extent.grow(rim) if self.border == "mirror" else self.extent
-        min_shape = footprint.window if footprint.bound and footprint.window else footprint.least
+        min_shape = footprint.window if footprint.is_fixed_size and footprint.window else footprint.min_input
         alignment = view.order(footprint.alignment)
         before, after = np.maximum(self._reach(view, whole), rim).tolist()
         return map(_Axis, whole.start, whole.stop, view.order(min_shape), alignment, before, after)
@@ -227,8 +227,8 @@ class CellposeBlend(Blend):
         """The image in the middle of its zeros."""
         multiples = np.lcm(self.footprint.alignment, (1, CELLPOSE_MULTIPLE, CELLPOSE_MULTIPLE))
         padding = np.negative(self._answered.shape) % multiples + multiples * (0, 1, 1)
-        if self.footprint.bound:  # Cellpose-SAM takes only whole windows.
-            lacking = np.subtract(self.footprint.least, self._answered.shape)
+        if self.footprint.is_fixed_size:  # Cellpose-SAM takes only whole windows.
+            lacking = np.subtract(self.footprint.min_input, self._answered.shape)
             padding = np.where(lacking > 0, np.maximum(lacking, CELLPOSE_MULTIPLE), padding)
         return self._answered.grow(Halo(triple(padding // 2), triple(padding - padding // 2)))
 

@@ -144,7 +144,7 @@ class Geometry:
     @property
     def packs_patches(self) -> bool:
         """Whether a tile's patches are copied out one by one. They must share no work, and at most half their side."""
-        side = max(self.model.footprint.least)
+        side = max(self.model.footprint.min_input)
         min_stride = side / 2 if self.model.body.window_sharing == "none" else side
         return self.covering.patches and self.covering.stride >= min_stride
 

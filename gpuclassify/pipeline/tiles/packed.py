@@ -19,7 +19,7 @@ def read_packed(reader: TileReader, results: Box, wanted: np.ndarray, multiple: 
     """The engine's tile for the `wanted` (z, y, x) of a box of results. Theirs come first, column by column."""
     geometry = reader.geometry
     model = geometry.model
-    _, height, width = model.footprint.least
+    _, height, width = model.footprint.min_input
     stride = geometry.covering.stride
     count = int(wanted.sum())
     total = count + -count % multiple

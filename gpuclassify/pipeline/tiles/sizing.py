@@ -75,7 +75,7 @@ def tile_shape(
 
     def fits_device(part: Triple) -> bool:
         if geometry.packs_patches:  # The engine gets them as one column.
-            return limits.fits((1, (math.prod(part) - 1) * footprint.least[1] + 1, 1))
+            return limits.fits((1, (math.prod(part) - 1) * footprint.min_input[1] + 1, 1))
         network_shape = geometry.scale.shape(geometry.span(part))
         return limits.fits(network_shape)
 
@@ -90,7 +90,7 @@ def bytes_per_result(source: Source, geometry: Geometry, product_bytes: int, on_
     score_bytes = 0 if on_card else 8 * _map_count(geometry) * growth
     pixels_per_result = math.prod(geometry.steps)
     if geometry.packs_patches:
-        pixels_per_result = max(pixels_per_result, math.prod(geometry.model.footprint.least))
+        pixels_per_result = max(pixels_per_result, math.prod(geometry.model.footprint.min_input))
     return math.ceil((pixel_bytes + score_bytes) * pixels_per_result + product_bytes)
 
 
@@ -125,13 +125,13 @@ def _patch_model_tile(
     if footprint.axes == 3:
         return largest_fitting_shape(shape, lambda part: math.prod(part) <= side**2, margins(footprint))
     if geometry.packs_patches:
-        patches = max(min(int(windows), affordable, PACKED_PIXELS // math.prod(footprint.least)), 1)
+        patches = max(min(int(windows), affordable, PACKED_PIXELS // math.prod(footprint.min_input)), 1)
         rows = min(shape[1], PACKED_ROWS, math.isqrt(patches))
         return 1, rows, _even_part(shape[2], patches // rows)
     if is_masked:
         masked_side = max(MASKED_SIDE // geometry.covering.stride, 16)
         return 1, *patch_tile(shape[1:], min(side, masked_side))
-    return 1, *patch_tile(shape[1:], side, ROWS_PER_WINDOW * footprint.least[1])
+    return 1, *patch_tile(shape[1:], side, ROWS_PER_WINDOW * footprint.min_input[1])
 
 
 def patch_tile(size: Pair, side: int, min_rows: int | None = None) -> Pair:

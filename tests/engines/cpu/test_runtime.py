@@ -88,7 +88,7 @@ def test_no_block_is_reserved_under_a_limit_on_addresses(monkeypatch):
     model, before = graphs.draw(0).model(), psutil.Process().memory_info().vms
     monkeypatch.setattr(runtime, "THREADS", 1)
     with OnnxRuntime(model) as engine:
-        engine.scores(np.zeros((model.channels, *model.footprint.least), "f4"), 1)
+        engine.scores(np.zeros((model.channels, *model.footprint.min_input), "f4"), 1)
         assert psutil.Process().memory_info().vms - before < 1 << 30
 
 

@@ -52,8 +52,10 @@ def check(seed, axes, kind):
     )
     if kind != "patch":
         assert (footprint.alignment[-axes:], footprint.rim.before[-axes:]) == (net.stride, net.rim)
-        assert not footprint.bound and not any(np.subtract(net.size(), footprint.least) % footprint.alignment)
-        assert all(np.less_equal(footprint.least, net.size()))
+        assert not footprint.is_fixed_size and not any(
+            np.subtract(net.size(), footprint.min_input) % footprint.alignment
+        )
+        assert all(np.less_equal(footprint.min_input, net.size()))
     check_values(net, model)
     if footprint.tiling == "tiles":
         check_tiles(net, footprint)

@@ -27,10 +27,10 @@ def test_a_real_export(data, number):
     model, stored = load_model(data / f"networks/{row['name']}.onnx"), np.load(data / f"networks/{row['name']}.npz")
     footprint = model.footprint
     way = "windows" if "patch" in row["locality"] else "tiles" if "local" in row["locality"] else "blended"
-    assert (footprint.tiling, footprint.bound) == (way, way == "windows" or row["name"] in BOUND)
+    assert (footprint.tiling, footprint.is_fixed_size) == (way, way == "windows" or row["name"] in BOUND)
     if way != "windows":
         assert footprint.alignment[-footprint.axes :] == sides(row["total_stride"])
-    if row["halo"] and not footprint.bound:
+    if row["halo"] and not footprint.is_fixed_size:
         assert tuple(np.max(footprint.halo, 0)[-footprint.axes :]) == sides(row["halo"])
     images, answers = stored["input"].astype("f4"), stored["expected"]
     if "channels last" in row["note"]:

@@ -46,7 +46,7 @@ def test_a_local_network_that_was_exported_at_one_size_gets_exact_tiles(name, cl
         np.testing.assert_allclose(classifier.predict(image), expected, 0, 1e-5)
 
     model = load_model(small)
-    assert (model.footprint.tiling, model.footprint.bound) == ("tiles", False)
+    assert (model.footprint.tiling, model.footprint.is_fixed_size) == ("tiles", False)
     graph = lower(model.body.files["0"], model.footprint, 1, (1, 40, 52))
     np.testing.assert_allclose(graph.reference(image[None, None])[:, 0], expected, 0, 1e-5)
     cli("convert", small, tmp_path / "small.h5")

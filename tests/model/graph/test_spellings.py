@@ -164,7 +164,7 @@ def test_a_spelling(tmp_path, name):
     body, kinds = (LOCAL | GLOBAL)[name]
     model = load_model(path := between(tmp_path / "m.onnx", body))
     footprint, image = model.footprint, np.random.default_rng(0).normal(size=(1, 1, 32, 40)).astype("f4")
-    assert (footprint.tiling, footprint.bound) == ("tiles" if name in LOCAL else "blended", False)
+    assert (footprint.tiling, footprint.is_fixed_size) == ("tiles" if name in LOCAL else "blended", False)
     expected = as_written(path, image)[0][:, None]
     with OnnxRuntime(model) as engine:
         np.testing.assert_allclose(engine.scores(image, 1), expected, 0, 1e-5)
@@ -236,4 +236,4 @@ def test_axes_in_any_order(tmp_path):
 def test_constants_bind_a_size(tmp_path):
     body = "c = Conv<pads=[2,2,2,2]>(x, w); y = Reshape(c, s)"
     footprint = load_model(save(tmp_path / "m.onnx", body, "1,1,16,16", w=(2, 1, 5, 5), s=[1, 2, 16, 16])).footprint
-    assert (footprint.tiling, footprint.bound, footprint.window) == ("tiles", True, (1, 16, 16))
+    assert (footprint.tiling, footprint.is_fixed_size, footprint.window) == ("tiles", True, (1, 16, 16))

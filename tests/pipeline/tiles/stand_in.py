@@ -79,7 +79,7 @@ class StandIn(HostEngine):
     def scores(self, image, step):
         self._seen.append(image.shape[1:])
         footprint = self.model.footprint
-        assert image.shape[1:] == footprint.window or not footprint.bound
+        assert image.shape[1:] == footprint.window or not footprint.is_fixed_size
         given = image if footprint.axes == 3 else image[:, 0]
         mean = np.mean([network(given) for network in self.model.body.files.values()], 0, np.float64)
         return np.float32(mean if footprint.axes == 3 else mean[:, None])

@@ -146,7 +146,7 @@ def _freed(fold: _Fold) -> tuple[bytes, Footprint] | None:
         freed_trace = freed.trace(fold.size)
         if all(freed_trace.shapes.get(step.outputs[0]) == trace.shapes[step.outputs[0]] for step in trace.steps):
             footprint = sizes.image_footprint(freed.trace, freed_trace, None)
-            if footprint.tiling == "tiles" and not footprint.bound:
+            if footprint.tiling == "tiles" and not footprint.is_fixed_size:
                 return freed.data, footprint
     return None
 

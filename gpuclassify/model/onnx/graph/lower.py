@@ -34,8 +34,8 @@ def lower(graph: bytes, footprint: Footprint, channels: int, shape: Triple) -> o
 
     For a local network that is not bound, the result holds for every size that the stride fits.
     """
-    takes_any_size = footprint.tiling == "tiles" and not footprint.bound
-    size = roomy(footprint.least, footprint.alignment) if takes_any_size else shape
+    takes_any_size = footprint.tiling == "tiles" and not footprint.is_fixed_size
+    size = roomy(footprint.min_input, footprint.alignment) if takes_any_size else shape
     try:
         trace = Tracer(*parse_apart(graph)).trace((1, channels, *map(int, size[-footprint.axes :])))
     except InvalidModel as error:

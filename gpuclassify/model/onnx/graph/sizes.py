@@ -109,7 +109,9 @@ def patch_footprint(size: Sides) -> Footprint:
     limits.check("the window's side", max(window), limits.MAX_GRAPH_WINDOW)
     halo = _centred(np.subtract(size, 1))
     reason = "it gives one answer for a window"
-    return Footprint("windows", len(size), halo, halo, least=window, window=window, bound=True, reason=reason)
+    return Footprint(
+        "windows", len(size), halo, halo, min_input=window, window=window, is_fixed_size=True, reason=reason
+    )
 
 
 def _centred(total: np.ndarray) -> Halo:
@@ -263,12 +265,12 @@ def _fixed_size_footprint(outline: Translation) -> Footprint:
         reason = "its branches have different strides"
     alignment = _stride(trace) if reason else _total_strides(outline)
     footprint = _footprint(outline, alignment, trace.size, reason)
-    window = footprint.least
+    window = footprint.min_input
     if footprint.tiling == "tiles" and not any(operation.pads for operation in outline.operations):
         footprint = replace(footprint, halo=footprint.rim)  # All of its output is exact.
     if footprint.tiling == "tiles" and (window - np.sum(footprint.halo, 0) < footprint.alignment).any():
         footprint = replace(footprint, tiling="blended", halo=footprint.rim, reason=FILLED_BY_REACH)
-    return replace(footprint, window=window, bound=True)
+    return replace(footprint, window=window, is_fixed_size=True)
 
 
 def _footprint(outline: Translation, alignment: np.ndarray, least: Sides, reason: str) -> Footprint:

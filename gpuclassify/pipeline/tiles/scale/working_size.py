@@ -42,7 +42,7 @@ def open_working_image(
     if not for_patches:
         return WorkingImage(source, (1, 1), whole.input.grid, options.dataset) if level else source
 
-    _, height, width = whole.model.footprint.least
+    _, height, width = whole.model.footprint.min_input
     steps = _settle_step(down / reduction, height), _settle_step(across / reduction, width)
     return WorkingImage(source, steps, whole.input.grid, options.dataset)
 
