@@ -132,8 +132,9 @@ def main(
         if prepare or not inputs:
             benchmark.inputs.mkdir(parents=True, exist_ok=True)
             benchmark.prepare()
-        if not prepare:
-            benchmark.run(work, repeats)
+        if prepare:
+            return
+        benchmark.run(work, repeats)
 
     if {"predict", "all"} & set(jobs):  # Last, since this process then holds a part of the card.
         run_predict(2 * size, image)

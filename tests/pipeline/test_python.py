@@ -125,7 +125,7 @@ def test_the_typed_keywords_are_the_tables_options():
     typed = keywords(classify)
     assert typed.keys() - {"progress"} == TABLE.keys() and files("gpuclassify").joinpath("py.typed").is_file()
     for_arrays = {option.name for option in (*ENGINE, *COVERING, *INSTANCES)} - {"region", "mask", "mask_dataset"}
-    for_arrays.add("threshold")
+    for_arrays |= {"threshold", "channel"}
     assert keywords(Classifier) == {name: typed[name] for name in for_arrays}
     kinds = {FLAG: bool, PATH: Name, SIZE: Size, click.STRING: str, click.IntRange: int, click.FloatRange: float}
     for name, option in TABLE.items():
