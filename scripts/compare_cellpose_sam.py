@@ -16,6 +16,7 @@ import tifffile
 import torch
 from cellpose.models import CellposeModel
 from cellpose.vit import CPSAM
+from compare_cells import make_mosaic, write_copies
 from harness import PASS_ON, folder_option, measure
 from scipy.special import expit
 
@@ -56,13 +57,11 @@ def run_cellpose(model: CellposeModel, image: np.ndarray) -> tuple[np.ndarray, f
 def main(image: Path, weights: Path, options: tuple[str, ...], copies: int, side: int, folder: str | None) -> None:
     if not weights.exists():
         save_random_weights(weights)
-    mosaic = np.pad(tifffile.imread(image), ((0, side), (0, side)), "symmetric")[:side, :side]
+    mosaic = make_mosaic(image, side)
     with tempfile.TemporaryDirectory(dir=folder) as name:
         inputs = Path(name, "in")
         results = Path(name, "out")
-        inputs.mkdir()
-        for number in range(copies):
-            tifffile.imwrite(inputs / f"{number}.tif", mosaic)
+        write_copies(inputs, mosaic, copies)
         ours = measure(inputs, results, str(weights), ["--classes=1", "--dtype=float32", *options])
         probabilities = tifffile.imread(results / "0_classified.tif")
     print(f"gpuclassify: {ours}", flush=True)

@@ -31,9 +31,7 @@ class Ours:
         self._folder = folder
         self._model = str(model)
         self._options = ["--no-probabilities", *options]
-        (folder / "in").mkdir()
-        for number in range(copies):
-            tifffile.imwrite(folder / f"in/{number}.tif", mosaic)
+        write_copies(folder / "in", mosaic, copies)
         measure(folder / "in/0.tif", folder / "warm-up", self._model, self._options)
 
     def run(self) -> tuple[np.ndarray, float]:
@@ -83,6 +81,12 @@ def f1(first: np.ndarray, second: np.ndarray) -> float:
 
 def make_mosaic(image: Path, side: int) -> np.ndarray:
     return np.pad(tifffile.imread(image), ((0, side), (0, side)), "symmetric")[:side, :side]
+
+
+def write_copies(folder: Path, mosaic: np.ndarray, copies: int) -> None:
+    folder.mkdir()
+    for number in range(copies):
+        tifffile.imwrite(folder / f"{number}.tif", mosaic)
 
 
 @click.command(context_settings=PASS_ON, help=__doc__)
