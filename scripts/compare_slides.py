@@ -4,11 +4,13 @@
 
 FOLDER gets the slides and the networks, unless it has them already. The slides repeat the JPEG tiles of the given one.
 Our time runs from the staged weights to the last table, and holds finding the tissue. The peer is told where our
-patches lie, runs under autocast, and is timed from its first batch on. It needs timm and OpenSlide.
+patches lie, runs under autocast, and is timed once each of its workers has given a batch.
+It needs timm and OpenSlide.
 """
 
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -24,7 +26,7 @@ from harness import PASS_ON, measure
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 
-BACKBONES = {"resnet50": "resnet50", "vit-b16": "vit_base_patch16_224"}
+BACKBONES = {"resnet50": "resnet50", "vit-b16": "vit_base_patch16_224", "vit-l16": "vit_large_patch16_224"}
 WINDOW = 224
 OPTIONS = ("--patches", "--mask=tissue", "--normalize=imagenet", "--classes=all")
 MEAN = (0.485, 0.456, 0.406)
@@ -36,6 +38,7 @@ REDUCTIONS = (4, 16)
 TISSUE_SHARE = 0.5
 TISSUE_SIGMA_TILES = 8
 STAINED_TILES = 32
+MAKING_THREADS = 8
 
 LOADER_WORKERS = 16
 BATCH = 128
@@ -117,14 +120,14 @@ def run_peer(network: torch.nn.Module, patches: Patches, seconds: float) -> tupl
 
     classify(torch.zeros(BATCH, WINDOW, WINDOW, 3, dtype=torch.uint8)).cpu()
     batches = iter(torch.utils.data.DataLoader(patches, BATCH, num_workers=LOADER_WORKERS, pin_memory=True))
-    results = [classify(next(batches))]
+    results = [classify(next(batches)) for _ in range(LOADER_WORKERS)]  # The workers' first batches come all at once.
     began = time.perf_counter()
     for batch in batches:
         results.append(classify(batch))
         if time.perf_counter() - began > seconds:
             break
     probabilities = torch.cat(results).cpu().numpy()
-    return probabilities, (len(probabilities) - BATCH) / (time.perf_counter() - began)
+    return probabilities, (len(probabilities) - LOADER_WORKERS * BATCH) / (time.perf_counter() - began)
 
 
 def check_agreement(ours: np.ndarray, theirs: np.ndarray) -> None:
@@ -169,8 +172,8 @@ def compare(name: str, slides: Path, model: Path, options: tuple[str, ...], peer
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 @click.argument("options", nargs=-1, type=click.UNPROCESSED)
 @click.option("--network", "names", multiple=True, default=list(BACKBONES), type=click.Choice(list(BACKBONES)))
-@click.option("--slides", "count", default=8, show_default=True)
-@click.option("--peer-seconds", default=3.0, show_default=True, help="0 leaves the peer out.")
+@click.option("--slides", "count", default=16, show_default=True)
+@click.option("--peer-seconds", default=5.0, show_default=True, help="0 leaves the peer out.")
 @click.option("--prepare", is_flag=True, help="Only fill FOLDER, and compile the kernels.")
 def main(
     original: Path,
@@ -183,9 +186,9 @@ def main(
 ) -> None:
     slides = folder / "slides"
     slides.mkdir(parents=True, exist_ok=True)
-    for number in range(count):
-        if not (slides / f"{number}.svs").exists():
-            make_slide(original, slides / f"{number}.svs", number)
+    missing = [number for number in range(count) if not (slides / f"{number}.svs").exists()]
+    with ThreadPoolExecutor(MAKING_THREADS) as threads:
+        list(threads.map(lambda number: make_slide(original, slides / f"{number}.svs", number), missing))
 
     for name in names:
         model = folder / f"{name}.onnx"

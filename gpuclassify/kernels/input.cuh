@@ -2,7 +2,7 @@
 #include "view.cuh"
 
 struct Input {
-  const void* raw;          // [channel][z][y][x] of `type`.
+  const void* raw;          // [channel][z][y][x] of `type`, or [z][y][x][channel] if `is_interleaved`.
   const double* stretches;  // [channel][offset, scale, least, most], or null for the measured percentiles.
   const View* views;        // One for each pass.
   float* image;             // [pass][channel][count].
@@ -13,13 +13,16 @@ struct Input {
   int type, channels, pitch, rows, count;  // A row of the image has `pitch` sites, and a plane `rows` rows.
   int blocks;                              // The blocks of each pass.
   int digit;                               // Which 16 bits of a float are counted.
+  int is_interleaved;
 };
 enum { UINT8, UINT16, INT16, FLOAT32 };
 
 template <class T, int COUNT> INLINE void load_as(const Input& in, int channel, const int (&pixels)[COUNT], float* values) {
-  const T* raw = (const T*)in.raw + channel * in.shape[0] * in.shape[1] * in.shape[2];
+  const int channel_step = in.is_interleaved ? 1 : in.shape[0] * in.shape[1] * in.shape[2];
+  const int pixel_step = in.is_interleaved ? in.channels : 1;
+  const T* raw = (const T*)in.raw + channel * channel_step;
 #pragma unroll
-  for (int i = 0; i < COUNT; i++) values[i] = raw[pixels[i]];
+  for (int i = 0; i < COUNT; i++) values[i] = raw[pixels[i] * pixel_step];
 }
 
 // The stretched values of some pixels of one channel. All are loaded first, so that their waits overlap.

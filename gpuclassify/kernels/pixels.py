@@ -29,7 +29,7 @@ INPUT = np.dtype(
     + fields("f8", "shares", (2,))
     + fields("i4", "shape", (3,))
     + fields("i4", "inside", (2, 3))
-    + fields("i4", "type channels pitch rows count blocks digit"),
+    + fields("i4", "type channels pitch rows count blocks digit is_interleaved"),
     align=True,
 )
 AXIS = np.dtype(

@@ -122,7 +122,7 @@ def fill(
         check()
         number, whole = wholes[box.index]
         destination = _Destination(result[:, number][:, *box.within(whole)], copiers)
-        parts, _ = loop.classify(box, destination.take)
+        parts = loop.classify(box, destination.take).parts
         assert parts is not None  # An array has no mask.
         destination.take(parts[0])
 

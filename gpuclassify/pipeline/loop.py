@@ -1,5 +1,6 @@
 """The one path from an open image to its results: cut it into tiles that fit, then read and classify each."""
 
+import math
 import threading
 import time
 from collections import Counter
@@ -9,7 +10,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,7 +27,7 @@ from gpuclassify.pipeline.products.product import ClassifiedTile, TilePlace
 from gpuclassify.pipeline.products.wanted import Products
 from gpuclassify.pipeline.tiles.layout import lay_out
 from gpuclassify.pipeline.tiles.mask import Mask
-from gpuclassify.pipeline.tiles.packed import CARD_MULTIPLE, read_packed, unpack
+from gpuclassify.pipeline.tiles.packed import CARD_MULTIPLE, cut_by_count, read_packed, unpack
 from gpuclassify.pipeline.tiles.reader import TileReader
 from gpuclassify.pipeline.tiles.sizing import (
     TileLimits,
@@ -37,6 +38,15 @@ from gpuclassify.pipeline.tiles.sizing import (
 )
 
 Keep = Callable[[np.ndarray], np.ndarray]
+
+
+class TileOutcome(NamedTuple):
+    parts: list[Any] | None
+    """Each product's part of the tile, or None if the mask leaves nothing."""
+    seconds: Counter[str]
+    """The time of each stage."""
+    results: int
+    """The results that count as classified: all of a tile that was not skipped, or its patches under the mask."""
 
 
 class TileLoop:
@@ -52,6 +62,8 @@ class TileLoop:
         self._footprint = engine.model.footprint
         if mask:
             mask.prepare()
+        self._coarse_mask = mask.coarse if mask and self._geometry.packs_patches else None
+        """The mask by which tiles of patches are sized."""
         decoder = self._model.decoder
         self._margins = Margins(self._geometry, decoder) if decoder and products.need_objects else None
 
@@ -69,23 +81,36 @@ class TileLoop:
         limits = TileLimits.of(self._engine, tile_bytes)
         if margins := self._margins:
             limits = limits._replace(fits=lambda shape: self._engine.fits(margins.with_room(shape)))
-        shape = tile_shape(box.shape, self._geometry, limits, self.result_bytes, bool(self._mask), tile_size)
-        return box.split(shape)
+        shape = tile_shape(box.shape, self._geometry, limits, self._result_bytes, bool(self._mask), tile_size)
+        if tile_size or not self._coarse_mask:
+            return box.split(shape)
+        bands = box.split((*shape[:2], box.shape[2]))
+        return (tile for band in bands for tile in cut_by_count(band, self._may_be_wanted(band), math.prod(shape)))
+
+    def _may_be_wanted(self, box: Box) -> np.ndarray:
+        assert self._coarse_mask is not None
+        return ~self._coarse_mask.outside(self._geometry.locate(box), self._geometry.steps)
+
+    def host_bytes(self, box: Box) -> int:
+        """Roughly the host's memory for a tile. Patches outside the mask are not read."""
+        unread = box.pixels - int(self._may_be_wanted(box).sum()) if self._coarse_mask else 0
+        return (box.pixels - unread) * self._result_bytes + unread * self._product_bytes
 
     @cached_property
-    def result_bytes(self) -> int:
-        """Roughly the host's memory for each result."""
-        on_card = self._engine.info.on_card
-        product_bytes = self._products.host_bytes(on_card)
-        return bytes_per_result(self.reader.source, self._geometry, product_bytes, on_card)
+    def _product_bytes(self) -> int:
+        return self._products.host_bytes(self._engine.info.on_card)
+
+    @cached_property
+    def _result_bytes(self) -> int:
+        return bytes_per_result(self.reader.source, self._geometry, self._product_bytes, self._engine.info.on_card)
 
     @property
     def concurrency(self) -> int:
         """How many threads keep the engine busy."""
         return self._engine.concurrency
 
-    def classify(self, box: Box, keep: Keep = np.copy) -> tuple[list[Any] | None, Counter[str]]:
-        """Each product's part of a tile, or None if the mask leaves nothing, and the seconds of each stage.
+    def classify(self, box: Box, keep: Keep = np.copy) -> TileOutcome:
+        """Read a tile, run the engine on it, and derive its products.
 
         An engine may call `keep`, to copy the probabilities of all of the tile straight to where they are wanted.
         """
@@ -97,7 +122,7 @@ class TileLoop:
         answered = covered
         outside = self._mask.outside(covered, geometry.steps) if self._mask else np.zeros((), bool)
         if outside.all():
-            return None, Counter()
+            return TileOutcome(None, Counter(), 0)
         if self._mask and self._footprint.tiling != "windows":
             answered = _bounding_box(~outside, covered)
         seconds = Counter({"read": time.perf_counter() - start})
@@ -125,7 +150,8 @@ class TileLoop:
         classified = ClassifiedTile(place, result, outside if is_masked else None, read_pixels, objects)
         parts = [product.part(classified) for product in self._products]
         seconds.update(Counter({"derive": time.perf_counter() - start}))
-        return parts, seconds
+        masked_patches = int(outside.sum()) if geometry.patch else 0
+        return TileOutcome(parts, seconds, box.pixels - masked_patches)
 
     def _find_objects(
         self, margins: Margins, place: TilePlace, seen: Box, seconds: Counter[str]
@@ -207,8 +233,8 @@ class TileLoop:
         with ThreadPoolExecutor(self.concurrency) as threads:
             while batch := list(islice(boxes, batch_size)):
                 classified = threads.map(self.classify, batch)
-                for box, (arrays, _) in zip(batch, classified, strict=True):
-                    yield box, arrays or []
+                for box, outcome in zip(batch, classified, strict=True):
+                    yield box, outcome.parts or []
 
 
 def _check_window(engine: Engine, window: Triple, footprint: Footprint) -> None:

@@ -12,8 +12,10 @@ import pytest
 import tifffile
 from PIL import Image
 
+from gpuclassify.box import Box
 from gpuclassify.model.formats import native
 from gpuclassify.model.normalization import Normalization
+from gpuclassify.pipeline.tiles import packed
 from tests.networks import small_model
 from tests.pipeline import runs
 from tests.slides import makers
@@ -141,6 +143,41 @@ def test_a_patch_counts_if_its_centre_is_in_the_mask(scale, run, slide, tmp_path
     whole = table_in(tmp_path)
     x, y = (whole[:, :2].T.astype(int) + 16) // 8
     np.testing.assert_allclose(table_in(tmp_path, "masked"), whole[mask[y, x]], atol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_tiles_under_a_mask_cover_their_band_and_are_full(seed):
+    rng = np.random.default_rng(seed)
+    band = Box((0, 5, 7), (1, int(rng.integers(1, 9)), int(rng.integers(1, 200))))
+    wanted = rng.random(band.shape) < rng.random() ** 2
+    tiles = list(packed.cut_by_count(band, wanted, 16))
+
+    columns = [col for tile in tiles for col in range(tile.start[2], tile.stop[2])]
+    assert columns == list(range(band.start[2], band.stop[2]))
+    assert {(tile.start[:2], tile.shape[:2]) for tile in tiles} == {(band.start[:2], band.shape[:2])}
+    for tile in tiles:
+        assert wanted[tile.within(band)].sum() <= 16 and tile.pixels <= 16 * packed.MAX_WIDENING
+    for tile in tiles[:-1]:
+        wider = replace(tile, shape=(*tile.shape[:2], tile.shape[2] + 1))
+        assert wanted[wider.within(band)].sum() > 16 or wider.pixels > 16 * packed.MAX_WIDENING
+
+
+def test_tiles_that_follow_the_tissue_give_the_same_table_and_count_its_rows(run, slide, tmp_path, monkeypatch):
+    options = "--patches", "--mask", "tissue"
+    run(*options, "--tile", 5, output="even")
+    monkeypatch.setattr("gpuclassify.pipeline.tiles.sizing.PACKED_PIXELS", 32 * 16**2)
+    output = run(*options, "--report", tmp_path / "report.json").output
+    table = table_in(tmp_path)
+    np.testing.assert_allclose(table, table_in(tmp_path, "even"), atol=1e-6)
+    assert json.loads((tmp_path / "report.json").read_text())["pixels"] == len(table) > 100
+    assert f"{len(table)} patches in" in output
+
+
+def test_a_dry_run_counts_the_heat_map_at_the_thumbnails_size(run, slide, tmp_path):
+    def planned(*options):
+        return json.loads(run("--patches", "--dry-run", "--json", *options).stdout)["bytes"]
+
+    assert planned("--overlay") - planned() == 3 * 400 * 560
 
 
 def test_class_names_stay_text_and_distinct(run, slide, tmp_path):

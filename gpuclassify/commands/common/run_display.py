@@ -22,18 +22,18 @@ FIRST_LINE_SECONDS = 2.0
 MAX_PAUSE_SECONDS = 60.0
 MIN_JUDGED_SECONDS = 1.0
 """In a shorter run, imports and first allocations would pass for its bottleneck."""
-POSITIONS = "patch positions"
+PATCHES = "patches"
 STAGES = ("open", "read", "upload", "normalise", "classify", "download", "derive", "write")
 
 
 def unit_of(options: Mapping[str, Any]) -> str:
-    """What a run's results are counted in. Positions of patches include those that a mask leaves out."""
-    return POSITIONS if options.get("patches") else "px"
+    """What a run's results are counted in."""
+    return PATCHES if options.get("patches") else "px"
 
 
 def amount(value: float, unit: str) -> str:
     """Three figures with an SI prefix, or a plain count of patches."""
-    if unit.startswith(POSITIONS):
+    if unit.startswith(PATCHES):
         return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
     for prefix in ("", "k", "M", "G", "T"):
         if value < 999.5 or prefix == "T":

@@ -64,8 +64,7 @@ class ChainPlan(Plan):
         limit_by_memory = self.best_batch(max_buffer_bytes // 2, card.multiprocessors)
         self.batch = min(limit_by_memory, limit_by_time)
 
-    @property
-    def can_be_recorded(self) -> bool:
+    def can_record(self, schedule: Schedule) -> bool:
         return self.instructions is not None  # The others call cuBLAS.
 
     def flops(self) -> dict[str, float]:

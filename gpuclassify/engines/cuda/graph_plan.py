@@ -10,7 +10,7 @@ from gpuclassify.box import Triple, triple
 from gpuclassify.engines.cuda.graph_program import GraphProgram, GraphSchedule, Lowered
 from gpuclassify.engines.cuda.graph_rewrites import rewritten
 from gpuclassify.engines.cuda.graph_steps import Planner
-from gpuclassify.engines.cuda.plan import Plan, Program
+from gpuclassify.engines.cuda.plan import Plan, Program, Schedule
 from gpuclassify.gpu.driver import Driver, Stream
 from gpuclassify.kernels.architecture import Architecture, Unsupported
 from gpuclassify.kernels.graph.launch import MapFormat
@@ -77,9 +77,10 @@ class GraphPlan(Plan):
         is_local = self.model.footprint.tiling == "tiles"
         return self._lowered(fold, self._shape if is_local else shape)
 
-    @property
-    def can_be_recorded(self) -> bool:
-        return self.model.footprint.tiling == "tiles"  # On windows it has very many launches.
+    def can_record(self, schedule: Schedule) -> bool:
+        """A tile of blended windows, or of several batches of patches, has too many launches."""
+        assert isinstance(schedule, GraphSchedule)
+        return self.model.footprint.tiling != "blended" and math.prod(schedule.windows) <= schedule.items
 
     def flops(self) -> dict[str, float]:
         shapes = self._typical.memory(self._shape).shapes

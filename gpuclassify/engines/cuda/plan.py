@@ -97,10 +97,9 @@ class Plan(ABC):
         self.max_flops_per_launch = card.multiprocessors * rate
         """About a second of work: on a card with a display, Windows ends a launch after two."""
 
-    @property
     @abstractmethod
-    def can_be_recorded(self) -> bool:
-        """Whether a tile's launches may be replayed as a CUDA graph."""
+    def can_record(self, schedule: Schedule) -> bool:
+        """Whether a schedule's launches may be replayed as a CUDA graph."""
 
     @abstractmethod
     def flops(self) -> dict[str, float]:

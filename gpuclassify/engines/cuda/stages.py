@@ -14,6 +14,7 @@ from gpuclassify.engines.base.ranks import label_type
 from gpuclassify.engines.cuda.decoders import CARD_DECODERS, scratch_pixels
 from gpuclassify.engines.cuda.passes import Launcher, Passes
 from gpuclassify.engines.cuda.plan import Plan, Scores
+from gpuclassify.images.base.stored import is_interleaved
 from gpuclassify.images.writers.tint import OPACITY, palette
 from gpuclassify.kernels import pixels
 from gpuclassify.kernels.decoders.structs import OUTCOME
@@ -39,6 +40,7 @@ class Stages:
         self._request = request
         self._gives_maps = gives_maps
         self._search = None if gives_maps else request.search
+        self._is_interleaved = is_interleaved(tile.pixels)
         resampling = tile.resampling
         self._image = resampling.image if resampling else tile.box
         """The box that passes are cut from."""
@@ -61,7 +63,7 @@ class Stages:
         for network_pass in self._passes.all:
             views.append(pixels.placed(network_pass.source, self._image, *network_pass.view))
         arrays = {
-            "raw": tile.pixels,
+            "raw": np.moveaxis(tile.pixels, 0, -1) if self._is_interleaved else tile.pixels,
             "wanted": np.array(request.classes, np.int32),
             "regions": np.array(model.region_labels, np.int32),
             "views": np.array(views, pixels.VIEW),
@@ -163,7 +165,7 @@ class Stages:
         """
         plan = self._plan
         tile = self._tile
-        if not plan.can_be_recorded:
+        if not all(map(plan.can_record, self._passes.schedules)):
             return None
 
         boxes = [tile.box, tile.results, tile.inside, self._image, self._scored]
@@ -173,7 +175,8 @@ class Stages:
         places = tuple((*map(sub, box.start, origin), *box.shape) if box else None for box in boxes)
         views = tuple(tuple(network_pass.view for network_pass in group) for group in tile.pass_groups)
         arrays = tuple((name, array.shape, array.dtype) for name, array in self.inputs.items())
-        return plan, self._request, self._gives_maps, places, views, self._passes.schedules, arrays
+        schedules = self._passes.schedules
+        return plan, self._request, self._gives_maps, self._is_interleaved, places, views, schedules, arrays
 
     def sizes(self) -> list[int]:
         """The bytes of `OWN_BUFFERS`, then of the plan's."""
@@ -241,6 +244,7 @@ class Stages:
             shape=tile.box.shape,
             type=pixels.TYPES.index(tile.pixels.dtype),
             channels=len(tile.pixels),
+            is_interleaved=self._is_interleaved,
             inside=[[-(2**31)], [2**31 - 1]],  # Everywhere.
         )
 
@@ -260,6 +264,7 @@ class Stages:
             source["count"] = tile.box.pixels
             self._kernels.prepare(source)
             source["raw"] = self._resample("inward", self._inward, addresses["spare"], len(tile.pixels), tile.box.shape)
+            source["is_interleaved"] = False
             source["shape"] = self._image.shape
             source["stretches"] = addresses["identity stretches"]
             source["type"] = pixels.TYPES.index(np.float32)

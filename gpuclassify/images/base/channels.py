@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuclassify.images.base.stored import Header, Unreadable, list_choices
+from gpuclassify.images.base.stored import Header, Unreadable, is_interleaved, list_choices
 
 LUMA_WEIGHTS = (19595, 38470, 7471)
 """0.299, 0.587 and 0.114 (ITU-R BT.601) in 65536ths. They add up to 1, so grey stays exactly as it is."""
@@ -76,8 +76,12 @@ class Brightness:
         self.dtype = self._stored_type if palette is None else palette.dtype
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        """Contiguous (channel, ..., y, x), from the stored (component, ..., y, x)."""
-        return np.ascontiguousarray(self._convert(pixels.astype(self._stored_type, copy=False)))
+        """(channel, ..., y, x) in one run of memory, from the stored (component, ..., y, x).
+
+        Interleaved colours stay so. To part them takes as long as to decode them, and a GPU reads them as they are.
+        """
+        converted = self._convert(pixels.astype(self._stored_type, copy=False))
+        return converted if is_interleaved(converted) else np.ascontiguousarray(converted)
 
     def _convert(self, pixels: np.ndarray) -> np.ndarray:
         for step in self._steps:

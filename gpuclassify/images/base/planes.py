@@ -299,5 +299,7 @@ class Planes(Source):
             part = self._stored.read(tuple(index)).transpose(order)
             by_channel[channel] = part.reshape(-1, *part.shape[-len(kept_axes) :])
 
-        planes = [by_channel[component.channel][component.sample - first_sample] for component in components]
-        return planes[0][np.newaxis] if len(planes) == 1 else np.stack(planes)
+        is_as_stored = len(by_channel) == 1 and samples == list(range(first_sample, first_sample + len(samples)))
+        if is_as_stored:
+            return by_channel[components[0].channel]
+        return np.stack([by_channel[component.channel][component.sample - first_sample] for component in components])

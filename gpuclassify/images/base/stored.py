@@ -220,6 +220,11 @@ def gather(
     return pixels
 
 
+def is_interleaved(pixels: np.ndarray) -> bool:
+    """Whether (channel, ..., y, x) lies in one run of memory with each pixel's channels together, as a JPEG's do."""
+    return len(pixels) > 1 and np.moveaxis(pixels, 0, -1).flags.c_contiguous
+
+
 def lengths(index: Index) -> tuple[int, ...]:
     return tuple(part.stop - part.start for part in index)
 

@@ -36,6 +36,11 @@ class Mask:
     def prepare(self) -> None:
         """Do now what would hold up the first tile."""
 
+    @property
+    def coarse(self) -> "Mask | None":
+        """A mask that holds this one and is quick to read, as a thumbnail's is. None if there is no such."""
+        return self if isinstance(self.source, StretchedMask) else None
+
     def outside(self, place: Box, steps: Triple = EVERY_PIXEL) -> np.ndarray:
         """Whether each of these input pixels is left out, or each of those that are `steps` apart."""
         depth_step, row_step, col_step = steps
@@ -72,6 +77,10 @@ class _Specimen(Mask):
     def prepare(self) -> None:
         if self._other:
             self._other.prepare()
+
+    @property
+    def coarse(self) -> Mask | None:
+        return self._other.coarse if self._other else None
 
     def outside(self, place: Box, steps: Triple = EVERY_PIXEL) -> np.ndarray:
         if self._other is None:

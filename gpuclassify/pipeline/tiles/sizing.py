@@ -13,6 +13,7 @@ from gpuclassify.model.footprint import Footprint
 from gpuclassify.model.layers import Pair
 from gpuclassify.pipeline.tiles.cover import MAX_WINDOW_PIXELS
 from gpuclassify.pipeline.tiles.geometry import Geometry
+from gpuclassify.pipeline.tiles.packed import CARD_MULTIPLE
 
 ROWS_PER_WINDOW = 16
 """A patch model's tiles are at least this many windows tall, where memory allows, so that little of them is halo."""
@@ -126,8 +127,10 @@ def _patch_model_tile(
         return largest_fitting_shape(shape, lambda part: math.prod(part) <= side**2, margins(footprint))
     if geometry.packs_patches:
         patches = max(min(int(windows), affordable, PACKED_PIXELS // math.prod(footprint.min_input)), 1)
+        if patches > CARD_MULTIPLE:
+            patches -= patches % CARD_MULTIPLE
         rows = min(shape[1], PACKED_ROWS, math.isqrt(patches))
-        return 1, rows, _even_part(shape[2], patches // rows)
+        return 1, rows, min(shape[2], patches // rows)
     if is_masked:
         masked_side = max(MASKED_SIDE // geometry.covering.stride, 16)
         return 1, *patch_tile(shape[1:], min(side, masked_side))

@@ -161,6 +161,23 @@ def test_a_u_net_is_replayed_while_its_tables_come_and_go(driver, calls, monkeyp
     assert calls["capture"] == 2
 
 
+@everywhere
+def test_one_batch_of_patches_is_replayed_and_several_are_not(driver, calls, monkeypatch):
+    model = pytest.importorskip("tests.engines.cuda.test_stages").patch(2)
+    monkeypatch.setattr("gpuclassify.engines.cuda.graph_plan.BATCH_PIXELS", 6 * 4 * 5)
+
+    def column(patches, seed):
+        source = Box((0, 0, 0), (1, 4 * patches, 5))
+        target = Box((0, 0, 0), (1, patches, 1))
+        tile = Tile(noise((1, *source.shape), seed=seed), source, target, ((Pass(source, target),),), step=4)
+        return tile, every_class(model)
+
+    cases = [column(patches, seed) for seed, patches in enumerate([6, 6, 6, 7, 7, 7])]
+    with make_engine(model, driver, "graph", "plain" if driver.name == "emulator" else "fp16") as engine:
+        assert_same([engine.run(*case) for case in cases], one_by_one(engine, cases))
+    assert calls["capture"] == 1
+
+
 @drivers("cupy", "pycuda")
 @pytest.mark.parametrize(("untied", "name"), [(True, "fused"), (False, "dense")])
 def test_a_large_network_is_replayed(driver, calls, untied, name):

@@ -5,10 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 
 import gpuclassify
 from gpuclassify.engines import choose
 from gpuclassify.errors import GpuClassifyError
+from gpuclassify.images.base.source import ReadOptions
+from gpuclassify.images.base.stored import is_interleaved
+from gpuclassify.images.read import open_source
 from tests import graphs
 from tests.engines.cuda.checks import drivers, on
 from tests.engines.cuda.unets import folded, tiny
@@ -95,6 +99,21 @@ def test_a_run_gives_what_the_cpu_gives(classify, driver, case, monkeypatch):
     assert worst_error(found[0], right[0]) <= 1e-5
     for labels, right_labels in zip(found[1:], right[1:], strict=True):
         np.testing.assert_array_equal(labels, right_labels, strict=True)
+
+
+@drivers("emulator", "cupy", "pycuda")
+@pytest.mark.parametrize("options", [{}, {"rescale": 1.4}, {"tile": 6, "symmetries": 8, "normalize": "imagenet"}])
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_interleaved_colours_give_what_planar_ones_give(classify, options, dtype, tmp_path):
+    model = small_model(classes=3, channels=3)
+    planes = noise((3, 13, 15)).astype(dtype)
+    results = []
+    for pixels, order in ((planes, "separate"), (np.moveaxis(planes, 0, -1), "contig")):
+        tifffile.imwrite(tmp_path / "in.tif", pixels, photometric="rgb", planarconfig=order)
+        with open_source(tmp_path / "in.tif", ReadOptions(), 3) as source:
+            assert is_interleaved(source.read((), slice(2, 9), slice(3, 9))) == (order == "contig")
+        results.append(classify(model, "cuda", overlay=True, overwrite=True, precision="fp32", **options)[1])
+    np.testing.assert_equal(*results)
 
 
 @drivers("emulator", "cupy", "pycuda")

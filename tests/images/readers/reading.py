@@ -5,6 +5,7 @@ import pytest
 
 from gpuclassify.errors import ImageError
 from gpuclassify.images.base.source import ReadOptions
+from gpuclassify.images.base.stored import is_interleaved
 from gpuclassify.images.read import open_labels, open_source
 
 ALL = slice(None)
@@ -40,13 +41,13 @@ def read_whole(source):
             for _ in range(3):
                 rows, cols = (slice(*sorted(rng.choice(n + 1, 2, replace=False).tolist())) for n in whole.shape[1:])
                 part = source.read(plane, rows, cols)
-                assert part.flags.c_contiguous
+                assert part.flags.c_contiguous or is_interleaved(part)
                 np.testing.assert_array_equal(part, whole[:, rows, cols], strict=True)
         for axis, size in enumerate(grid.stack):
             planes = [int(rng.integers(side)) for side in grid.stack]
             planes[axis] = slice(*sorted(rng.choice(size + 1, 2, replace=False).tolist()))
             part = source.read(tuple(planes), rows, cols)
-            assert part.flags.c_contiguous
+            assert part.flags.c_contiguous or is_interleaved(part)
             np.testing.assert_array_equal(part, pixels[*planes][..., rows, cols].swapaxes(0, 1), strict=True)
     return source, pixels if channels > 1 else pixels[..., 0, :, :]
 

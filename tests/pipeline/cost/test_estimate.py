@@ -88,7 +88,12 @@ def test_one_stack(classify, tmp_path, clock, format):
 
 
 @pytest.mark.parametrize(
-    ("options", "rate"), [(("--patches", "--mask=tissue", "--region=100:,60:"), 8), (("--stride=4",), 500)]
+    ("options", "rate"),
+    [
+        (("--patches", "--mask=tissue", "--region=100:,60:"), 8),
+        (("--patches", "--overlay"), 20),
+        (("--stride=4",), 500),
+    ],
 )
 def test_a_slide_at_a_working_size(classify, tmp_path, clock, options, rate):
     pixels, _ = makers.stained(800, 1120)

@@ -84,5 +84,5 @@ def _joined(tiles: Sequence[bytearray], header: bytearray, frame: int, shape: tu
 
     # A stray marker in a damaged tile would spoil the tiles after it too.
     scans = np.frombuffer(joined, np.uint8, offset=len(tall))
-    markers = np.count_nonzero((scans[:-1] == 0xFF) & (scans[1:] != 0))
+    markers = np.count_nonzero(scans[np.flatnonzero(scans[:-1] == 0xFF) + 1])
     return joined if markers == count else None

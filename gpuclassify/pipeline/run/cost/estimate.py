@@ -12,6 +12,7 @@ from gpuclassify.engines.base.interface import EngineInfo
 from gpuclassify.errors import GpuClassifyError
 from gpuclassify.images.base.sink import writing
 from gpuclassify.model.network import Model
+from gpuclassify.pipeline.products.catalogue import HeatMap
 from gpuclassify.pipeline.run.cost.dry_run import Preview
 from gpuclassify.pipeline.run.cost.sample import SamplePiece, Sampler
 from gpuclassify.pipeline.run.cost.sizes import Size
@@ -110,6 +111,9 @@ class Estimator:
         ratios = {
             content: max(self._written_bytes[content], 0) / size for content, size in self._raw_bytes.items() if size
         }
+        for product in previews[0].unit.settings.products:
+            if isinstance(product, HeatMap):  # The warm-up has drawn all of the thumbnail, so the header holds it.
+                ratios[product.name] = 0
         used = list(self._workers.values())
         return Estimate(startup_seconds + opening_seconds, round(done), seconds, used, self._header_bytes, ratios)
 

@@ -77,6 +77,11 @@ class _MaskFrom(Mask):
         self._whole = whole
         self._corner = corner
 
+    @property
+    def coarse(self) -> Mask | None:
+        whole = self._whole.coarse
+        return _MaskFrom(whole, self._corner) if whole else None
+
     def outside(self, place: Box, steps: Triple = EVERY_PIXEL) -> np.ndarray:
         index = tuple(map(_moved, place.index, self._corner.index))
         start = triple(map(_moved, place.start, self._corner.start))

@@ -45,6 +45,8 @@ def size_of(image: OpenImage, target: Target) -> Size:
     layout = target.layout
     format = target.format
     plane = Box((0, 0, 0), (1, layout.grid.height, layout.grid.width))
+    if layout.backdrop:
+        return Size(3 * math.prod(layout.backdrop.shape), is_compressed=True)
     if target.is_picture:
         factor = cells_at(layout.grid, 0, 0).side
         return Size(3 * math.prod(-(-side // factor) for side in plane.shape), is_compressed=True)

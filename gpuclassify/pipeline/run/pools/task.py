@@ -9,12 +9,12 @@ from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpuclassify.box import Box
 from gpuclassify.engines.base.interface import Engine
 from gpuclassify.images.writers.overlay import MAX_PICTURE_SIDE
-from gpuclassify.pipeline.loop import TileLoop
+from gpuclassify.pipeline.loop import TileLoop, TileOutcome
 from gpuclassify.pipeline.run.events import Advance, Emit, Notice, Outcome, failure
 from gpuclassify.pipeline.run.outputs.block_order import BlockOrder
 from gpuclassify.pipeline.run.outputs.open_image import OpenImage
@@ -155,7 +155,7 @@ class Task:
                 if self._unit.only_measures:
                     return TileJob(partial(self._measure, self._loop, box), 0)
                 classify = partial(self._classify, self._loop, self._outputs, block, box)
-                result_bytes = box.pixels * self._loop.result_bytes
+                result_bytes = self._loop.host_bytes(box)
                 write_bytes = storing_bytes(box.pixels * self._outputs.stored_bytes)
                 return TileJob(classify, max(result_bytes, write_bytes), pinned_bytes=result_bytes)
         return None
@@ -172,9 +172,9 @@ class Task:
         if self._log.is_stopped:
             return None
         with self._log.guard():
-            parts, seconds = loop.classify(box)
-            self._log.add(seconds)
-            write = partial(self._write, outputs, block, box, parts, seconds["classify"])
+            tile = loop.classify(box)
+            self._log.add(tile.seconds)
+            write = partial(self._write, outputs, block, box, tile)
             if not (self._image and outputs.stores):
                 write()
                 return None
@@ -185,16 +185,14 @@ class Task:
                 write()
         return None
 
-    def _write(
-        self, outputs: OpenOutputs, block: int, box: Box, parts: list[Any] | None, device_seconds: float
-    ) -> None:
+    def _write(self, outputs: OpenOutputs, block: int, box: Box, tile: TileOutcome) -> None:
         with self._log.stage("write"):
             if self._log.is_stopped:
                 return
-            outputs.write(block, box, parts)
-            pixels = box.pixels if parts else 0
-            self._log.add({}, pixels)
-            self.emit(Advance(self._unit.item.number, pixels, box.pixels / self._shard_pixels, device_seconds))
+            outputs.write(block, box, tile.parts)
+            self._log.add({}, tile.results)
+            share = box.pixels / self._shard_pixels
+            self.emit(Advance(self._unit.item.number, tile.results, share, tile.seconds["classify"]))
 
     def finish(self) -> None:
         """Complete the outputs, if every job has run, and emit the outcome."""

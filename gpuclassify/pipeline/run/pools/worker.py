@@ -12,6 +12,7 @@ from functools import partial
 from typing import NamedTuple
 
 from gpuclassify.engines.base.interface import Engine
+from gpuclassify.engines.cpu.machine import usable_cores
 from gpuclassify.pipeline.run.events import Emit, Ready
 from gpuclassify.pipeline.run.plan.work import Unit
 from gpuclassify.pipeline.run.pools.task import Task, TaskMemory, TileJob
@@ -21,6 +22,9 @@ log = logging.getLogger(__name__)
 
 GPU_SPARE_THREADS = 8
 """Feeders beyond the engine's own concurrency: a GPU is done with a tile sooner than a decoder is."""
+
+MAX_SLIDE_SPARE_THREADS = 16
+"""A network that shares no work between patches runs on slides. Their decoding takes all cores, up to so many."""
 
 DISK_THREADS = 8
 """Threads beyond the feeders. So many may wait for the disk before the feeders have to."""
@@ -49,6 +53,14 @@ class DeviceShare(NamedTuple):
     """The engines on the device, including those that are still starting."""
     working: int
     """The engines on the device that are ready."""
+
+
+def _spare_threads(engine: Engine) -> int:
+    if not engine.info.on_card:
+        return 1
+    if engine.model.footprint.tiling == "windows" and engine.model.body.window_sharing == "none":
+        return max(GPU_SPARE_THREADS, min(usable_cores(), MAX_SLIDE_SPARE_THREADS))
+    return GPU_SPARE_THREADS
 
 
 class Worker:
@@ -82,7 +94,7 @@ class Worker:
             self._feeders = 2
             tile_bytes = LARGE_TILE_BYTES
         else:
-            self._feeders = engine.concurrency + (GPU_SPARE_THREADS if engine.info.on_card else 1)
+            self._feeders = engine.concurrency + _spare_threads(engine)
             tile_bytes = TILE_BYTES
         tile_bytes = min(tile_bytes, pixel_bytes * 2 // 5)
         self.tile_limits = TileLimits.of(engine, tile_bytes // self._feeders)

@@ -16,6 +16,7 @@ from gpuclassify.gpu.open import find_card
 from gpuclassify.images.base import chunk_cache
 from gpuclassify.images.base.source import Source
 from gpuclassify.model.network import Model
+from gpuclassify.model.onnx.large import MAX_PLAIN_VALUES
 from gpuclassify.pipeline.run.outputs.block_order import BlockOrder
 from gpuclassify.pipeline.run.outputs.open_image import OpenImage
 from gpuclassify.pipeline.run.plan.identity import UNREAD
@@ -26,6 +27,10 @@ log = logging.getLogger(__name__)
 
 PROCESS_BYTES = 400 * 10**6
 """An interpreter with its libraries and a CUDA context, before any weights or pixels."""
+WEIGHT_COPIES = 3
+"""A worker holds the weights as read, as arranged and as packed."""
+LARGE_WEIGHT_COPIES = 1.3
+"""A large network's weights go to a card one by one."""
 MIN_PIXEL_BYTES = 50 * 10**6
 USUAL_PIXEL_BYTES = 200 * 10**6
 MIN_CACHE_BYTES = 32 * 10**6
@@ -49,8 +54,8 @@ BLOCK_SECONDS = 0.008
 """The time for each block of a store."""
 MEASURING_SECONDS = 0.002
 """The time for the statistics of each block's pixels."""
-PATCH_SECONDS = 2e-9
-"""The time for each pixel of a slide's patches, most of it to decode them."""
+PATCH_SECONDS = 8e-10
+"""The time for each pixel of a slide's patches. Threads decode them side by side, so that is not counted."""
 OVERLAY_SECONDS = 2e-8
 """The time for each pixel of an overlay."""
 NAMING_SECONDS = 1e-8
@@ -125,9 +130,11 @@ def parse_workers(value: object) -> int | None:
     return None if value == "auto" else int(str(value))
 
 
-def process_bytes(model: Model) -> int:
-    """A worker's memory before any pixels. It holds the weights as read, as arranged and as packed."""
-    return PROCESS_BYTES + 3 * 4 * model.body.parameters * max(len(model.body.folds), 1)
+def process_bytes(model: Model, on_card: bool = False) -> int:
+    """A worker's memory before any pixels."""
+    parameters = model.body.parameters
+    copies = LARGE_WEIGHT_COPIES if on_card and parameters > MAX_PLAIN_VALUES else WEIGHT_COPIES
+    return PROCESS_BYTES + int(copies * 4 * parameters * max(len(model.body.folds), 1))
 
 
 def count_workers(
@@ -142,14 +149,15 @@ def count_workers(
     devices = len(device_names)
     options = replace(options, device=device_names[0])
     allowed_bytes = min(GROUP_SHARE * host_memory() / devices, memory_bytes)
-    count = WorkerCount(allowed_bytes, process_bytes(model), is_auto=workers is None)
+    card_bytes = _card_bytes(options)
+    count = WorkerCount(allowed_bytes, process_bytes(model, card_bytes > 0), is_auto=workers is None)
 
     # A file has one worker, but any number can share a store.
     has_stores = any(unit.item.format == "zarr" for unit in units)
     parts = math.inf if has_stores else math.ceil(len(units) / devices)
     if parts < 2:
         return count
-    useful = int(min(parts, workers or _hardware_limit(model, options, devices)))
+    useful = int(min(parts, workers or _hardware_limit(model, card_bytes, devices)))
     if useful < 2:
         return count
 
@@ -173,15 +181,20 @@ def count_workers(
     return replace(count, initial_workers=initial_workers, max_workers=max_workers)
 
 
-def _hardware_limit(model: Model, options: EngineOptions, devices: int) -> int:
-    """The most workers for each device that the cores and the card allow. An engine on the CPU takes all cores."""
+def _card_bytes(options: EngineOptions) -> int:
+    """The memory of the card that our own kernels would run on, or 0 if there is none."""
     if options.device != "cpu" and options.engine != "onnxruntime":
         with suppress(DeviceError):
-            tiling = "tiles" if model.decoder else model.footprint.tiling  # With objects, the host has much to do.
-            by_card = int(total_bytes(find_card(options.device)) / CARD_BYTES[tiling])
-            by_cores = usable_cores() // (CORES_PER_WORKER * devices)
-            return min(MAX_WORKERS, by_cores, by_card)
-    return 1
+            return total_bytes(find_card(options.device))
+    return 0
+
+
+def _hardware_limit(model: Model, card_bytes: int, devices: int) -> int:
+    """The most workers for each device that the cores and the card allow. An engine on the CPU takes all cores."""
+    tiling = "tiles" if model.decoder else model.footprint.tiling  # With objects, the host has much to do.
+    by_card = int(card_bytes / CARD_BYTES[tiling])
+    by_cores = usable_cores() // (CORES_PER_WORKER * devices)
+    return max(min(MAX_WORKERS, by_cores, by_card), 1)
 
 
 def survey(units: Sequence[Unit], model: Model) -> Workload:
