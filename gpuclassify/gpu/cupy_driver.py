@@ -78,7 +78,8 @@ class CupyDriver(Driver):
 
     def launch(self, kernel: Kernel, shape: tuple[int, int, int], argument: np.ndarray, stream: Stream) -> None:
         blocks, threads, shared_bytes = shape
-        kernel((blocks,), (threads,), (argument,), shared_mem=shared_bytes, stream=stream)
+        data = argument.view((np.void, argument.itemsize))  # CuPy would go through a struct's fields at each launch.
+        kernel((blocks,), (threads,), (data,), shared_mem=shared_bytes, stream=stream)
 
     def capture(self, launches: Callable[[], None], stream: Stream) -> Callable[[], None]:
         return Recording(stream.ptr, launches).replay

@@ -121,6 +121,7 @@ class ChunkCache(Stored):
 
         other_axes = [axis for axis in range(len(shape)) if axis not in stack]
         self._memory_order = [*stack, *other_axes]
+        self._file_order = np.argsort(self._memory_order).tolist()
         self._chunk_depths = tuple(self._chunks[axis] for axis in stack)
         chunk_planes = math.prod(self._chunk_depths)
         self._max_planes = max(MIN_PLANES, math.ceil(chunk_planes / IMAGE_SLAB_FRACTION))
@@ -291,7 +292,7 @@ class ChunkCache(Stored):
     def _empty(self, shape: Sequence[int]) -> np.ndarray:
         """An array in which each plane lies in one run, however the file orders its axes."""
         in_memory = np.empty([shape[axis] for axis in self._memory_order], self.header.dtype)
-        return in_memory.transpose(np.argsort(self._memory_order))
+        return in_memory.transpose(self._file_order)
 
     def _touch(self, key: _Key) -> _CacheEntry | None:
         """A cached entry, now the most recently used. The caller holds the lock."""
@@ -309,7 +310,7 @@ class ChunkCache(Stored):
             if entry.pixels is None:
                 pixels = self._stored.read(tuple(slice(*ends) for ends in key))
                 in_memory = np.ascontiguousarray(pixels.transpose(self._memory_order))
-                entry.pixels = in_memory.transpose(np.argsort(self._memory_order))
+                entry.pixels = in_memory.transpose(self._file_order)
                 with _lock:
                     self._entries[key] = self._loading.pop(key)
                     self._cached_bytes += pixels.nbytes

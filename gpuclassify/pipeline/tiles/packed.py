@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from gpuclassify.box import Box
+from gpuclassify.box import Box, Triple
 from gpuclassify.engines.base.interface import Pass, Tile
 from gpuclassify.images.base.stored import is_interleaved
 from gpuclassify.pipeline.tiles.reader import TileReader
 
 CARD_MULTIPLE = 16
 """For a card, a column is filled up to a multiple of so many patches: each new size of batch has to be set up."""
-PART_COLUMNS = 8
+PART_COLUMNS = 12
 """So many columns of patches are read at once. Each read costs the interpreter time, and a large one costs memory."""
 MAX_WIDENING = 8
 """Under a mask, a tile may be so many times as wide as a full one."""
@@ -36,16 +36,22 @@ def read_packed(reader: TileReader, results: Box, wanted: np.ndarray, multiple: 
     """The engine's tile for the `wanted` (z, y, x) of a box of results. Theirs come first, column by column."""
     geometry = reader.geometry
     _, height, width = geometry.model.footprint.min_input
+    stride = geometry.covering.stride
     count = int(wanted.sum())
     total = count + -count % multiple
 
-    patches = np.empty(0)
-    filled = 0
-    for run in _runs(reader, results, wanted):
-        if not filled:
-            patches = _empty_like(run, total)
-        patches[:, filled : filled + run.shape[1]] = run
-        filled += run.shape[1]
+    # A part goes to its places in one copy. Its patches that are not wanted all go to a spare place at the end.
+    places = np.full(wanted.shape, total)
+    places.swapaxes(1, 2)[wanted.swapaxes(1, 2)] = range(count)
+    patches = None
+    for part in _parts(results, wanted):
+        pixels = reader.read(geometry.locate(part).grow(geometry.model.footprint.halo))
+        if patches is None:
+            patches = _empty_like(pixels, (total + 1, height, width))
+        windows = sliding_window_view(pixels[:, 0], (height, width), (1, 2))[:, ::stride, ::stride]
+        patches[:, places[part.within(results)][0]] = windows
+    assert patches is not None
+    patches = patches[:, :total]
     patches[:, count:] = patches[:, count - 1 : count]
 
     source = Box((0, 0, 0), (1, total * height, width))
@@ -63,26 +69,11 @@ def unpack(packed: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     return values
 
 
-def _empty_like(run: np.ndarray, count: int) -> np.ndarray:
-    """Room for so many patches, with their channels in the order in which a run has them, so that copies are quick."""
-    channels, _, height, width = run.shape
-    if is_interleaved(run[:, 0, 0]):
-        return np.moveaxis(np.empty((count, height, width, channels), run.dtype), -1, 0)
-    return np.empty((channels, count, height, width), run.dtype)
-
-
-def _runs(reader: TileReader, results: Box, wanted: np.ndarray) -> Iterator[np.ndarray]:
-    """The wanted patches, column by column. Those that follow each other come together, as (channel, patch, y, x)."""
-    geometry = reader.geometry
-    footprint = geometry.model.footprint
-    stride = geometry.covering.stride
-    for part in _parts(results, wanted):
-        pixels = reader.read(geometry.locate(part).grow(footprint.halo))
-        windows = sliding_window_view(pixels[:, 0], footprint.min_input[1:], (1, 2))[:, ::stride, ::stride]
-        by_column = wanted[part.within(results)][0].T
-        cols, edges = np.nonzero(np.diff(by_column, prepend=False, append=False))
-        for col, top, bottom in zip(cols[::2].tolist(), edges[::2].tolist(), edges[1::2].tolist(), strict=True):
-            yield windows[:, top:bottom, col]
+def _empty_like(pixels: np.ndarray, shape: Triple) -> np.ndarray:
+    """(channel, *shape) with the type of some pixels, and interleaved if they are, so that copies are quick."""
+    if is_interleaved(pixels):
+        return np.moveaxis(np.empty((*shape, len(pixels)), pixels.dtype), -1, 0)
+    return np.empty((len(pixels), *shape), pixels.dtype)
 
 
 def _parts(results: Box, wanted: np.ndarray) -> Iterator[Box]:

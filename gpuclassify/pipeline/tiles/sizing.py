@@ -22,7 +22,7 @@ MASKED_SIDE = 512
 PACKED_PIXELS = 256 * 224**2
 """The limit on the patches of a tile, if they are packed. So many keep a card busy."""
 PACKED_ROWS = 8
-"""Such a tile is flat, since each of its rows takes a call to write, for each class."""
+"""Such a tile is flat, since its results are held until their rows are whole."""
 MAX_PIXELS = 2**24
 """The limit on an image model's tile, as the network sees it."""
 MAX_LARGE_PIXELS = 2**27
@@ -86,8 +86,7 @@ def tile_shape(
 def bytes_per_result(source: Source, geometry: Geometry, product_bytes: int, on_card: bool) -> int:
     """Roughly the host's memory for each result of a tile: for its pixels, its scores and its products."""
     growth = max(math.prod(geometry.scale.factors), 1)
-    copies = 1.25 if geometry.packs_patches else 2  # Patches are read a few at a time.
-    pixel_bytes = copies * source.channels * source.dtype.itemsize
+    pixel_bytes = 2 * source.channels * source.dtype.itemsize
     score_bytes = 0 if on_card else 8 * _map_count(geometry) * growth
     pixels_per_result = math.prod(geometry.steps)
     if geometry.packs_patches:

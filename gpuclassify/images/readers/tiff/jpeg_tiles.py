@@ -18,14 +18,18 @@ from gpuclassify.images.readers.tiff.codecs import JPEG_END, JPEG_START, segment
 BASELINE_FRAME = b"\xff\xc0"
 SCAN = b"\xff\xda"
 RESTART_INTERVAL = b"\xff\xdd"
-RESTARTS = tuple(bytes([0xFF, 0xD0 + number]) for number in range(8))
+RESTARTS = range(0xD0, 0xD8)
+"""The second bytes of the restart markers, which take turns."""
+NO_MARKER = b"\xff\x00"
+"""Within a scan, this stands for the byte 0xFF. Any larger pair of bytes is a marker."""
 FRAME_BYTES = 19
 SCAN_BYTES = 14
 """The lengths of those two segments, for three colours."""
 BLOCK = 8
 MAX_TILE_SIDE = 512
-GROUP_SIDE = 4
-"""So many tiles down and across are decoded together."""
+GROUP_TILES = 4, 12
+GROUP_PIXELS = 1024, 3072
+"""The limits on what is decoded together, down and across. It is wide, as each row of tiles takes a read of its own."""
 MIN_PIXELS = 2**26
 """The tiles of a smaller page are decoded one by one."""
 
@@ -39,9 +43,16 @@ def suits(page: TiffPage) -> bool:
     return is_jpeg and is_colour and has_tiles and rows * cols >= MIN_PIXELS
 
 
-def decode_together(page: TiffPage, tiles: Sequence[bytearray]) -> np.ndarray | None:
+def group_shape(page: TiffPage) -> tuple[int, int]:
+    """The rows and columns of pixels that are best decoded together."""
+    limits = zip((page.tilelength, page.tilewidth), GROUP_TILES, GROUP_PIXELS, strict=True)
+    rows, cols = (side * min(max_tiles, max_pixels // side) for side, max_tiles, max_pixels in limits)
+    return rows, cols
+
+
+def decode_together(page: TiffPage, tiles: Sequence[memoryview]) -> np.ndarray | None:
     """(tile, row, column, RGB). None unless all are whole baseline JPEGs with one header: the rest need more checks."""
-    first = tiles[0]
+    first = bytearray(tiles[0])
     frame = segment_offset(first, (BASELINE_FRAME,))
     scan = segment_offset(first, (SCAN,))
     if not first.startswith(JPEG_START) or frame is None or scan is None:
@@ -49,7 +60,8 @@ def decode_together(page: TiffPage, tiles: Sequence[bytearray]) -> np.ndarray | 
     header = first[: scan + SCAN_BYTES]
     stated = header[frame + 4 : frame + 10]
     wanted = bytes([8, *page.tilelength.to_bytes(2), *page.tilewidth.to_bytes(2), 3])
-    if stated != wanted or not all(tile.startswith(header) and tile.endswith(JPEG_END) for tile in tiles):
+    are_alike = all(tile[: len(header)] == header and tile[-2:] == JPEG_END for tile in tiles)
+    if stated != wanted or not are_alike:
         return None
 
     colours, out_colours = jpeg_decode_colorspace(page.photometric, page.planarconfig, page.extrasamples, page.is_jfif)
@@ -60,11 +72,11 @@ def decode_together(page: TiffPage, tiles: Sequence[bytearray]) -> np.ndarray | 
 
     pixels = np.empty(shape, np.uint8)
     for tile, place in zip(tiles, pixels, strict=True):
-        decode(tile, out=place)
+        decode(bytes(tile), out=place)
     return pixels
 
 
-def _joined(tiles: Sequence[bytearray], header: bytearray, frame: int, shape: tuple[int, ...]) -> bytes | None:
+def _joined(tiles: Sequence[memoryview], header: bytearray, frame: int, shape: tuple[int, ...]) -> bytearray | None:
     """One JPEG of the tiles, one below the other. None if their pixels might then differ."""
     count, rows, cols, _ = shape
     samplings = header[frame + 11 : frame + FRAME_BYTES : 3]
@@ -76,13 +88,17 @@ def _joined(tiles: Sequence[bytearray], header: bytearray, frame: int, shape: tu
     blocks = (rows // BLOCK) * (cols // BLOCK)
     tall = header[: frame + 5] + (count * rows).to_bytes(2) + header[frame + 7 :]
     tall[-SCAN_BYTES:-SCAN_BYTES] = RESTART_INTERVAL + (4).to_bytes(2) + blocks.to_bytes(2)
-    parts: list[bytes | bytearray | memoryview] = [tall]
-    for tile, marker in zip(tiles, cycle(RESTARTS)):
-        parts += memoryview(tile)[len(header) : -len(JPEG_END)], marker
-    parts[-1] = JPEG_END
-    joined = b"".join(parts)
+    scans = [tile[len(header) : -len(JPEG_END)] for tile in tiles]
+    joined = bytearray(NO_MARKER).join([tall + scans[0], *scans[1:], b""])
 
     # A stray marker in a damaged tile would spoil the tiles after it too.
-    scans = np.frombuffer(joined, np.uint8, offset=len(tall))
-    markers = np.count_nonzero(scans[np.flatnonzero(scans[:-1] == 0xFF) + 1])
-    return joined if markers == count else None
+    pairs = np.ndarray(len(joined) - len(tall) - 1, ">u2", joined, len(tall), (1,))
+    if pairs.max() > int.from_bytes(NO_MARKER):
+        return None
+
+    end = len(tall)
+    for scan, restart in zip(scans, cycle(RESTARTS)):
+        end += len(scan) + len(NO_MARKER)
+        joined[end - 1] = restart
+    joined[-1] = JPEG_END[-1]
+    return joined

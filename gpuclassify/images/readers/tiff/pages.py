@@ -98,7 +98,7 @@ class TiffPages(Stored):
         segment = segment_shape(self._first)
         self._has_jpeg_tiles = jpeg_tiles.suits(self._first)
         if self._has_jpeg_tiles:
-            segment = 1, 1, jpeg_tiles.GROUP_SIDE * segment[2], jpeg_tiles.GROUP_SIDE * segment[3], segment[4]
+            segment = 1, 1, *jpeg_tiles.group_shape(self._first), segment[4]
         if not self._first.is_final:  # tifffile's word for pixels that lie as they would in memory.
             header.chunks = (1,) * len(self._leading_shape) + tuple(segment[axis] for axis in page_axes)
 
@@ -240,15 +240,15 @@ class TiffPages(Stored):
         return out
 
 
-def _read_run(file: RawFile, page: Page, first: int, stop: int) -> list[bytearray]:
+def _read_run(file: RawFile, page: Page, first: int, stop: int) -> list[memoryview]:
     """The bytes of consecutive tiles. They mostly lie together, and then take one call of the system."""
     offsets = page.dataoffsets[first:stop]
     counts = page.databytecounts[first:stop]
     start = min(offsets)
     length = max(map(operator.add, offsets, counts)) - start
     if length > 2 * sum(counts):
-        return list(map(file.read, offsets, counts))
-    data = file.read(start, length)
+        return [memoryview(tile) for tile in map(file.read, offsets, counts)]
+    data = memoryview(file.read(start, length))
     return [data[offset - start : offset - start + count] for offset, count in zip(offsets, counts, strict=True)]
 
 

@@ -5,6 +5,7 @@ differently. So each leaves its view of its faces in the journal, and whoever co
 rewrites the few blocks that hold a second name.
 """
 
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -78,6 +79,7 @@ class NamedWriter(StoreWriter):
 
     def __init__(self, image: OpenImage, target: Target) -> None:
         super().__init__(image, target)
+        self._lock = threading.Lock()
         self._gathered: dict[int, _GatheredSeams] = {}
 
     def write(self, block: int, box: Box, array: Any) -> None:

@@ -1,12 +1,10 @@
 """Puts tiles of results into one output, so that its name never stands for less than it seems to."""
 
 import secrets
-import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +18,7 @@ from gpuclassify.images.writers import zarr
 from gpuclassify.images.writers.overlay import OverlaySink
 from gpuclassify.images.writers.tint import Tinted
 from gpuclassify.images.writers.zarr_sink import ZarrSink
+from gpuclassify.pipeline.run.outputs.gatherer import Gatherer
 from gpuclassify.pipeline.run.outputs.journal import open_journal
 from gpuclassify.pipeline.run.outputs.open_image import OpenImage
 from gpuclassify.pipeline.run.outputs.target import Target
@@ -65,6 +64,7 @@ class FileWriter(Writer):
         self._image = image
         self._target = target
         self._finished = False
+        self._gatherer = Gatherer()
         self._final = Path(target.path)
         self._temporary = Temporary(self._final)
         try:
@@ -80,7 +80,15 @@ class FileWriter(Writer):
         if isinstance(array, Tinted):
             assert isinstance(self._sink, OverlaySink)
             self._sink.add(*box.start[1:], array)
-        elif array is not None:
+        elif self._image.geometry.packs_patches:  # Each row of a narrow tile would take a call of the system.
+            _, top, _ = box.start
+            whole_rows = Box((0, top, 0), (1, box.shape[1], self._target.layout.grid.width))
+            self._gatherer.add(whole_rows, box, array, partial(self._write_planes, whole_rows))
+        else:
+            self._write_planes(box, array)
+
+    def _write_planes(self, box: Box, array: np.ndarray | None) -> None:
+        if array is not None:
             with self._writing():
                 for z, plane in enumerate(self._image.geometry.output.planes(box)):
                     self._sink.write(plane, *box.start[1:], array[:, z])
@@ -117,14 +125,6 @@ class FileWriter(Writer):
             raise OutputError(self._final, error.cause, error.errno) from error.__cause__
 
 
-@dataclass
-class _PartialBlock:
-    """A block of which only some tiles have come."""
-
-    missing_pixels: int
-    array: np.ndarray | None = None
-
-
 class StoreWriter(Writer):
     """Writes a Zarr store, a block at a time. It has its name from the start, and says that it is incomplete."""
 
@@ -133,8 +133,7 @@ class StoreWriter(Writer):
         self._target = target
         self._path = target.path
         self._blocks = image.blocks
-        self._lock = threading.Lock()
-        self._partial_blocks: dict[int, _PartialBlock] = {}
+        self._gatherer = Gatherer()
         self._sink = ZarrSink(target.path, target.layout, image.chunking)
         if difference := target.difference(image.chunking):
             raise target.refusal(difference)
@@ -145,22 +144,8 @@ class StoreWriter(Writer):
             self.journal.open()
 
     def write(self, block: int, box: Box, array: np.ndarray | None) -> None:
-        if not self.left[block]:
-            return
-
-        whole = self._blocks[block]
-        if box != whole:
-            with self._lock:
-                pending = self._partial_blocks.setdefault(block, _PartialBlock(whole.pixels))
-                if array is not None:
-                    if pending.array is None:
-                        pending.array = np.zeros((len(array), *whole.shape), array.dtype)
-                    pending.array[:, *box.within(whole)] = array
-                pending.missing_pixels -= box.pixels
-                if pending.missing_pixels:
-                    return
-                array = self._partial_blocks.pop(block).array
-        self._write_block(block, array)
+        if self.left[block]:
+            self._gatherer.add(self._blocks[block], box, array, partial(self._write_block, block))
 
     def _write_block(self, block: int, array: np.ndarray | None) -> None:
         with self._writing():

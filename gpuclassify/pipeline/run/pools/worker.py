@@ -33,7 +33,7 @@ TILE_BYTES = 640 * 2**20
 """The memory for the tiles of all feeders together."""
 
 LARGE_TILE_BYTES = 1400 * 10**6
-"""The same, for an engine that wants large tiles."""
+"""The same, for an engine that wants large tiles, or large batches of a slide's patches."""
 
 STORING_BYTES = 2**29
 """Once several blocks that wait for the disk take this much, the feeders wait too."""
@@ -55,12 +55,17 @@ class DeviceShare(NamedTuple):
     """The engines on the device that are ready."""
 
 
-def _spare_threads(engine: Engine) -> int:
+def _feeders_and_tile_bytes(engine: Engine) -> tuple[int, int]:
+    """How many threads feed an engine, and the most memory for their tiles."""
+    model = engine.model
     if not engine.info.on_card:
-        return 1
-    if engine.model.footprint.tiling == "windows" and engine.model.body.window_sharing == "none":
-        return max(GPU_SPARE_THREADS, min(usable_cores(), MAX_SLIDE_SPARE_THREADS))
-    return GPU_SPARE_THREADS
+        return engine.concurrency + 1, TILE_BYTES
+    if wants_large_tiles(model.footprint, on_card=True):
+        return 2, LARGE_TILE_BYTES
+    if model.footprint.tiling == "windows" and model.body.window_sharing == "none":
+        decoding_threads = max(GPU_SPARE_THREADS, min(usable_cores(), MAX_SLIDE_SPARE_THREADS))
+        return engine.concurrency + decoding_threads, LARGE_TILE_BYTES
+    return engine.concurrency + GPU_SPARE_THREADS, TILE_BYTES
 
 
 class Worker:
@@ -90,12 +95,7 @@ class Worker:
         self._max_pinned_bytes = 0
         self._closed = False
 
-        if wants_large_tiles(engine.model.footprint, engine.info.on_card):
-            self._feeders = 2
-            tile_bytes = LARGE_TILE_BYTES
-        else:
-            self._feeders = engine.concurrency + _spare_threads(engine)
-            tile_bytes = TILE_BYTES
+        self._feeders, tile_bytes = _feeders_and_tile_bytes(engine)
         tile_bytes = min(tile_bytes, pixel_bytes * 2 // 5)
         self.tile_limits = TileLimits.of(engine, tile_bytes // self._feeders)
 
