@@ -27,7 +27,7 @@ from gpuclassify.pipeline.products.product import ClassifiedTile, TilePlace
 from gpuclassify.pipeline.products.wanted import Products
 from gpuclassify.pipeline.tiles.layout import lay_out
 from gpuclassify.pipeline.tiles.mask import Mask
-from gpuclassify.pipeline.tiles.packed import CARD_MULTIPLE, cut_by_count, read_packed, unpack
+from gpuclassify.pipeline.tiles.packed import batch_multiple, cut_by_count, read_packed, unpack
 from gpuclassify.pipeline.tiles.reader import TileReader
 from gpuclassify.pipeline.tiles.sizing import (
     TileLimits,
@@ -201,7 +201,7 @@ class TileLoop:
     def _run_packed(self, place: TilePlace, wanted: np.ndarray, seconds: Counter[str]) -> Result:
         """Run the engine on the `wanted` of a tile's patches alone."""
         start = time.perf_counter()
-        multiple = CARD_MULTIPLE if self._engine.info.on_card else 1
+        multiple = batch_multiple(self._footprint, self._engine.info.on_card)
         tile = read_packed(self.reader, place.results, wanted, multiple)
         seconds.update(Counter({"read": time.perf_counter() - start}))
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tifffile
 
+from gpuclassify.errors import ImageError
 from gpuclassify.images.base.source import ReadOptions
 from gpuclassify.images.base.stored import Pyramid
 from gpuclassify.images.find import find_inputs
@@ -66,29 +67,77 @@ def test_the_pictures_of_a_vms_slide_are_no_inputs(tmp_path):
     assert [image.name for image in find_inputs([tmp_path])] == ["a", "b"]
 
 
-@pytest.mark.parametrize(
-    ("subsampling", "colours", "damage", "is_joined"),
-    [
-        ((1, 1), "rgb", b"", True),
-        ((1, 1), "ycbcr", b"", True),
-        ((2, 2), "ycbcr", b"", False),
-        ((1, 1), "rgb", b"\xff\xd9", False),
-    ],
-)
-def test_jpeg_tiles_give_the_same_pixels_together(subsampling, colours, damage, is_joined, tmp_path, monkeypatch):
-    path = tmp_path / "a.tif"
+@pytest.fixture
+def groups(monkeypatch):
+    """Whether each group of JPEG tiles was decoded together."""
+    outcomes = []
+    decode = jpeg_tiles.decode_together
+
+    def watched(*given):
+        pixels = decode(*given)
+        outcomes.append(pixels is not None)
+        return pixels
+
+    monkeypatch.setattr(jpeg_tiles, "MIN_PIXELS", 0)
+    monkeypatch.setattr(jpeg_tiles, "GROUP_TILES", (3, 4))
+    monkeypatch.setattr(jpeg_tiles, "decode_together", watched)
+    return outcomes
+
+
+def write_jpeg_tiles(path, subsampling=(1, 1), colours="rgb"):
     encoding = {"subsampling": subsampling, "compressionargs": {"outcolorspace": colours}}
     tifffile.imwrite(path, PIXELS[:450, :610], tile=(48, 64), compression="jpeg", photometric="rgb", **encoding)
-    with tifffile.TiffFile(path) as tiff, path.open("r+b") as file:
-        file.seek(tiff.pages[0].dataoffsets[42] + 1000)
-        file.write(damage)
+    return path
 
-    joints = []
-    joined = jpeg_tiles._joined
-    monkeypatch.setattr(jpeg_tiles, "MIN_PIXELS", 0)
-    monkeypatch.setattr(jpeg_tiles, "_joined", lambda *given: joints.append(joined(*given)) or joints[-1])
+
+def assert_reads_as_tifffile(path):
     np.testing.assert_array_equal(np.moveaxis(load(path, 3)[1], 0, -1), tifffile.imread(path))
-    assert joints and all(joints) == is_joined
+
+
+@pytest.mark.parametrize(
+    ("subsampling", "colours", "tag", "is_together"),
+    [
+        ((1, 1), "rgb", 2, True),
+        ((1, 1), "ycbcr", 6, True),
+        ((2, 1), "ycbcr", 6, True),
+        ((2, 2), "ycbcr", 6, True),
+        ((2, 2), "ycbcr", 2, True),
+        ((1, 1), "rgb", 6, False),
+    ],
+)
+def test_jpeg_tiles_give_the_same_pixels_together(subsampling, colours, tag, is_together, groups, tmp_path):
+    path = write_jpeg_tiles(tmp_path / "a.tif", subsampling, colours)
+    with tifffile.TiffFile(path, mode="r+") as tiff:
+        tiff.pages[0].tags["PhotometricInterpretation"].overwrite(tag)
+    assert_reads_as_tifffile(path)
+    assert set(groups) == {is_together}
+
+
+def test_an_aperio_slides_tiles_give_the_same_pixels_together(groups, data):
+    assert_reads_as_tifffile(data / "slides/CMU-1-Small-Region.svs")
+    assert set(groups) == {True}
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_damaged_jpeg_tile_fares_alike_in_a_group_and_alone(seed, groups, tmp_path, monkeypatch, capfd):
+    rng = np.random.default_rng(seed)
+    path = write_jpeg_tiles(tmp_path / "a.tif", *[((1, 1), "rgb"), ((2, 2), "ycbcr")][seed % 2])
+    with tifffile.TiffFile(path) as tiff, path.open("r+b") as file:
+        page = tiff.pages[0]
+        tile = int(rng.integers(len(page.dataoffsets)))
+        file.seek(page.dataoffsets[tile] + int(rng.integers(page.databytecounts[tile] - 2)))
+        file.write(bytes([rng.choice([0, 255, 255]), rng.integers(0xC0, 0xE0)]))
+
+    def outcome():
+        try:
+            return load(path, 3)[1]
+        except ImageError as error:
+            return str(error)
+
+    together = outcome()
+    monkeypatch.setattr(jpeg_tiles, "MIN_PIXELS", 2**60)
+    np.testing.assert_equal(together, outcome())
+    assert not capfd.readouterr().err
 
 
 def test_a_label_is_not_read_even_by_number(tmp_path):

@@ -1,5 +1,6 @@
 """Packs a tile's patches into one column, so that only those under the mask are read and classified."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -9,14 +10,22 @@ from numpy.lib.stride_tricks import sliding_window_view
 from gpuclassify.box import Box, Triple
 from gpuclassify.engines.base.interface import Pass, Tile
 from gpuclassify.images.base.stored import is_interleaved
+from gpuclassify.model.footprint import Footprint
 from gpuclassify.pipeline.tiles.reader import TileReader
 
-CARD_MULTIPLE = 16
-"""For a card, a column is filled up to a multiple of so many patches: each new size of batch has to be set up."""
+MAX_MULTIPLE = 32
+MULTIPLE_PIXELS = 32 * 224**2
+"""The limits on the step from one size of batch to the next, in patches and in their pixels."""
 PART_COLUMNS = 12
 """So many columns of patches are read at once. Each read costs the interpreter time, and a large one costs memory."""
 MAX_WIDENING = 8
 """Under a mask, a tile may be so many times as wide as a full one."""
+
+
+def batch_multiple(footprint: Footprint, on_card: bool) -> int:
+    """A column is filled up to a multiple of so many patches. On a card, each new size of batch has to be set up."""
+    fitting = MULTIPLE_PIXELS // math.prod(footprint.min_input)
+    return min(max(fitting, 1), MAX_MULTIPLE) if on_card else 1
 
 
 def cut_by_count(band: Box, wanted: np.ndarray, max_patches: int) -> Iterator[Box]:

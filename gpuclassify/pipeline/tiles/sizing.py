@@ -13,14 +13,14 @@ from gpuclassify.model.footprint import Footprint
 from gpuclassify.model.layers import Pair
 from gpuclassify.pipeline.tiles.cover import MAX_WINDOW_PIXELS
 from gpuclassify.pipeline.tiles.geometry import Geometry
-from gpuclassify.pipeline.tiles.packed import CARD_MULTIPLE
+from gpuclassify.pipeline.tiles.packed import batch_multiple
 
 ROWS_PER_WINDOW = 16
 """A patch model's tiles are at least this many windows tall, where memory allows, so that little of them is halo."""
 MASKED_SIDE = 512
 """Under a mask a patch model's tiles are small, so that many are empty."""
-PACKED_PIXELS = 256 * 224**2
-"""The limit on the patches of a tile, if they are packed. So many keep a card busy."""
+PACKED_PIXELS = 192 * 224**2
+"""The limit on the patches of a tile, if they are packed. So many keep a card busy, and still come from the heap."""
 PACKED_ROWS = 8
 """Such a tile is flat, since its results are held until their rows are whole."""
 MAX_PIXELS = 2**24
@@ -126,8 +126,8 @@ def _patch_model_tile(
         return largest_fitting_shape(shape, lambda part: math.prod(part) <= side**2, margins(footprint))
     if geometry.packs_patches:
         patches = max(min(int(windows), affordable, PACKED_PIXELS // math.prod(footprint.min_input)), 1)
-        if patches > CARD_MULTIPLE:
-            patches -= patches % CARD_MULTIPLE
+        multiple = batch_multiple(footprint, limits.on_card)
+        patches = max(patches - patches % multiple, multiple)
         rows = min(shape[1], PACKED_ROWS, math.isqrt(patches))
         return 1, rows, min(shape[2], patches // rows)
     if is_masked:

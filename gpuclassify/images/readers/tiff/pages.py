@@ -207,15 +207,13 @@ class TiffPages(Stored):
             for row in down
             for tile in _read_run(file, page, row * tiles_in_row + across.start, row * tiles_in_row + across.stop)
         ]
-        pixels = jpeg_tiles.decode_together(page, tiles)
-        if pixels is None:
+        plane = jpeg_tiles.decode_together(page, tiles, len(across))
+        if plane is None:
             return None
 
-        plane = pixels.reshape(len(down), len(across), height, width, -1).swapaxes(1, 2)
-        plane = plane.reshape(1, 1, len(down) * height, len(across) * width, -1)
         top = rows.start % height
         left = cols.start % width
-        return plane[:, :, top : top + rows.stop - rows.start, left : left + cols.stop - cols.start, samples]
+        return plane[None, None, top : top + rows.stop - rows.start, left : left + cols.stop - cols.start, samples]
 
     def _read_segments(self, file: RawFile, page: Page, number: int, index: Index) -> np.ndarray:
         """Part of an encoded page, from the strips or tiles that it touches. Unwritten ones are read as 0."""

@@ -23,8 +23,9 @@ log = logging.getLogger(__name__)
 GPU_SPARE_THREADS = 8
 """Feeders beyond the engine's own concurrency: a GPU is done with a tile sooner than a decoder is."""
 
-MAX_SLIDE_SPARE_THREADS = 16
-"""A network that shares no work between patches runs on slides. Their decoding takes all cores, up to so many."""
+MAX_SLIDE_FEEDERS = 17
+"""A network that shares no work between patches runs on slides. Their decoding takes a feeder for each core, and one
+more, up to so many. Further ones would only fight for the GIL."""
 
 DISK_THREADS = 8
 """Threads beyond the feeders. So many may wait for the disk before the feeders have to."""
@@ -55,17 +56,18 @@ class DeviceShare(NamedTuple):
     """The engines on the device that are ready."""
 
 
-def _feeders_and_tile_bytes(engine: Engine) -> tuple[int, int]:
-    """How many threads feed an engine, and the most memory for their tiles."""
+def _feeders_and_tile_bytes(engine: Engine, pixel_bytes: int) -> tuple[int, int]:
+    """How many threads feed an engine, and the memory for their tiles."""
     model = engine.model
+    usual_share = pixel_bytes * 2 // 5
     if not engine.info.on_card:
-        return engine.concurrency + 1, TILE_BYTES
+        return engine.concurrency + 1, min(TILE_BYTES, usual_share)
     if wants_large_tiles(model.footprint, on_card=True):
-        return 2, LARGE_TILE_BYTES
+        return 2, min(LARGE_TILE_BYTES, usual_share)
     if model.footprint.tiling == "windows" and model.body.window_sharing == "none":
-        decoding_threads = max(GPU_SPARE_THREADS, min(usable_cores(), MAX_SLIDE_SPARE_THREADS))
-        return engine.concurrency + decoding_threads, LARGE_TILE_BYTES
-    return engine.concurrency + GPU_SPARE_THREADS, TILE_BYTES
+        feeders = min(max(usable_cores() + 1, engine.concurrency + 2), MAX_SLIDE_FEEDERS)
+        return feeders, min(LARGE_TILE_BYTES, pixel_bytes // 2)
+    return engine.concurrency + GPU_SPARE_THREADS, min(TILE_BYTES, usual_share)
 
 
 class Worker:
@@ -95,8 +97,7 @@ class Worker:
         self._max_pinned_bytes = 0
         self._closed = False
 
-        self._feeders, tile_bytes = _feeders_and_tile_bytes(engine)
-        tile_bytes = min(tile_bytes, pixel_bytes * 2 // 5)
+        self._feeders, tile_bytes = _feeders_and_tile_bytes(engine, pixel_bytes)
         self.tile_limits = TileLimits.of(engine, tile_bytes // self._feeders)
 
         self._threads: list[threading.Thread] = []
