@@ -103,6 +103,7 @@ class _Binding:
         self.jobs = [self._job(step) for step in lowered.steps]
         self.scores = self._address(lowered.scores)
         self.scores_shape = self._memory.shapes[-1]
+        del self._stage  # Its owner holds this binding. Such a cycle would keep the weights on the card.
 
     def _address(self, memory: Slot | Constant) -> int:
         if isinstance(memory, Slot):

@@ -1,5 +1,7 @@
 """What a GPU does around a network, against the CPU: whole runs, with every way to cover an image."""
 
+import gc
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -151,3 +153,27 @@ def test_little_memory_means_smaller_tiles_and_batches_with_the_same_pixels(clas
         np.testing.assert_array_equal(classify(model, "cuda", overwrite=True, **options)[1][0], roomy)
     with pytest.raises(GpuClassifyError, match="would fit"):
         classify(tiny(normed=True).model(), "cuda", overwrite=True, window=512)
+
+
+@drivers("emulator")
+@pytest.mark.parametrize("case", ["tiles", "blended", "patches", "dense chain, strided"])
+def test_a_run_frees_the_card_without_the_garbage_collector(classify, driver, case, monkeypatch):
+    """PyCUDA cannot free what the collector drops in another thread."""
+    make, options = CASES[case]
+    if "chain" not in case:
+        driver.card = replace(driver.card, capability=70)
+    buffers = []
+    allocate = driver.allocate
+
+    def watched(size):
+        buffer = allocate(size)
+        buffers.append(weakref.ref(buffer.owner))
+        return buffer
+
+    monkeypatch.setattr(driver, "allocate", watched)
+    gc.disable()
+    try:
+        classify(make(), "cuda", precision="fp32", **options)
+        assert buffers and not any(buffer() for buffer in buffers)
+    finally:
+        gc.enable()
