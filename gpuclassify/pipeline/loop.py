@@ -201,7 +201,7 @@ class TileLoop:
     def _run_packed(self, place: TilePlace, wanted: np.ndarray, seconds: Counter[str]) -> Result:
         """Run the engine on the `wanted` of a tile's patches alone."""
         start = time.perf_counter()
-        multiple = batch_multiple(self._footprint, self._engine.info.on_card)
+        multiple = batch_multiple(self._geometry, self._engine.info.on_card)
         tile = read_packed(self.reader, place.results, wanted, multiple)
         seconds.update(Counter({"read": time.perf_counter() - start}))
 

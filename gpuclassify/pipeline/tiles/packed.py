@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from gpuclassify.box import Box, Triple
 from gpuclassify.engines.base.interface import Pass, Tile
 from gpuclassify.images.base.stored import is_interleaved
-from gpuclassify.model.footprint import Footprint
+from gpuclassify.pipeline.tiles.geometry import Geometry
 from gpuclassify.pipeline.tiles.reader import TileReader
 
 MAX_MULTIPLE = 32
@@ -22,9 +22,14 @@ MAX_WIDENING = 8
 """Under a mask, a tile may be so many times as wide as a full one."""
 
 
-def batch_multiple(footprint: Footprint, on_card: bool) -> int:
+def pixels_per_patch(geometry: Geometry) -> int:
+    """The pixels that a patch takes in memory: its own, or with a wide stride those that are read around it."""
+    return max(math.prod(geometry.steps), math.prod(geometry.model.footprint.min_input))
+
+
+def batch_multiple(geometry: Geometry, on_card: bool) -> int:
     """A column is filled up to a multiple of so many patches. On a card, each new size of batch has to be set up."""
-    fitting = MULTIPLE_PIXELS // math.prod(footprint.min_input)
+    fitting = MULTIPLE_PIXELS // pixels_per_patch(geometry)
     return min(max(fitting, 1), MAX_MULTIPLE) if on_card else 1
 
 

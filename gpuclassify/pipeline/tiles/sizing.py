@@ -13,7 +13,7 @@ from gpuclassify.model.footprint import Footprint
 from gpuclassify.model.layers import Pair
 from gpuclassify.pipeline.tiles.cover import MAX_WINDOW_PIXELS
 from gpuclassify.pipeline.tiles.geometry import Geometry
-from gpuclassify.pipeline.tiles.packed import batch_multiple
+from gpuclassify.pipeline.tiles.packed import batch_multiple, pixels_per_patch
 
 ROWS_PER_WINDOW = 16
 """A patch model's tiles are at least this many windows tall, where memory allows, so that little of them is halo."""
@@ -88,9 +88,7 @@ def bytes_per_result(source: Source, geometry: Geometry, product_bytes: int, on_
     growth = max(math.prod(geometry.scale.factors), 1)
     pixel_bytes = 2 * source.channels * source.dtype.itemsize
     score_bytes = 0 if on_card else 8 * _map_count(geometry) * growth
-    pixels_per_result = math.prod(geometry.steps)
-    if geometry.packs_patches:
-        pixels_per_result = max(pixels_per_result, math.prod(geometry.model.footprint.min_input))
+    pixels_per_result = pixels_per_patch(geometry) if geometry.packs_patches else math.prod(geometry.steps)
     return math.ceil((pixel_bytes + score_bytes) * pixels_per_result + product_bytes)
 
 
@@ -126,7 +124,7 @@ def _patch_model_tile(
         return largest_fitting_shape(shape, lambda part: math.prod(part) <= side**2, margins(footprint))
     if geometry.packs_patches:
         patches = max(min(int(windows), affordable, PACKED_PIXELS // math.prod(footprint.min_input)), 1)
-        multiple = batch_multiple(footprint, limits.on_card)
+        multiple = batch_multiple(geometry, limits.on_card)
         patches = max(patches - patches % multiple, multiple)
         rows = min(shape[1], PACKED_ROWS, math.isqrt(patches))
         return 1, rows, min(shape[2], patches // rows)
