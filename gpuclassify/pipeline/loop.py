@@ -27,7 +27,7 @@ from gpuclassify.pipeline.products.product import ClassifiedTile, TilePlace
 from gpuclassify.pipeline.products.wanted import Products
 from gpuclassify.pipeline.tiles.layout import lay_out
 from gpuclassify.pipeline.tiles.mask import Mask
-from gpuclassify.pipeline.tiles.packed import batch_multiple, cut_by_count, read_packed, unpack
+from gpuclassify.pipeline.tiles.packed import cut_by_count, read_packed, unpack
 from gpuclassify.pipeline.tiles.reader import TileReader
 from gpuclassify.pipeline.tiles.sizing import (
     TileLimits,
@@ -81,7 +81,9 @@ class TileLoop:
         limits = TileLimits.of(self._engine, tile_bytes)
         if margins := self._margins:
             limits = limits._replace(fits=lambda shape: self._engine.fits(margins.with_room(shape)))
-        shape = tile_shape(box.shape, self._geometry, limits, self._result_bytes, bool(self._mask), tile_size)
+        chunk_height, _ = self.reader.source.chunk
+        is_masked = bool(self._mask)
+        shape = tile_shape(box.shape, self._geometry, limits, self._result_bytes, is_masked, tile_size, chunk_height)
         if tile_size or not self._coarse_mask:
             return box.split(shape)
         bands = box.split((*shape[:2], box.shape[2]))
@@ -201,8 +203,7 @@ class TileLoop:
     def _run_packed(self, place: TilePlace, wanted: np.ndarray, seconds: Counter[str]) -> Result:
         """Run the engine on the `wanted` of a tile's patches alone."""
         start = time.perf_counter()
-        multiple = batch_multiple(self._geometry, self._engine.info.on_card)
-        tile = read_packed(self.reader, place.results, wanted, multiple)
+        tile = read_packed(self.reader, place.results, wanted, self._engine.info.on_card)
         seconds.update(Counter({"read": time.perf_counter() - start}))
 
         result = self._engine.run(tile, Request(tuple(range(self._model.classes))))

@@ -5,6 +5,7 @@ import json
 import shutil
 import signal
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import openslide
@@ -13,6 +14,7 @@ import tifffile
 from PIL import Image
 
 from gpuclassify.box import Box
+from gpuclassify.images.readers.tiff import jpeg_tiles
 from gpuclassify.model.formats import native
 from gpuclassify.model.normalization import Normalization
 from gpuclassify.pipeline.tiles import packed
@@ -171,6 +173,38 @@ def test_tiles_that_follow_the_tissue_give_the_same_table_and_count_its_rows(run
     np.testing.assert_allclose(table, table_in(tmp_path, "even"), atol=1e-6)
     assert json.loads((tmp_path / "report.json").read_text())["pixels"] == len(table) > 100
     assert f"{len(table)} patches in" in output
+
+
+@pytest.mark.parametrize(
+    ("window", "stride", "chunk", "rows"),
+    [
+        (224, 224, 240, 15),
+        (224, 224, 256, 16),
+        (256, 256, 240, 15),
+        (224, 200, 1, 16),
+        (512, 512, 256, 7),
+        (224, 224, 1000, 16),
+        (224, 5000, 240, 1),
+    ],
+)
+def test_a_band_ends_where_chunks_do_if_it_can(window, stride, chunk, rows):
+    model = SimpleNamespace(footprint=SimpleNamespace(min_input=(1, window, window)))
+    geometry = SimpleNamespace(model=model, steps=(1, stride, stride), covering=SimpleNamespace(stride=stride))
+    assert packed.band_rows(geometry, chunk) == rows
+
+
+def test_a_large_jpeg_slide_is_read_past_the_cache_and_each_row_of_tiles_once(run, patch_model, tmp_path, monkeypatch):
+    path = tmp_path / "a.tif"
+    tifffile.imwrite(path, makers.stained(720, 176)[0], tile=(48, 48), compression="jpeg", metadata=None)
+    groups = []
+    decode = jpeg_tiles.decode_together
+    monkeypatch.setattr(jpeg_tiles, "MIN_PIXELS", 0)
+    monkeypatch.setattr(jpeg_tiles, "decode_together", lambda *given: groups.append(len(given[1])) or decode(*given))
+    run("--patches", inputs=[path])
+
+    assert groups == [5 * 4] * 3
+    boxes, patches = plain_loop(path, 0, 16)
+    np.testing.assert_allclose(table_in(tmp_path), np.hstack([boxes, patch_model.body.reference(patches)]), 0, 1e-5)
 
 
 def test_a_dry_run_counts_the_heat_map_at_the_thumbnails_size(run, slide, tmp_path):

@@ -79,7 +79,6 @@ def groups(monkeypatch):
         return pixels
 
     monkeypatch.setattr(jpeg_tiles, "MIN_PIXELS", 0)
-    monkeypatch.setattr(jpeg_tiles, "GROUP_TILES", (3, 4))
     monkeypatch.setattr(jpeg_tiles, "decode_together", watched)
     return outcomes
 

@@ -76,7 +76,7 @@ class Brightness:
         self.dtype = self._stored_type if palette is None else palette.dtype
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        """(channel, ..., y, x) in one run of memory, from the stored (component, ..., y, x).
+        """Contiguous or interleaved (channel, ..., y, x), from the stored (component, ..., y, x).
 
         Interleaved colours stay so. To part them takes as long as to decode them, and a GPU reads them as they are.
         """

@@ -128,6 +128,8 @@ class ChunkCache(Stored):
         self._rereads_planes = part != IMAGE_SLAB_FRACTION or chunk_planes > 1
         """Whether a plane that is read whole may be wanted again, as a mask's is."""
 
+        self.is_bypassed = False
+
         self._entries: OrderedDict[_Key, _CacheEntry] = OrderedDict()
         """The most recently used comes last."""
         self._loading: dict[_Key, _CacheEntry] = {}
@@ -163,6 +165,10 @@ class ChunkCache(Stored):
         """Expect so many planes to be read again."""
         self._max_planes = max(self._max_planes, planes)
         self._rereads_planes = True
+
+    def expect_large_reads(self) -> None:
+        """Expect reads of many chunks that hardly overlap. Where it is quicker, they then go past the cache."""
+        self.is_bypassed = self._stored.decodes_in_bulk
 
     def fits(self, area: Area, planes: int) -> bool:
         """Whether there is room for an area, wherever it lies, through so many planes."""
@@ -210,6 +216,8 @@ class ChunkCache(Stored):
         return join_chunks(chunk, self._plane_area, max_pixels)
 
     def read(self, index: Index) -> np.ndarray:
+        if self.is_bypassed:
+            return self._stored.read(index)
         shape = lengths(index)
         planes = math.prod(shape[axis] for axis in self._stack_axes)
         is_whole_plane = math.prod(shape) * self.header.dtype.itemsize == self._plane_bytes

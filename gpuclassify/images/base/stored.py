@@ -139,6 +139,8 @@ class Stored(ABC):
     header: Header
     is_reversed = False
     """Whether its first axis varies fastest, as in Fortran."""
+    decodes_in_bulk = False
+    """Whether its chunks are small, and one read decodes any number of them with little work for the interpreter."""
     is_remote = False
     """Whether each read waits for a server."""
 
@@ -221,8 +223,9 @@ def gather(
 
 
 def is_interleaved(pixels: np.ndarray) -> bool:
-    """Whether (channel, ..., y, x) lies in one run of memory with each pixel's channels together, as a JPEG's do."""
-    return len(pixels) > 1 and np.moveaxis(pixels, 0, -1).flags.c_contiguous
+    """Whether (channel, ..., y, x) has its rows in runs of memory, with each pixel's channels together, as in JPEG."""
+    channel_step, *_, column_step = pixels.strides
+    return len(pixels) > 1 and (channel_step, column_step) == (pixels.itemsize, len(pixels) * pixels.itemsize)
 
 
 def lengths(index: Index) -> tuple[int, ...]:

@@ -13,9 +13,11 @@ from gpuclassify.images.base.stored import is_interleaved
 from gpuclassify.pipeline.tiles.geometry import Geometry
 from gpuclassify.pipeline.tiles.reader import TileReader
 
-MAX_MULTIPLE = 32
-MULTIPLE_PIXELS = 32 * 224**2
-"""The limits on the step from one size of batch to the next, in patches and in their pixels."""
+MAX_BAND_ROWS = 16
+MAX_BAND_HEIGHT = 16 * 240
+"""The limits on a band of tiles, in patches and in pixels. Its results are held until their rows are whole."""
+BATCH_COLUMNS = 2
+"""For a card, a tile is filled up to a multiple of so many columns: each new size of batch has to be set up."""
 PART_COLUMNS = 12
 """So many columns of patches are read at once. Each read costs the interpreter time, and a large one costs memory."""
 MAX_WIDENING = 8
@@ -27,10 +29,12 @@ def pixels_per_patch(geometry: Geometry) -> int:
     return max(math.prod(geometry.steps), math.prod(geometry.model.footprint.min_input))
 
 
-def batch_multiple(geometry: Geometry, on_card: bool) -> int:
-    """A column is filled up to a multiple of so many patches. On a card, each new size of batch has to be set up."""
-    fitting = MULTIPLE_PIXELS // pixels_per_patch(geometry)
-    return min(max(fitting, 1), MAX_MULTIPLE) if on_card else 1
+def band_rows(geometry: Geometry, chunk_height: int) -> int:
+    """The rows of patches in a tile. Where it can, a band ends where chunks do, so that no two bands share any."""
+    stride = geometry.covering.stride
+    max_rows = min(max(MAX_BAND_HEIGHT // math.isqrt(pixels_per_patch(geometry)), 1), MAX_BAND_ROWS)
+    period = math.lcm(stride, chunk_height) // stride
+    return max_rows - max_rows % period or max_rows
 
 
 def cut_by_count(band: Box, wanted: np.ndarray, max_patches: int) -> Iterator[Box]:
@@ -46,12 +50,13 @@ def cut_by_count(band: Box, wanted: np.ndarray, max_patches: int) -> Iterator[Bo
         first = stop
 
 
-def read_packed(reader: TileReader, results: Box, wanted: np.ndarray, multiple: int) -> Tile:
+def read_packed(reader: TileReader, results: Box, wanted: np.ndarray, on_card: bool) -> Tile:
     """The engine's tile for the `wanted` (z, y, x) of a box of results. Theirs come first, column by column."""
     geometry = reader.geometry
     _, height, width = geometry.model.footprint.min_input
     stride = geometry.covering.stride
     count = int(wanted.sum())
+    multiple = BATCH_COLUMNS * band_rows(geometry, reader.source.chunk[0]) if on_card else 1
     total = count + -count % multiple
 
     # A part goes to its places in one copy. Its patches that are not wanted all go to a spare place at the end.

@@ -13,7 +13,7 @@ from gpuclassify.model.footprint import Footprint
 from gpuclassify.model.layers import Pair
 from gpuclassify.pipeline.tiles.cover import MAX_WINDOW_PIXELS
 from gpuclassify.pipeline.tiles.geometry import Geometry
-from gpuclassify.pipeline.tiles.packed import batch_multiple, pixels_per_patch
+from gpuclassify.pipeline.tiles.packed import BATCH_COLUMNS, band_rows, pixels_per_patch
 
 ROWS_PER_WINDOW = 16
 """A patch model's tiles are at least this many windows tall, where memory allows, so that little of them is halo."""
@@ -21,8 +21,6 @@ MASKED_SIDE = 512
 """Under a mask a patch model's tiles are small, so that many are empty."""
 PACKED_PIXELS = 192 * 224**2
 """The limit on the patches of a tile, if they are packed. So many keep a card busy, and still come from the heap."""
-PACKED_ROWS = 8
-"""Such a tile is flat, since its results are held until their rows are whole."""
 MAX_PIXELS = 2**24
 """The limit on an image model's tile, as the network sees it."""
 MAX_LARGE_PIXELS = 2**27
@@ -56,6 +54,7 @@ def tile_shape(
     result_bytes: int,
     is_masked: bool = False,
     wanted: Triple | None = None,
+    chunk_height: int = 1,
 ) -> Triple:
     """The shape of the tiles for a box of results. Runs and estimates both ask here.
 
@@ -68,6 +67,8 @@ def tile_shape(
     affordable = limits.host_bytes // result_bytes
     if wanted:
         tile = triple(map(min, wanted, shape))
+    elif geometry.packs_patches:
+        tile = _packed_tile(shape, geometry, limits, affordable, chunk_height)
     elif footprint.tiling == "windows":
         tile = _patch_model_tile(shape, geometry, limits, affordable, is_masked)
     else:
@@ -114,6 +115,16 @@ def _max_results(geometry: Geometry, limits: TileLimits, affordable: int) -> flo
     return min(results, max_pixels / growth)
 
 
+def _packed_tile(shape: Triple, geometry: Geometry, limits: TileLimits, affordable: int, chunk_height: int) -> Triple:
+    patches = max(min(limits.patch_side**2, affordable, PACKED_PIXELS // pixels_per_patch(geometry)), 1)
+    rows = band_rows(geometry, chunk_height)
+    if limits.on_card:
+        batch = BATCH_COLUMNS * rows
+        patches = max(patches - patches % batch, batch)
+    rows = min(shape[1], rows, patches)
+    return 1, rows, min(shape[2], patches // rows)
+
+
 def _patch_model_tile(
     shape: Triple, geometry: Geometry, limits: TileLimits, affordable: int, is_masked: bool
 ) -> Triple:
@@ -122,12 +133,6 @@ def _patch_model_tile(
     side = max(math.isqrt(min(int(windows), affordable)), 1)
     if footprint.axes == 3:
         return largest_fitting_shape(shape, lambda part: math.prod(part) <= side**2, margins(footprint))
-    if geometry.packs_patches:
-        patches = max(min(int(windows), affordable, PACKED_PIXELS // math.prod(footprint.min_input)), 1)
-        multiple = batch_multiple(geometry, limits.on_card)
-        patches = max(patches - patches % multiple, multiple)
-        rows = min(shape[1], PACKED_ROWS, math.isqrt(patches))
-        return 1, rows, min(shape[2], patches // rows)
     if is_masked:
         masked_side = max(MASKED_SIDE // geometry.covering.stride, 16)
         return 1, *patch_tile(shape[1:], min(side, masked_side))

@@ -21,9 +21,6 @@ NO_MARKER = b"\xff\x00"
 SCAN_BYTES = 14
 """The length of the segment that begins a scan of three colours."""
 MAX_TILE_SIDE = 512
-GROUP_TILES = 4, 12
-GROUP_PIXELS = 1024, 3072
-"""The limits on what is decoded together, down and across. It is wide, as each row of tiles takes a read of its own."""
 MIN_PIXELS = 2**26
 """The tiles of a smaller page are decoded one by one."""
 
@@ -45,13 +42,6 @@ def suits(page: TiffPage) -> bool:
     has_tiles = page.is_tiled and max(page.tilelength, page.tilewidth) <= MAX_TILE_SIDE
     is_large = rows * cols >= MIN_PIXELS
     return is_jpeg and has_three_bytes and page.dtype == np.uint8 and is_colour and has_tiles and is_large
-
-
-def group_shape(page: TiffPage) -> tuple[int, int]:
-    """The rows and columns of pixels that are best decoded together."""
-    limits = zip((page.tilelength, page.tilewidth), GROUP_TILES, GROUP_PIXELS, strict=True)
-    rows, cols = (side * min(max_tiles, max_pixels // side) for side, max_tiles, max_pixels in limits)
-    return rows, cols
 
 
 def decode_together(page: TiffPage, tiles: Sequence[memoryview], across: int) -> np.ndarray | None:

@@ -96,9 +96,7 @@ class TiffPages(Stored):
         self._page = lru_cache(maxsize=16)(self._load_page)
 
         segment = segment_shape(self._first)
-        self._has_jpeg_tiles = jpeg_tiles.suits(self._first)
-        if self._has_jpeg_tiles:
-            segment = 1, 1, *jpeg_tiles.group_shape(self._first), segment[4]
+        self.decodes_in_bulk = jpeg_tiles.suits(self._first)
         if not self._first.is_final:  # tifffile's word for pixels that lie as they would in memory.
             header.chunks = (1,) * len(self._leading_shape) + tuple(segment[axis] for axis in page_axes)
 
@@ -190,7 +188,7 @@ class TiffPages(Stored):
             if page.is_final:
                 dtype = self.header.dtype.newbyteorder(page.parent.byteorder)
                 return file.read_array(page.dataoffsets[0], self._first.shaped, dtype, index)
-            pixels = self._read_jpeg_tiles(file, page, index) if self._has_jpeg_tiles else None
+            pixels = self._read_jpeg_tiles(file, page, index) if self.decodes_in_bulk else None
             return self._read_segments(file, page, number, index) if pixels is None else pixels
 
     def _read_jpeg_tiles(self, file: RawFile, page: Page, index: Index) -> np.ndarray | None:

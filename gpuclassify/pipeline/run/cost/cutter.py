@@ -46,7 +46,7 @@ def _unit_of_work(image: OpenImage, limits: TileLimits) -> Triple:
     whole = geometry.output.extent.shape
     block = triple(map(min, image.chunking.block, whole)) if image.unit.item.format == "zarr" else whole
     size = bytes_per_result(image.source, geometry, settings.products.host_bytes(limits.on_card), limits.on_card)
-    tile = tile_shape(block, geometry, limits, size, bool(image.mask), settings.tile)
+    tile = tile_shape(block, geometry, limits, size, bool(image.mask), settings.tile, image.source.chunk[0])
     if wants_large_tiles(geometry.model.footprint, limits.on_card):
         tile = tile[0], whole[1], whole[2]  # A card keeps the windows between a layer's tiles.
     return geometry.scale.shape(geometry.span(tile))

@@ -13,10 +13,15 @@ from gpuclassify.images.base.chunk_cache import Area, ChunkCache
 from gpuclassify.images.base.source import Source
 from gpuclassify.pipeline.run.outputs.blocks import BlockGrid
 from gpuclassify.pipeline.tiles.geometry import Geometry
+from gpuclassify.pipeline.tiles.packed import band_rows
 from gpuclassify.pipeline.tiles.sizing import margins
 
 COLUMN_SIDES = (2048, 1024, 512)
 """The sides of column to try for a file, which has no blocks of its own, and for a volume, whose blocks are small."""
+MIN_CHUNKS_IN_BAND = 4
+"""Where a band of patches is so many chunks tall, few chunks lie in two of them."""
+SLIDE_CACHE_BYTES = 2**27
+"""The cache for the masks and thumbnails of slides whose own pixels go past it."""
 
 
 class BlockOrder:
@@ -39,7 +44,9 @@ class BlockOrder:
         self._column: Area | None = None
         """The number of blocks in a column along y and x, if the image is done by columns."""
         self._caches_planes = False
-        if source.chunk_cache and frame.depth_axis is None:
+        if source.chunk_cache and geometry.packs_patches:
+            self._plan_patches(source.chunk_cache, source.chunk[0])
+        elif source.chunk_cache and frame.depth_axis is None:
             self._plan_planes(source.chunk_cache, spare_bytes, has_blocks=blocks is not None)
         elif source.chunk_cache and frame.depth_axis is not None and blocks is not None:
             self._plan_volume(source.chunk_cache, source.chunk_planes[frame.depth_axis])
@@ -48,6 +55,14 @@ class BlockOrder:
     def has_planes_by_columns(self) -> bool:
         """Whether a 2-D network's planes are done a column at a time."""
         return self._column is not None and self._geometry.output.depth_axis is None
+
+    def _plan_patches(self, cache: ChunkCache, chunk_height: int) -> None:
+        """The many threads that read a slide would evict each other's chunks, and decode more than with no cache."""
+        band_height = band_rows(self._geometry, chunk_height) * self._geometry.covering.stride
+        if band_height >= MIN_CHUNKS_IN_BAND * chunk_height:
+            cache.expect_large_reads()
+        if cache.is_bypassed:
+            self.useful_cache_bytes = SLIDE_CACHE_BYTES
 
     def _plan_planes(self, cache: ChunkCache, spare_bytes: float, has_blocks: bool) -> None:
         area = self._geometry.input.extent.shape[1:]

@@ -157,7 +157,9 @@ class Task:
                 classify = partial(self._classify, self._loop, self._outputs, block, box)
                 result_bytes = self._loop.host_bytes(box)
                 write_bytes = storing_bytes(box.pixels * self._outputs.stored_bytes)
-                return TileJob(classify, max(result_bytes, write_bytes), pinned_bytes=result_bytes)
+                is_packed = self._loop.reader.geometry.packs_patches  # Half is then for the part that is being read.
+                pinned_bytes = result_bytes // 2 if is_packed else result_bytes
+                return TileJob(classify, max(result_bytes, write_bytes), pinned_bytes)
         return None
 
     def _measure(self, loop: TileLoop, box: Box) -> None:

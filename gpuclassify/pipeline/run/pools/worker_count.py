@@ -29,10 +29,14 @@ PROCESS_BYTES = 400 * 10**6
 """An interpreter with its libraries and a CUDA context, before any weights or pixels."""
 WEIGHT_COPIES = 3
 """A worker holds the weights as read, as arranged and as packed."""
+CARD_WEIGHT_COPIES = 2.2
+"""With a card, the packed ones lie there."""
 LARGE_WEIGHT_COPIES = 1.3
 """A large network's weights go to a card one by one."""
 MIN_PIXEL_BYTES = 50 * 10**6
 USUAL_PIXEL_BYTES = 200 * 10**6
+SLIDE_PIXEL_BYTES = 650 * 10**6
+"""With this much, ten threads can read a slide's patches at once."""
 MIN_CACHE_BYTES = 32 * 10**6
 PLANES_IN_MEMORY = 12
 """A worker does with less than the usual memory for pixels if that holds so many planes, or a store's blocks."""
@@ -54,7 +58,7 @@ BLOCK_SECONDS = 0.008
 """The time for each block of a store."""
 MEASURING_SECONDS = 0.002
 """The time for the statistics of each block's pixels."""
-PATCH_SECONDS = 8e-10
+PATCH_SECONDS = 1.3e-9
 """The time for each pixel of a slide's patches. Threads decode them side by side, so that is not counted."""
 OVERLAY_SECONDS = 2e-8
 """The time for each pixel of an overlay."""
@@ -133,7 +137,8 @@ def parse_workers(value: object) -> int | None:
 def process_bytes(model: Model, on_card: bool = False) -> int:
     """A worker's memory before any pixels."""
     parameters = model.body.parameters
-    copies = LARGE_WEIGHT_COPIES if on_card and parameters > MAX_PLAIN_VALUES else WEIGHT_COPIES
+    card_copies = LARGE_WEIGHT_COPIES if parameters > MAX_PLAIN_VALUES else CARD_WEIGHT_COPIES
+    copies = card_copies if on_card else WEIGHT_COPIES
     return PROCESS_BYTES + int(copies * 4 * parameters * max(len(model.body.folds), 1))
 
 
@@ -230,7 +235,8 @@ def _workload(units: Sequence[Unit], image: OpenImage, model: Model) -> Workload
     if model.footprint.axes == 2:
         tile_pixels = min(plane_pixels, math.prod(image.chunking.block)) if is_store else plane_pixels
         planes_bytes = PLANES_IN_MEMORY * tile_pixels * (2 * input_bytes + output_bytes)
-        tile_bytes = min(max(planes_bytes, MIN_PIXEL_BYTES), USUAL_PIXEL_BYTES)
+        max_bytes = SLIDE_PIXEL_BYTES if image.geometry.packs_patches else USUAL_PIXEL_BYTES
+        tile_bytes = min(max(planes_bytes, MIN_PIXEL_BYTES), max_bytes)
     order = BlockOrder(source, image.geometry, image.blocks if is_store else None)
     pixel_bytes = tile_bytes + resident_bytes(image) + order.borrowed_bytes
     if is_store:
