@@ -7,12 +7,16 @@ import time
 from dataclasses import replace
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
+import tifffile
 
 import gpuclassify
 from gpuclassify.engines import choose
 from gpuclassify.gpu.cards import Card
 from gpuclassify.images.base import chunk_cache
+from gpuclassify.images.readers.tiff import jpeg_tiles
+from gpuclassify.model.formats import native
 from gpuclassify.pipeline.run import job
 from gpuclassify.pipeline.run.outputs.block_order import BlockOrder
 from gpuclassify.pipeline.run.outputs.open_image import OpenImage
@@ -20,7 +24,7 @@ from gpuclassify.pipeline.run.outputs.store_parts import split_store
 from gpuclassify.pipeline.run.outputs.writers import FileWriter
 from gpuclassify.pipeline.run.pools import process_pool, task, worker, worker_count
 from gpuclassify.pipeline.run.pools.worker_count import WorkerCount
-from tests.networks import noise
+from tests.networks import noise, small_model
 from tests.pipeline import runs
 
 
@@ -89,6 +93,22 @@ def test_four_workers_follow_columns_of_cubes_within_the_default_memory(tmp_path
         order = BlockOrder(image.source, image.geometry, image.blocks)
         assert order.has_planes_by_columns and not order.borrowed_bytes
         assert image.source.chunk_cache.decodings((2100, 2100)) == 1
+
+
+@pytest.mark.parametrize(
+    ("parameters", "workers"), [(24e6, 2), (86e6, 2), (303e6, 1)], ids=["resnet", "vit-b", "vit-l"]
+)
+def test_workers_on_slides_each_have_room_for_ten_threads(parameters, workers, tmp_path, large_machine, monkeypatch):
+    monkeypatch.setattr(jpeg_tiles, "MIN_PIXELS", 0)
+    tifffile.imwrite(tmp_path / "a.tif", np.zeros((3600, 3600, 3), "u1"), tile=(240, 240), compression="jpeg")
+    native.write(small_model(untied=True, window=224, channels=3), tmp_path / "model.h5")
+    run = job.Run(tmp_path / "model.h5", {"patches": True})
+    run.plan_folder([tmp_path / "a.tif"], tmp_path / "out")
+    monkeypatch.setattr(type(run._model.body), "parameters", int(parameters))
+
+    counted = worker_count.count_workers(run._units * 16, run._model, run._engine, ["auto"], None, 4e9)
+    assert counted.max_workers == workers
+    assert counted.pixel_bytes(workers) >= worker_count.SLIDE_PIXEL_BYTES
 
 
 def test_more_join_only_where_the_card_waits_and_the_run_is_long():
