@@ -1,8 +1,11 @@
 """Slides give their own pixels and size, whoever made them, and never their labels."""
 
+import io
+
 import numpy as np
 import pytest
 import tifffile
+from PIL import Image
 
 from gpuclassify.errors import ImageError
 from gpuclassify.images.base.source import ReadOptions
@@ -137,6 +140,28 @@ def test_a_damaged_jpeg_tile_fares_alike_in_a_group_and_alone(seed, groups, tmp_
     monkeypatch.setattr(jpeg_tiles, "MIN_PIXELS", 2**60)
     np.testing.assert_equal(together, outcome())
     assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize("marker", [b"\xff\xd9", b"\xff\xd3"], ids=["end", "restart"])
+@pytest.mark.parametrize("min_pixels", [0, 2**60], ids=["together", "alone"])
+def test_a_jpeg_tile_whose_scan_breaks_off_is_refused(marker, min_pixels, tmp_path, monkeypatch):
+    monkeypatch.setattr(jpeg_tiles, "MIN_PIXELS", min_pixels)
+    path = write_jpeg_tiles(tmp_path / "a.tif")
+    with tifffile.TiffFile(path) as tiff, path.open("r+b") as file:
+        file.seek(tiff.pages[0].dataoffsets[42] + tiff.pages[0].databytecounts[42] - 300)
+        file.write(marker)
+    with pytest.raises(ImageError, match="breaks off"):
+        load(path, 3)
+
+
+@pytest.mark.parametrize("options", [{}, {"restart_marker_blocks": 2}, {"progressive": True}])
+@pytest.mark.parametrize("padding", [b"", bytes(7), b"\xff\xd9"])
+def test_a_whole_jpeg_tile_may_have_restarts_several_scans_and_padding(options, padding, tmp_path):
+    tile = io.BytesIO()
+    Image.fromarray(PIXELS[200:264, 200:264]).save(tile, "JPEG", **options)
+    layout = {"shape": (64, 64, 3), "dtype": "u1", "tile": (64, 64), "compression": "jpeg"}
+    tifffile.imwrite(tmp_path / "a.tif", iter([tile.getvalue() + padding]), **layout)
+    assert_reads_as_tifffile(tmp_path / "a.tif")
 
 
 def test_a_label_is_not_read_even_by_number(tmp_path):

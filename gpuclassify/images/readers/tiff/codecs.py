@@ -1,6 +1,7 @@
 """Strips and tiles that are pictures with a header of their own. The rarer formats are decoded in a sandbox."""
 
 import math
+import re
 
 import numpy as np
 from PIL import Image
@@ -23,6 +24,9 @@ SANDBOXED = (
 
 JPEG_START = b"\xff\xd8"
 JPEG_END = b"\xff\xd9"
+JPEG_SCAN = b"\xff\xda"
+RESTART_INTERVAL = b"\xff\xdd"
+RESTART = re.compile(b"\xff[\xd0-\xd7]")
 JPEG_FRAMES = tuple(bytes([0xFF, code]) for code in (0xC0, 0xC1, 0xC2, 0xC3, 0xC9, 0xCA))
 """The markers of the segment that states a JPEG's size."""
 
@@ -61,6 +65,20 @@ def check_jpeg(data: bytearray, shape: tuple[int, ...]) -> None:
     size = int.from_bytes(frame[5:7]), int.from_bytes(frame[7:9])
     if math.prod(size) > max(math.prod(shape), PART_PIXELS):
         raise Unreadable(f"it is damaged: a strip or tile claims {format_shape(size)} pixels")
+    if _breaks_off(data):
+        raise Unreadable("it is damaged: a strip or tile breaks off before its end")
+
+
+def _breaks_off(data: bytearray) -> bool:
+    """Whether a JPEG's coded pixels hold a marker that ends them too soon. The decoder would only warn of it."""
+    scan = segment_offset(data, (JPEG_SCAN,))
+    if scan is None:
+        return False
+    has_restarts = RESTART_INTERVAL in data
+    if not has_restarts and RESTART.search(data, scan):
+        return True
+    _, _, after_end = data[scan:].partition(JPEG_END)
+    return len(after_end) > len(JPEG_END) and after_end.endswith(JPEG_END)
 
 
 def decode_sandboxed(page: TiffPage, data: bytearray, shape: tuple[int, ...]) -> np.ndarray:

@@ -11,10 +11,9 @@ import imagecodecs
 import numpy as np
 from tifffile import COMPRESSION, PHOTOMETRIC, TIFF, TiffPage
 
-from gpuclassify.images.readers.tiff.codecs import JPEG_END, JPEG_START, segment_offset
+from gpuclassify.images.readers.tiff.codecs import JPEG_END, JPEG_SCAN, JPEG_START, segment_offset
 
 BASELINE_FRAME = b"\xff\xc0"
-SCAN = b"\xff\xda"
 ADOBE = b"\xff\xee"
 NO_MARKER = b"\xff\x00"
 """This stands for the byte 0xFF. Any larger pair of bytes is a marker."""
@@ -73,7 +72,7 @@ def _coding(page: TiffPage, tiles: Sequence[memoryview]) -> Tags | None:
     """The tags that say how the tiles are coded. None unless all are whole baseline JPEGs, with one plain header."""
     first = bytearray(tiles[0])
     frame = segment_offset(first, (BASELINE_FRAME,))
-    scan = segment_offset(first, (SCAN,))
+    scan = segment_offset(first, (JPEG_SCAN,))
     if not first.startswith(JPEG_START) or frame is None or scan is None:
         return None
 
