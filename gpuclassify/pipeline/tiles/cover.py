@@ -30,6 +30,13 @@ MAX_WINDOW_PIXELS = {2: 2**22, 3: 2**23}
 """By the number of axes: the most pixels that a global network with no window takes at once."""
 
 
+def group_passes(passes_by_symmetry: Iterable[Iterable[Pass]], together: bool) -> tuple[PassGroup, ...]:
+    """The passes in a group for each symmetry, or all `together` in one if scores are to be averaged."""
+    if together:
+        return (tuple(chain(*passes_by_symmetry)),)
+    return tuple(map(tuple, passes_by_symmetry))
+
+
 @dataclass(frozen=True)
 class Cover(ABC):
     """A network's passes over one plane or volume."""
@@ -45,11 +52,7 @@ class Cover(ABC):
         """The passes that touch a box of results, in an order that does not depend on the box."""
 
     def pass_groups(self, results: Box, together: bool = False) -> tuple[PassGroup, ...]:
-        """The passes in a group for each symmetry, or all `together` in one if scores are to be averaged."""
-        pass_groups = tuple(tuple(self.passes(results, view)) for view in self.views)
-        if together:
-            return (tuple(chain(*pass_groups)),)
-        return pass_groups
+        return group_passes((self.passes(results, view) for view in self.views), together)
 
     def needs(self, pass_groups: Iterable[PassGroup]) -> Box:
         """The pixels that the passes read, with those whose mirror images they read."""

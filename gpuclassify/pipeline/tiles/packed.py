@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from gpuclassify.box import Box, Triple
 from gpuclassify.engines.base.interface import Pass, Tile
 from gpuclassify.images.base.stored import is_interleaved
+from gpuclassify.pipeline.tiles.cover import group_passes
 from gpuclassify.pipeline.tiles.geometry import Geometry
 from gpuclassify.pipeline.tiles.reader import TileReader
 
@@ -75,8 +76,8 @@ def read_packed(reader: TileReader, results: Box, wanted: np.ndarray, on_card: b
 
     source = Box((0, 0, 0), (1, total * height, width))
     target = Box((0, 0, 0), (1, total, 1))
-    passes = tuple(Pass(source, target, view) for view in geometry.covering.views)
-    pass_groups = (passes,) if geometry.model.averages_scores else tuple((network_pass,) for network_pass in passes)
+    passes_by_symmetry = [[Pass(source, target, view)] for view in geometry.covering.views]
+    pass_groups = group_passes(passes_by_symmetry, geometry.model.averages_scores)
     scaling = reader.measured(geometry.locate(results))
     return Tile(patches.reshape(-1, *source.shape), source, target, pass_groups, scaling, step=height)
 

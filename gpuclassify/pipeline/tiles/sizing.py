@@ -29,6 +29,8 @@ MAX_WINDOWS = 4096
 """The limit on the windows that lie side by side in a tile, since each has its passes listed."""
 GUARANTEED_SCORES = 2**26
 """An image model's tile may hold this many scores, however little of the host's memory is its share."""
+PIXEL_COPIES = 2
+"""A tile's pixels are held as they were read, and as the engine gets them."""
 
 
 class TileLimits(NamedTuple):
@@ -87,10 +89,15 @@ def tile_shape(
 def bytes_per_result(source: Source, geometry: Geometry, product_bytes: int, on_card: bool) -> int:
     """Roughly the host's memory for each result of a tile: for its pixels, its scores and its products."""
     growth = max(math.prod(geometry.scale.factors), 1)
-    pixel_bytes = 2 * source.channels * source.dtype.itemsize
+    pixel_bytes = PIXEL_COPIES * source.channels * source.dtype.itemsize
     score_bytes = 0 if on_card else 8 * _map_count(geometry) * growth
     pixels_per_result = pixels_per_patch(geometry) if geometry.packs_patches else math.prod(geometry.steps)
     return math.ceil((pixel_bytes + score_bytes) * pixels_per_result + product_bytes)
+
+
+def pinned_bytes(geometry: Geometry, host_bytes: int) -> int:
+    """Roughly the pinned memory for a tile that takes `host_bytes`. Of packed patches, only one copy is pinned."""
+    return host_bytes // PIXEL_COPIES if geometry.packs_patches else host_bytes
 
 
 def _map_count(geometry: Geometry) -> int:

@@ -20,6 +20,7 @@ from gpuclassify.pipeline.run.outputs.block_order import BlockOrder
 from gpuclassify.pipeline.run.outputs.open_image import OpenImage
 from gpuclassify.pipeline.run.outputs.open_outputs import OpenOutputs
 from gpuclassify.pipeline.run.plan.work import Unit, UnitKind
+from gpuclassify.pipeline.tiles.sizing import pinned_bytes
 
 PICTURE_BYTES = 9
 """The memory for each pixel of a picture, while it gets its legend and is encoded."""
@@ -157,9 +158,8 @@ class Task:
                 classify = partial(self._classify, self._loop, self._outputs, block, box)
                 result_bytes = self._loop.host_bytes(box)
                 write_bytes = storing_bytes(box.pixels * self._outputs.stored_bytes)
-                is_packed = self._loop.reader.geometry.packs_patches  # Half is then for the part that is being read.
-                pinned_bytes = result_bytes // 2 if is_packed else result_bytes
-                return TileJob(classify, max(result_bytes, write_bytes), pinned_bytes)
+                pinned = pinned_bytes(self._loop.reader.geometry, result_bytes)
+                return TileJob(classify, max(result_bytes, write_bytes), pinned)
         return None
 
     def _measure(self, loop: TileLoop, box: Box) -> None:
