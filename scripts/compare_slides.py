@@ -154,8 +154,8 @@ def compare(name: str, slides: Path, model: Path, options: tuple[str, ...], peer
             for path in sorted(slides.iterdir())
         }
     probabilities = np.concatenate(list(tables.values()))[:, 4:]
-    rate = len(probabilities) / ours.report["seconds"]["work"]
-    print(f"{name}: {rate:,.0f} patches/s, over {len(probabilities):,} patches\n    {ours}", flush=True)
+    rate = ours.report["pixels_per_second"]
+    print(f"{name}, {len(probabilities):,} patches: {ours}", flush=True)
     if not peer_seconds:
         return
 

@@ -38,8 +38,10 @@ class Measurement:
     def __str__(self) -> str:
         report = self.report
         stages = ", ".join(f"{name} {seconds:.2f}" for name, seconds in report["stages"].items())
+        rate = report["pixels_per_second"]
+        speed = f"{rate:,.0f} patches/s" if report["settings"].get("patches") else f"{rate / 1e6:.3f} Mpx/s"
         return (
-            f"{report['pixels_per_second'] / 1e6:.3f} Mpx/s over {report['seconds']['work']:.2f} s, "
+            f"{speed} over {report['seconds']['work']:.2f} s, "
             f"start-up {self.startup:.2f} s, first result {self.first_result:.2f} s, in all {self.seconds:.2f} s, "
             f"peak {self.peak_bytes / 1e6:.0f} MB\n"
             f"    {report['device']}, {report['engine']}, {report['precision']}; seconds over all threads: {stages}"
