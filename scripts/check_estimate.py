@@ -48,15 +48,17 @@ def compare(name: str, source: Path, model: str, options: Sequence[str]) -> bool
         click.echo(f"  It says {predicted['seconds']:.0f} s of work. The real run begins.")
         run = measure(source, output, model, options)
         sizes = [Path(folder, file).stat().st_size for folder, _, files in os.walk(output) for file in files]
-    rows = {
-        "seconds": (predicted["startup_seconds"] + predicted["seconds"], run.seconds),
-        "MB": (predicted["bytes"] / 1e6, sum(sizes) / 1e6),
-    }
-    for unit, (said, real) in rows.items():
-        click.echo(f"  {unit:8} estimate {said:10.2f}, real {real:10.2f}: {said / real - 1:+.0%}")
-    click.echo(f"  {'files':8} at most  {plan['files']:10}, real {len(sizes):10}")
-    click.echo(f"  {'workers':8} estimate {predicted['workers']:10}, real {len(run.report['workers']):10}")
-    return all(abs(said / real - 1) <= TOLERANCE for said, real in rows.values())
+
+        # Printed before the results are removed, which can take as long as the run.
+        rows = {
+            "seconds": (predicted["startup_seconds"] + predicted["seconds"], run.seconds),
+            "MB": (predicted["bytes"] / 1e6, sum(sizes) / 1e6),
+        }
+        for unit, (said, real) in rows.items():
+            click.echo(f"  {unit:8} estimate {said:10.2f}, real {real:10.2f}: {said / real - 1:+.0%}")
+        click.echo(f"  {'files':8} at most  {plan['files']:10}, real {len(sizes):10}")
+        click.echo(f"  {'workers':8} estimate {predicted['workers']:10}, real {len(run.report['workers']):10}")
+        return all(abs(said / real - 1) <= TOLERANCE for said, real in rows.values())
 
 
 @click.command(help=__doc__, context_settings=PASS_ON)
