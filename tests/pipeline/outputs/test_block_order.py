@@ -1,7 +1,9 @@
 """Whole runs, scaled down: how often each chunk of an input is decoded, and that no pixel depends on it."""
 
 import json
+import threading
 from functools import partial
+from itertools import count
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from gpuclassify.images.read import open_source
 from gpuclassify.images.readers import npy
 from gpuclassify.images.readers.tiff import pages
 from gpuclassify.images.writers.zarr_sink import ZarrSink
+from gpuclassify.pipeline.loop import TileLoop
 from gpuclassify.pipeline.run import job
 from gpuclassify.pipeline.run.outputs import block_order, open_image, store_parts
 from gpuclassify.pipeline.run.outputs.blocks import BlockGrid
@@ -72,9 +75,14 @@ def scaled_down(monkeypatch):
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    """Gives the first class's probabilities, and how often the mean chunk was decoded."""
+    """Gives the first class's probabilities, and how often the mean chunk was decoded.
 
-    def run(pixels, chunks, share, model=FLAT, format="zarr", spare=0, **options):
+    With a small cache, one thread reads by default. Of several, one may fall behind and decode its column again.
+    """
+
+    def run(pixels, chunks, share, model=FLAT, format="zarr", spare=0, feeders=None, **options):
+        feeders = feeders or (3 if share >= AMPLE else 1)
+        monkeypatch.setattr(worker, "_feeders_and_tile_bytes", lambda *_: (feeders, worker.TILE_BYTES))
         monkeypatch.setattr(WorkerCount, "cache_bytes", share)
         monkeypatch.setattr(
             worker, "TaskMemory", lambda **limits: task.TaskMemory(**limits)._replace(max_chunk_bytes=spare)
@@ -115,6 +123,27 @@ def test_chunks_are_decoded_once_or_twice(run, chunks, share, most, format):
     found, decodings = run(pixels, chunks, share, format=format)
     assert 1 <= decodings <= most
     assert np.abs(found - expected(np.stack([reference.percentile_stretch(one) for one in pixels]))).max() < 1e-6
+
+
+def test_a_thread_that_falls_behind_decodes_its_column_again(run, monkeypatch):
+    pixels = stack()
+    in_order, fewest = run(pixels, CUBES, 2**18, format="tif")
+
+    numbers, overtaken, classify_tile = count(), threading.Event(), TileLoop.classify
+
+    def first_comes_late(*given):
+        number = next(numbers)
+        if number == 0:
+            assert overtaken.wait(60)
+        outcome = classify_tile(*given)
+        if number == 47:  # The last tile of the last of the six columns.
+            overtaken.set()
+        return outcome
+
+    monkeypatch.setattr(TileLoop, "classify", first_comes_late)
+    late, decodings = run(pixels, CUBES, 2**18 + 1, format="tif", feeders=2)
+    np.testing.assert_array_equal(late, in_order)
+    assert decodings - fewest == pytest.approx(1 / 6, abs=0.03)
 
 
 @pytest.mark.parametrize(("share", "least", "most"), [(2**18, 3, 2.25), (9 * 2**17, 2, 1)])
